@@ -1,0 +1,1 @@
+"""4-bit activation-aware quantization for language models."""

@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each converts to and from the plain form in `plain`."""

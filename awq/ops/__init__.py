@@ -1,0 +1,1 @@
+"""The kernels as `torch.library` ops, each beside its PyTorch reference."""
