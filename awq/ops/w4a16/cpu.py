@@ -1,0 +1,105 @@
+"""The W4A16 matmul on the CPU. awq_cpu/gemm/layout.h describes the packed weight."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from awq import _native
+from awq.errors import InputError, KernelError
+from awq.formats.plain import MAX_CODE, QuantizedWeight
+
+logger = logging.getLogger(__name__)
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_PANEL = 16  # outputs that are stored side by side
+_CHUNK = 32  # a group's inputs are padded to a multiple of this
+_LINE_INPUTS = 8  # codes in a word
+_NIBBLES = 0x0F0F0F0F
+_SLAB_CODES = 1 << 20  # converted at a time, so that the temporaries are small and stay in cache
+
+
+def packed_size(out_features: int, in_features: int, group_size: int) -> int:
+    """The number of int32 words in the packed weight."""
+    return _packed_shape(out_features, in_features, group_size).numel()
+
+
+def pack(weight: QuantizedWeight) -> Tensor:
+    """The kernel's form of a weight whose scales are fp16 or bf16."""
+    shape = _packed_shape(weight.out_features, weight.in_features, weight.group_size)
+    packed = weight.q.new_empty(shape, dtype=torch.int32)
+    for rows, slab in _slabs(packed):
+        panels, _, groups, lines = slab.shape
+        headers = weight.scales[rows].float().view(torch.int32) & ~MAX_CODE | weight.zeros[rows]
+        slab[..., 0] = _padded(headers, panels * _PANEL, groups).view(panels, _PANEL, groups)
+        codes = _padded(weight.q[rows], panels * _PANEL, groups * (lines - 1) * _LINE_INPUTS)
+        quads = codes.view(torch.int32).view(panels, _PANEL, groups, lines - 1, 2)
+        slab[..., 1:] = torch.add(quads[..., 0], quads[..., 1], alpha=MAX_CODE + 1)
+    return packed.view(-1)
+
+
+def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int) -> QuantizedWeight:
+    """The weight that `pack` was given, with its scales in fp32."""
+    packed = packed.view(_packed_shape(out_features, in_features, group_size))
+    q = packed.new_empty((out_features, in_features), dtype=torch.uint8)
+    for rows, slab in _slabs(packed):
+        words = slab[..., 1:].reshape(len(slab) * _PANEL, -1)
+        codes = torch.stack((words & _NIBBLES, words >> 4 & _NIBBLES), dim=-1).flatten(1).view(torch.uint8)
+        q[rows] = codes[: out_features - rows.start, :in_features]
+    headers = packed[:, :, 0].transpose(1, 2).flatten(0, 1)[:out_features].contiguous()
+    return QuantizedWeight(q, (headers & MAX_CODE).to(torch.uint8), (headers & ~MAX_CODE).view(torch.float32))
+
+
+def kernel(
+    device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int
+) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
+    if dtype not in DTYPES:
+        raise KernelError(f"The CPU kernels take fp32, bf16 or fp16 inputs, not {dtype}. Convert the model to one.")
+    launch = _extension().w4a16
+    constants = (out_features, in_features, group_size, DTYPES.index(dtype))
+
+    def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        y = x.new_empty((*x.shape[:-1], out_features))
+        bias_pointer = 0 if bias is None else bias.data_ptr()
+        tokens = x.numel() // in_features
+        launch(x.data_ptr(), packed.data_ptr(), bias_pointer, y.data_ptr(), tokens, *constants, torch.get_num_threads())
+        return y
+
+    return run
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    native = _native.load("cpu")
+    try:
+        native.instruction_set()
+    except ValueError as error:
+        raise InputError(str(error)) from None  # not a KernelError, which would only lead to the slow path
+    if not native.is_threaded():
+        logger.warning("The CPU kernels run on %s. Install a torch that was built with OpenMP.", native.threading())
+    return native
+
+
+def _packed_shape(out_features: int, in_features: int, group_size: int) -> torch.Size:
+    """Panels, groups, lines (one of scales and zeros, then the codes), outputs."""
+    code_lines = -(-group_size // _CHUNK) * _CHUNK // _LINE_INPUTS
+    return torch.Size((-(-out_features // _PANEL), in_features // group_size, 1 + code_lines, _PANEL))
+
+
+def _slabs(packed: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few panels at a time: their rows of the weight, and their words as [panels, outputs, groups, lines]."""
+    step = max(1, _SLAB_CODES // (packed[0].numel() * _LINE_INPUTS))
+    for first in range(0, len(packed), step):
+        yield slice(first * _PANEL, (first + step) * _PANEL), packed[first : first + step].permute(0, 3, 1, 2)
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """A contiguous, aligned copy, filled out with zeros."""
+    padded = matrix.new_zeros((rows, columns))
+    padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+    return padded

@@ -1,0 +1,125 @@
+// The kernel for a few tokens, where the aim is to keep up with the memory bus.
+//
+// Codes are never converted to floats. They meet the activations' digits (digits.h) in byte dot products, which are
+// exact, and only each block's total is scaled and added in fp32.
+#pragma once
+
+#include "common/threads.h"
+#include "gemm/digits.h"
+#include "gemm/output.h"
+
+namespace awq {
+namespace {
+
+constexpr int64_t kDecodePrefetchBytes = 2048;
+constexpr int64_t kMinThreadedBytes = 48 << 10;  // less weight is done before a second thread has started
+constexpr int64_t kDecodeTaskBytes = 256 << 10;  // long enough a stream that starting it cold doesn't show
+
+template <class Isa>
+struct Decode {
+    using Floats = typename Isa::Floats;
+    using Words = typename Isa::Words;
+    static constexpr int kVectors = kPanel / Isa::kLanes;
+
+    // Adds one chunk's sums of code * (d0 + 256 d1) to `low`, and of code * d2 to `high`.
+    template <int Digits>
+    static AWQ_INLINE void add_chunk(const int32_t* codes, const int8_t (&digits)[kMaxDigits][kChunk],
+                                     Words (&low)[kVectors], Words (&high)[kVectors]) {
+        constexpr int32_t kNibbles = 0x0F0F0F0F;
+        Words dots[Digits][kVectors] = {};
+        AWQ_UNROLL
+        for (int line = 0; line < kChunkLines; ++line) {
+            prefetch(codes + line * kPanel, kDecodePrefetchBytes);
+            AWQ_UNROLL
+            for (int half = 0; half < 2; ++half) {
+                AWQ_UNROLL
+                for (int v = 0; v < kVectors; ++v) {
+                    const Words words = Isa::load(codes + line * kPanel + v * Isa::kLanes);
+                    const Words bytes = Isa::mask(Isa::shift_right(words, half * kCodeBits), kNibbles);
+                    AWQ_UNROLL
+                    for (int d = 0; d < Digits; ++d) {
+                        const Words four_digits = Isa::splat_bytes(&digits[d][line * kLineInputs + half * 4]);
+                        dots[d][v] = Isa::dot(dots[d][v], bytes, four_digits);
+                    }
+                }
+            }
+        }
+        AWQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+            low[v] = Isa::add_dots(Isa::add_dots(low[v], dots[0][v], 1), dots[1][v], 1 << kDigitBits);
+            if constexpr (Digits == 3) high[v] = Isa::add_dots(high[v], dots[2][v], 1);
+        }
+    }
+
+    template <int Digits>
+    static AWQ_INLINE void add_term(const int32_t* panel, const Term& term, Floats (&sums)[kVectors]) {
+        Words low[kVectors] = {}, high[kVectors] = {};
+        prefetch(panel + term.scales_at, kDecodePrefetchBytes);
+        for (int chunk = 0; chunk < term.chunks; ++chunk) {
+            add_chunk<Digits>(panel + term.codes_at + chunk * kChunkWords, term.digits[chunk], low, high);
+        }
+        AWQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+            // The zero point comes off each part before they are joined, or an outlier's would swallow the rest.
+            const int32_t* scales = panel + term.scales_at + v * Isa::kLanes;
+            const Floats zero_points = load_zero_points<Isa>(scales);
+            Floats total = Isa::fnma(zero_points, Isa::splat(term.low_sum), Isa::to_floats(low[v]));
+            if constexpr (Digits == 3) {
+                const Floats top = Isa::fnma(zero_points, Isa::splat(term.high_sum), Isa::to_floats(high[v]));
+                total = Isa::fma(top, Isa::splat(1 << 2 * kDigitBits), total);
+            }
+            sums[v] = Isa::fma(Isa::mul(total, load_scales<Isa>(scales)), Isa::splat(term.step), sums[v]);
+        }
+    }
+
+    // One token times one panel, to `out` [kPanel].
+    static AWQ_NOINLINE void multiply(const int32_t* panel, const Term* term, const Term* end, float* out) {
+        Floats sums[kVectors] = {};
+        for (; term != end; ++term) {
+            if (term->digit_count == 2) {
+                add_term<2>(panel, *term, sums);
+            } else {
+                add_term<3>(panel, *term, sums);
+            }
+        }
+        AWQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) Isa::store(out + v * Isa::kLanes, sums[v]);
+    }
+
+    static int64_t count_tasks(const Matmul& m, const Layout& layout, int threads) {
+        const int64_t bytes = m.tokens * layout.panels * layout.panel_words * int64_t{sizeof(int32_t)};
+        if (threads == 1 || bytes < kMinThreadedBytes) return 1;
+        return lesser(layout.panels, threads * greater(1, bytes / kDecodeTaskBytes / threads));
+    }
+
+    // Takes up to Isa::kDecodeTokens tokens. Returns false, with nothing written, if it can't take these.
+    static bool run(const Matmul& m, int threads) {
+        const Layout layout(m);
+        const Scratch<float> x(layout.padded_inputs);
+        const Scratch<Term> terms(m.tokens * term_capacity(layout));
+        if (!x || !terms) return false;
+
+        Term* bounds[Isa::kDecodeTokens + 1] = {terms.data()};  // token t has those from bounds[t] to bounds[t + 1]
+        for (int64_t token = 0; token < m.tokens; ++token) {
+            read_floats(m.dtype, m.x, token * m.inputs, m.inputs, layout.padded_inputs, x.data());
+            bounds[token + 1] = split_into_terms(x.data(), m.dtype, layout, bounds[token]);
+            if (!bounds[token + 1]) return false;
+        }
+
+        const int64_t tasks = count_tasks(m, layout, threads);
+        parallel_for(tasks, threads, [&](int64_t task, int) {
+            const int64_t end = layout.panels * (task + 1) / tasks;
+            for (int64_t panel = layout.panels * task / tasks; panel < end; ++panel) {
+                for (int64_t token = 0; token < m.tokens; ++token) {
+                    float sums[kPanel];
+                    multiply(m.weight + panel * layout.panel_words, bounds[token], bounds[token + 1], sums);
+                    write_outputs<kPanel>(m, token, panel * kPanel, kPanel, sums);
+                }
+            }
+        });
+        return true;
+    }
+};
+
+}  // namespace
+}  // namespace awq

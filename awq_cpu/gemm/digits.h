@@ -1,0 +1,121 @@
+// Rewrites a token's activations as signed bytes, for the decode kernel's integer dot products.
+//
+// A block of up to 128 inputs becomes a term, x = step * (d0 + 256 d1 + 65536 d2), where step is a power of two that
+// suits the block's largest value. An outlier makes that step too coarse for its neighbours. What rounding left over
+// then becomes a further term, and so on, until the step is small against the token's typical value.
+#pragma once
+
+#include "common/dtypes.h"
+#include "gemm/layout.h"
+
+namespace awq {
+namespace {
+
+constexpr int kBlockChunks = 4;
+constexpr int kDigitBits = 8;
+constexpr int kMaxDigits = 3;
+constexpr int kLeastExponent = 1;  // of a normal number; exponents here are biased, as fp32 stores them
+
+// The finest step for a block. Of the digits' bits, one is the sign and one is room to round up.
+constexpr int step_exponent(int largest_exponent, int digit_count) {
+    return static_cast<int>(greater(kLeastExponent, largest_exponent + 1 - (digit_count * kDigitBits - 2)));
+}
+
+// How many binary places below the typical value the step must lie.
+constexpr int precision_of(DType dtype) { return dtype == DType::kFloat32 ? 13 : dtype == DType::kFloat16 ? 10 : 7; }
+
+struct Term {
+    int64_t scales_at;  // within a panel, in words
+    int64_t codes_at;
+    int16_t chunks;
+    int16_t digit_count;  // 2 or 3
+    float step;
+    float low_sum;   // of d0 + 256 d1 over the block, for the zero point
+    float high_sum;  // of d2
+    int8_t digits[kBlockChunks][kMaxDigits][kChunk];
+};
+
+// Room for each block twice, and for a few extreme ones more often.
+inline int64_t term_capacity(const Layout& layout) {
+    return 2 * layout.groups * ceil_div(layout.group_chunks, kBlockChunks) + 8;
+}
+
+AWQ_INLINE float power_of_two(int exponent) { return bit_cast<float>(exponent << kMantissaBits); }
+
+inline int largest_exponent(const float* x, int64_t count) {
+    int32_t largest = 0;
+    for (int64_t i = 0; i < count; ++i) largest = magnitude_bits(x[i]) > largest ? magnitude_bits(x[i]) : largest;
+    return largest >> kMantissaBits;
+}
+
+// That of the geometric mean of the values other than zero, which outliers hardly move.
+inline int typical_exponent(const float* x, int64_t count) {
+    constexpr int64_t kRun = 1 << 16;  // short enough for 32-bit sums, which vectorize better
+    int64_t sum = 0, nonzero = 0;
+    for (int64_t start = 0; start < count; start += kRun) {
+        int32_t run_sum = 0, run_nonzero = 0;
+        for (int64_t i = start, end = lesser(start + kRun, count); i < end; ++i) {
+            run_sum += magnitude_bits(x[i]) >> kMantissaBits;
+            run_nonzero += magnitude_bits(x[i]) != 0;
+        }
+        sum += run_sum;
+        nonzero += run_nonzero;
+    }
+    return nonzero ? static_cast<int>(sum / nonzero) : kExponentBias;
+}
+
+// Rounds the block to multiples of the step, writes those as digits, and leaves the exact remainders in `x`.
+inline void take_digits(float* __restrict x, int exponent, Term& __restrict term) {
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the mantissa
+    const float step = power_of_two(exponent);
+    const float inverse_step = power_of_two(2 * kExponentBias - exponent);
+    int32_t sum = 0, high_sum = 0;
+    for (int chunk = 0, chunks = term.chunks; chunk < chunks; ++chunk, x += kChunk) {
+        for (int i = 0; i < kChunk; ++i) {
+            const int32_t whole = bit_cast<int32_t>(x[i] * inverse_step + kRounder) - bit_cast<int32_t>(kRounder);
+            const int32_t middle = (whole + 128) >> kDigitBits;  // a digit over 127 turns negative and carries
+            const int32_t high = (middle + 128) >> kDigitBits;
+            term.digits[chunk][0][i] = static_cast<int8_t>(whole);
+            term.digits[chunk][1][i] = static_cast<int8_t>(middle);
+            term.digits[chunk][2][i] = static_cast<int8_t>(high);
+            x[i] -= static_cast<float>(whole) * step;
+            sum += whole;
+            high_sum += high;
+        }
+    }
+    term.step = step;
+    term.low_sum = static_cast<float>(sum - high_sum * (1 << 2 * kDigitBits));
+    term.high_sum = static_cast<float>(high_sum);
+}
+
+// Turns `x` [padded inputs], which it overwrites, into terms, and returns their end. Returns null for what digits
+// can't hold: an infinity, a NaN, values next to fp32's limits, or so wide a range that the terms don't fit.
+inline Term* split_into_terms(float* x, DType dtype, const Layout& layout, Term* terms) {
+    const Term* const limit = terms + term_capacity(layout);
+    const int fine_enough = typical_exponent(x, layout.padded_inputs) - precision_of(dtype);
+    if (fine_enough < kLeastExponent) return nullptr;
+    for (int64_t group = 0; group < layout.groups; ++group) {
+        for (int64_t chunk = 0; chunk < layout.group_chunks; chunk += kBlockChunks) {
+            const int64_t chunks = lesser(kBlockChunks, layout.group_chunks - chunk);
+            for (int step = fine_enough + 1; step > fine_enough;) {
+                const int largest = largest_exponent(x, chunks * kChunk);
+                if (largest < kLeastExponent) break;
+                if (largest == kInfinity >> kMantissaBits || terms == limit) return nullptr;
+                const int digit_count = dtype != DType::kFloat32 && step_exponent(largest, 2) <= fine_enough ? 2 : 3;
+                step = step_exponent(largest, digit_count);
+
+                Term& term = *terms++;
+                term.scales_at = layout.scales_at(group);
+                term.codes_at = layout.codes_at(group, chunk);
+                term.chunks = static_cast<int16_t>(chunks);
+                term.digit_count = static_cast<int16_t>(digit_count);
+                take_digits(x, step, term);
+            }
+            x += chunks * kChunk;
+        }
+    }
+    return terms;
+}
+
+}  // namespace
+}  // namespace awq

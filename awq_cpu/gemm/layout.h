@@ -1,0 +1,59 @@
+// The packed weight, as awq/ops/w4a16/cpu.py writes it. It is the same for every instruction set.
+//
+// It is int32 [panels, groups, 1 + lines of codes, 16]. A panel is 16 outputs, and a line, 64 bytes, holds one word
+// for each. So a panel is read front to back, and each lane of a vector keeps to one output: no sum crosses lanes.
+//   - A group's first line holds fp32 scales, each with its zero point in the low 4 bits, where fp16 and bf16 have none.
+//   - Each further line holds 8 inputs: byte b of a word has input b in its low nibble and input 4 + b in its high one.
+// Outputs are padded to a whole panel, and a per-channel weight's inputs to a whole chunk.
+#pragma once
+
+#include "common/compiler.h"
+#include "kernels.h"
+
+namespace awq {
+namespace {
+
+constexpr int kPanel = 16;      // outputs, and so words in a line
+constexpr int kLineInputs = 8;  // codes in a word
+constexpr int kChunk = 32;      // inputs; every group is a whole number of chunks
+constexpr int kChunkLines = kChunk / kLineInputs;
+constexpr int kChunkWords = kChunkLines * kPanel;
+constexpr int kCodeBits = 4;
+constexpr int32_t kCodeMask = (1 << kCodeBits) - 1;
+
+// Where in its word the code of a line's input is.
+constexpr int code_shift(int input) { return input % 4 * 8 + input / 4 * kCodeBits; }
+
+struct Layout {
+    explicit Layout(const Matmul& m)
+        : panels(ceil_div(m.outputs, kPanel)),
+          groups(m.inputs / m.group_size),
+          group_chunks(ceil_div(m.group_size, kChunk)),
+          group_words(kPanel + group_chunks * kChunkWords),
+          panel_words(groups * group_words),
+          padded_inputs(groups * group_chunks * kChunk) {}
+
+    // Offsets within a panel, in words.
+    int64_t scales_at(int64_t group) const { return group * group_words; }
+    int64_t codes_at(int64_t group, int64_t chunk) const { return scales_at(group) + kPanel + chunk * kChunkWords; }
+
+    int64_t panels;
+    int64_t groups;
+    int64_t group_chunks;
+    int64_t group_words;
+    int64_t panel_words;
+    int64_t padded_inputs;
+};
+
+template <class Isa>
+AWQ_INLINE typename Isa::Floats load_scales(const int32_t* words) {
+    return Isa::as_floats(Isa::mask(Isa::load(words), ~kCodeMask));
+}
+
+template <class Isa>
+AWQ_INLINE typename Isa::Floats load_zero_points(const int32_t* words) {
+    return Isa::to_floats(Isa::mask(Isa::load(words), kCodeMask));
+}
+
+}  // namespace
+}  // namespace awq

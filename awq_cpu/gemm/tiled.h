@@ -1,0 +1,181 @@
+// The kernel for many tokens, where the aim is to keep the FMA units busy.
+//
+// It is a blocked fp32 matmul that dequantizes where a dense one would copy. A task is a block of tokens by a strip of
+// outputs. For each slice of the inputs, the tokens' activations wait in L2, one tile of weights after another is
+// dequantized into L1, and a few tokens at a time are multiplied with it in registers. Tasks share nothing.
+#pragma once
+
+#include "common/threads.h"
+#include "gemm/output.h"
+
+namespace awq {
+namespace {
+
+constexpr int64_t kTileFloats = 4096;  // half of a 32 KB L1
+constexpr int64_t kMaxBlockTokens = 192;
+constexpr int64_t kMaxStripOutputs = 512;
+constexpr int64_t kMinThreadedProducts = 1 << 17;  // fewer are done before a second thread has started
+
+template <class Isa>
+class Tiled {
+public:
+    static Status run(const Matmul& m, int threads) {
+        if (m.tokens * m.outputs * m.inputs < kMinThreadedProducts) threads = 1;
+        const Tiled plan(m, threads);
+        const int64_t tasks = plan.blocks_ * plan.strips_;
+        const Scratch<float> scratch(lesser(threads, tasks) * plan.scratch_floats());
+        if (!scratch) return Status::kOutOfMemory;
+        parallel_for(tasks, threads, [&](int64_t task, int worker) {
+            plan.run_task(task, scratch.data() + worker * plan.scratch_floats());
+        });
+        return Status::kOk;
+    }
+
+private:
+    using Floats = typename Isa::Floats;
+    using Words = typename Isa::Words;
+    static constexpr int kWidth = Isa::kTilePanels * kPanel;  // outputs in a tile
+    static constexpr int kDepth = kTileFloats / kWidth;       // inputs in a tile, and so in a slice
+    static constexpr int kVectors = kWidth / Isa::kLanes;
+    static constexpr int kRows = Isa::kTileTokens;
+
+    Tiled(const Matmul& m, int threads) : m_(m), layout_(m), tiles_(ceil_div(m.outputs, kWidth)) {
+        block_tokens_ = lesser(m.tokens, round_up(ceil_div(m.tokens, ceil_div(m.tokens, kMaxBlockTokens)), kRows));
+        blocks_ = ceil_div(m.tokens, block_tokens_);
+        // Wide strips read the activations less often, but each thread should get as many tasks as the next.
+        strips_ = ceil_div(tiles_ * kWidth, kMaxStripOutputs);
+        strips_ = lesser(tiles_, round_up(blocks_ * strips_, threads) / blocks_);
+        strip_outputs_ = ceil_div(tiles_, strips_) * kWidth;
+    }
+
+    int64_t scratch_floats() const { return kTileFloats + block_tokens_ * (kDepth + strip_outputs_); }
+
+    void run_task(int64_t task, float* scratch) const {
+        const int64_t first_token = task / strips_ * block_tokens_;
+        const int64_t tokens = lesser(block_tokens_, m_.tokens - first_token);
+        const int64_t first_tile = tiles_ * (task % strips_) / strips_;
+        const int64_t tiles = tiles_ * (task % strips_ + 1) / strips_ - first_tile;
+        float* const weights = scratch;           // [kDepth, kWidth]
+        float* const x = weights + kTileFloats;   // [tokens, kDepth]
+        float* const sums = x + tokens * kDepth;  // [tiles, tokens, kWidth]
+        std::memset(sums, 0, tiles * tokens * kWidth * sizeof(float));
+
+        for (int64_t input = 0; input < m_.inputs; input += kDepth) {
+            const int64_t depth = lesser(kDepth, layout_.padded_inputs - input);
+            for (int64_t token = 0; token < tokens; ++token) {
+                const int64_t offset = (first_token + token) * m_.inputs + input;
+                read_floats(m_.dtype, m_.x, offset, lesser(depth, m_.inputs - input), depth, x + token * kDepth);
+            }
+            for (int64_t tile = 0; tile < tiles; ++tile) {
+                dequantize_tile(first_tile + tile, input, depth, weights);
+                multiply_tile(x, tokens, weights, depth, sums + tile * tokens * kWidth);
+            }
+        }
+
+        for (int64_t token = 0; token < tokens; ++token) {
+            float row[kMaxStripOutputs];
+            for (int64_t tile = 0; tile < tiles; ++tile) {
+                std::memcpy(row + tile * kWidth, sums + (tile * tokens + token) * kWidth, kWidth * sizeof(float));
+            }
+            write_outputs<kMaxStripOutputs>(m_, first_token + token, first_tile * kWidth, tiles * kWidth, row);
+        }
+    }
+
+    AWQ_NOINLINE void dequantize_tile(int64_t tile, int64_t input, int64_t depth, float* weights) const {
+        const int64_t next_tile_bytes = Isa::kTilePanels * layout_.panel_words * int64_t{sizeof(int32_t)};
+        for (int part = 0; part < Isa::kTilePanels; ++part) {
+            // A tile that reaches past the last panel repeats it, for sums that nobody reads.
+            const int64_t index = lesser(tile * Isa::kTilePanels + part, layout_.panels - 1);
+            const int32_t* panel = m_.weight + index * layout_.panel_words;
+            int64_t group = input / kChunk / layout_.group_chunks;
+            int64_t chunk = input / kChunk % layout_.group_chunks;
+            for (int64_t done = 0; done < depth; done += kChunk) {
+                dequantize_chunk(panel + layout_.scales_at(group), panel + layout_.codes_at(group, chunk),
+                                 next_tile_bytes, weights + done * kWidth + part * kPanel);
+                if (++chunk == layout_.group_chunks) chunk = 0, ++group;
+            }
+        }
+    }
+
+    // Exact: a 4-bit code times a scale of at most 11 bits fits fp32.
+    static AWQ_INLINE void dequantize_chunk(const int32_t* scales, const int32_t* codes, int64_t prefetch_bytes,
+                                            float* weights) {
+        prefetch(scales, prefetch_bytes);
+        for (int line = 0; line < kChunkLines; ++line) prefetch(codes + line * kPanel, prefetch_bytes);
+        for (int lane = 0; lane < kPanel; lane += Isa::kLanes) {
+            const Floats scale = load_scales<Isa>(scales + lane);
+            const Floats offset = Isa::fnma(load_zero_points<Isa>(scales + lane), scale, Floats{});
+            for (int line = 0; line < kChunkLines; ++line) {
+                const Words words = Isa::load(codes + line * kPanel + lane);
+                AWQ_UNROLL
+                for (int i = 0; i < kLineInputs; ++i) {
+                    const Floats code = Isa::to_floats(Isa::mask(Isa::shift_right(words, code_shift(i)), kCodeMask));
+                    Isa::store(weights + (line * kLineInputs + i) * kWidth + lane, Isa::fma(code, scale, offset));
+                }
+            }
+        }
+    }
+
+    static void multiply_tile(const float* x, int64_t tokens, const float* weights, int64_t depth, float* sums) {
+        // Even shares, as a last pass with one or two tokens would wait on the FMA's latency.
+        for (int64_t passes = ceil_div(tokens, kRows); passes > 0; --passes) {
+            const int64_t rows = passes > 3 ? kRows : ceil_div(tokens, passes);
+            multiply_up_to<kRows>(rows, x, weights, depth, sums);
+            x += rows * kDepth;
+            sums += rows * kWidth;
+            tokens -= rows;
+        }
+    }
+
+    template <int Rows>
+    static AWQ_INLINE void multiply_up_to(int64_t rows, const float* x, const float* weights, int64_t depth,
+                                          float* sums) {
+        if (rows == Rows) return multiply<Rows>(x, weights, depth, sums);
+        if constexpr (Rows > 1) multiply_up_to<Rows - 1>(rows, x, weights, depth, sums);
+    }
+
+    // sums [Rows, kWidth] += x [Rows, depth] * weights [depth, kWidth]
+    template <int Rows>
+    static AWQ_NOINLINE void multiply(const float* x, const float* weights, int64_t depth, float* sums) {
+        constexpr int kStep = 4;  // inputs in one turn of the loop
+        constexpr int kStepBytes = Rows * kStep * sizeof(float);
+        Floats totals[Rows][kVectors] = {};
+        AWQ_UNROLL
+        for (int i = 0; i < Rows * kWidth; i += kPanel) prefetch(sums + i, 0);
+        const float* next_rows = x + Rows * kDepth;
+        for (const float* end = x + depth; x != end; next_rows += Rows * kStep) {
+            AWQ_UNROLL
+            for (int bytes = 0; bytes < kStepBytes; bytes += kCacheLine) prefetch(next_rows, bytes);
+            AWQ_UNROLL
+            for (int i = 0; i < kStep; ++i, ++x, weights += kWidth) {
+                AWQ_UNROLL
+                for (int row = 0; row < Rows; ++row) {
+                    const Floats activation = Isa::splat(x[row * kDepth]);
+                    AWQ_UNROLL
+                    for (int v = 0; v < kVectors; ++v) {
+                        totals[row][v] = Isa::fma(activation, Isa::load(weights + v * Isa::kLanes), totals[row][v]);
+                    }
+                }
+            }
+        }
+        AWQ_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+            AWQ_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                float* sum = sums + row * kWidth + v * Isa::kLanes;
+                Isa::store(sum, Isa::add(Isa::load(sum), totals[row][v]));
+            }
+        }
+    }
+
+    const Matmul& m_;
+    Layout layout_;
+    int64_t tiles_;  // across the outputs
+    int64_t block_tokens_;
+    int64_t blocks_;
+    int64_t strips_;
+    int64_t strip_outputs_;  // at most
+};
+
+}  // namespace
+}  // namespace awq

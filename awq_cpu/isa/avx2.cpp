@@ -1,0 +1,45 @@
+// AVX2 with FMA: 16 registers of 8 lanes.
+#include <immintrin.h>
+
+#include "isa/kernels_for.h"
+
+namespace awq {
+namespace {
+
+struct Avx2 {
+    using Floats = __m256;
+    using Words = __m256i;
+    static constexpr int kLanes = 8;
+    static constexpr int kTileTokens = 6;
+    static constexpr int kTilePanels = 1;
+    static constexpr int kDecodeTokens = 8;
+
+    static AWQ_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+    static AWQ_INLINE void store(float* p, Floats a) { _mm256_storeu_ps(p, a); }
+    static AWQ_INLINE Floats splat(float a) { return _mm256_set1_ps(a); }
+    static AWQ_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
+    static AWQ_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+    static AWQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+    static AWQ_INLINE Floats fnma(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
+
+    static AWQ_INLINE Words load(const int32_t* p) { return _mm256_loadu_si256(reinterpret_cast<const Words*>(p)); }
+    static AWQ_INLINE Words mask(Words a, int32_t bits) { return _mm256_and_si256(a, _mm256_set1_epi32(bits)); }
+    static AWQ_INLINE Words shift_right(Words a, int bits) { return bits ? _mm256_srli_epi32(a, bits) : a; }
+    static AWQ_INLINE Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a); }
+    static AWQ_INLINE Floats as_floats(Words a) { return _mm256_castsi256_ps(a); }
+
+    // Dots are pairs of int16: 8 calls reach 8 * 2 * 15 * 128 = 30,720 at most.
+    static AWQ_INLINE Words splat_bytes(const int8_t* p) { return _mm256_set1_epi32(load_word(p)); }
+    static AWQ_INLINE Words dot(Words dots, Words codes, Words digits) {
+        return _mm256_add_epi16(dots, _mm256_maddubs_epi16(codes, digits));
+    }
+    static AWQ_INLINE Words add_dots(Words sums, Words dots, int16_t factor) {
+        return _mm256_add_epi32(sums, _mm256_madd_epi16(dots, _mm256_set1_epi16(factor)));
+    }
+};
+
+}  // namespace
+
+const Kernels kAvx2Kernels = kernels_for<Avx2>();
+
+}  // namespace awq

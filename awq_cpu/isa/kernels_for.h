@@ -1,0 +1,35 @@
+// Builds the kernels from one instruction set's vector operations. `Isa` has:
+//
+//   Floats, Words               vectors of kLanes fp32 and int32; `{}` is zero
+//   load, store, splat          at any alignment
+//   add, mul, fma, fnma         fma(a, b, c) is c + a b, and fnma(a, b, c) is c - a b
+//   mask, shift_right           on each word, bringing in zeros
+//   to_floats, as_floats        by value, and by bits
+//   kTileTokens, kTilePanels    the sums that the tiled kernel keeps in registers
+//   kDecodeTokens               up to how many tokens the decode kernel is the faster; if not 0, also:
+//   splat_bytes(p)              the four bytes at p in each word
+//   dot(dots, codes, digits)    adds each word's four products of bytes, in any form that holds 8 such calls
+//   add_dots(sums, dots, n)     sums + n * dots, as int32
+#pragma once
+
+#include "gemm/decode.h"
+#include "gemm/tiled.h"
+
+namespace awq {
+namespace {
+
+template <class Isa>
+Status w4a16(const Matmul& m, int threads) {
+    if constexpr (Isa::kDecodeTokens > 0) {
+        if (m.tokens <= Isa::kDecodeTokens && Decode<Isa>::run(m, threads)) return Status::kOk;
+    }
+    return Tiled<Isa>::run(m, threads);
+}
+
+template <class Isa>
+constexpr Kernels kernels_for() {
+    return {w4a16<Isa>};
+}
+
+}  // namespace
+}  // namespace awq

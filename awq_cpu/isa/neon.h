@@ -1,0 +1,37 @@
+// NEON as every 64-bit Arm has it: 32 registers of 4 lanes.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "isa/kernels_for.h"
+
+namespace awq {
+namespace {
+
+struct Neon {
+    using Floats = float32x4_t;
+    using Words = int32x4_t;
+    static constexpr int kLanes = 4;
+    static constexpr int kTileTokens = 5;
+    static constexpr int kTilePanels = 1;
+    static constexpr int kDecodeTokens = 0;  // without a dot product, three digits cost more than floats do
+
+    static AWQ_INLINE Floats load(const float* p) { return vld1q_f32(p); }
+    static AWQ_INLINE void store(float* p, Floats a) { vst1q_f32(p, a); }
+    static AWQ_INLINE Floats splat(float a) { return vdupq_n_f32(a); }
+    static AWQ_INLINE Floats add(Floats a, Floats b) { return vaddq_f32(a, b); }
+    static AWQ_INLINE Floats mul(Floats a, Floats b) { return vmulq_f32(a, b); }
+    static AWQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+    static AWQ_INLINE Floats fnma(Floats a, Floats b, Floats c) { return vfmsq_f32(c, a, b); }
+
+    static AWQ_INLINE Words load(const int32_t* p) { return vld1q_s32(p); }
+    static AWQ_INLINE Words mask(Words a, int32_t bits) { return vandq_s32(a, vdupq_n_s32(bits)); }
+    static AWQ_INLINE Words shift_right(Words a, int bits) {
+        return bits ? vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-bits))) : a;
+    }
+    static AWQ_INLINE Floats to_floats(Words a) { return vcvtq_f32_s32(a); }
+    static AWQ_INLINE Floats as_floats(Words a) { return vreinterpretq_f32_s32(a); }
+};
+
+}  // namespace
+}  // namespace awq
