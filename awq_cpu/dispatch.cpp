@@ -70,6 +70,11 @@ bool has_avx512() {
     return has_avx2() && has_all(cpuid(7).ebx, kF | kDq | kCd | kBw | kVl) && has_all(state_saved_by_os(), kZmmState);
 }
 
+bool has_avx512_vnni() {
+    constexpr uint32_t kVnni = 1u << 11;  // leaf 7, ecx
+    return has_avx512() && has_all(cpuid(7).ecx, kVnni);
+}
+
 #elif defined(AWQ_ARM64)
 
 bool has_dotprod() {
@@ -93,6 +98,7 @@ constexpr InstructionSet kInstructionSets[] = {
 #if defined(AWQ_X86_64)
     {"avx2", has_avx2, &kAvx2Kernels},
     {"avx512", has_avx512, &kAvx512Kernels},
+    {"avx512-vnni", has_avx512_vnni, &kAvx512VnniKernels},
 #elif defined(AWQ_ARM64)
     {"neon", always, &kNeonKernels},
     {"neon-dotprod", has_dotprod, &kNeonDotprodKernels},

@@ -27,6 +27,13 @@
 #define AWQ_UNROLL
 #endif
 
+// Has an x86 vector computed here and now. GCC would put a chain of integer sums off to its end, and spill every term.
+#if defined(__GNUC__) && defined(__AVX2__)
+#define AWQ_PIN(vector) __asm__("" : "+v"(vector))
+#else
+#define AWQ_PIN(vector)
+#endif
+
 namespace awq {
 namespace {
 

@@ -11,7 +11,7 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kDecodePrefetchBytes = 2048;
+constexpr int64_t kDecodePrefetchBytes = 4096;
 constexpr int64_t kMinThreadedBytes = 48 << 10;  // less weight is done before a second thread has started
 constexpr int64_t kDecodeTaskBytes = 256 << 10;  // long enough a stream that starting it cold doesn't show
 
@@ -40,14 +40,15 @@ struct Decode {
                     for (int d = 0; d < Digits; ++d) {
                         const Words four_digits = Isa::splat_bytes(&digits[d][line * kLineInputs + half * 4]);
                         dots[d][v] = Isa::dot(dots[d][v], bytes, four_digits);
+                        AWQ_PIN(dots[d][v]);
                     }
                 }
             }
         }
         AWQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-            low[v] = Isa::add_dots(Isa::add_dots(low[v], dots[0][v], 1), dots[1][v], 1 << kDigitBits);
-            if constexpr (Digits == 3) high[v] = Isa::add_dots(high[v], dots[2][v], 1);
+            low[v] = Isa::add_dots(Isa::add_dots(low[v], dots[0][v], 0), dots[1][v], kDigitBits);
+            if constexpr (Digits == 3) high[v] = Isa::add_dots(high[v], dots[2][v], 0);
         }
     }
 

@@ -33,8 +33,8 @@ struct Avx2 {
     static AWQ_INLINE Words dot(Words dots, Words codes, Words digits) {
         return _mm256_add_epi16(dots, _mm256_maddubs_epi16(codes, digits));
     }
-    static AWQ_INLINE Words add_dots(Words sums, Words dots, int16_t factor) {
-        return _mm256_add_epi32(sums, _mm256_madd_epi16(dots, _mm256_set1_epi16(factor)));
+    static AWQ_INLINE Words add_dots(Words sums, Words dots, int shift) {
+        return _mm256_add_epi32(sums, _mm256_madd_epi16(dots, _mm256_set1_epi16(static_cast<int16_t>(1 << shift))));
     }
 };
 

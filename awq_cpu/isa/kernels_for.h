@@ -9,7 +9,7 @@
 //   kDecodeTokens               up to how many tokens the decode kernel is the faster; if not 0, also:
 //   splat_bytes(p)              the four bytes at p in each word
 //   dot(dots, codes, digits)    adds each word's four products of bytes, in any form that holds 8 such calls
-//   add_dots(sums, dots, n)     sums + n * dots, as int32
+//   add_dots(sums, dots, n)     sums + (dots << n), as int32
 #pragma once
 
 #include "gemm/decode.h"

@@ -11,7 +11,9 @@ struct NeonDotprod : Neon {
     static AWQ_INLINE Words dot(Words dots, Words codes, Words digits) {
         return vdotq_s32(dots, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(digits));
     }
-    static AWQ_INLINE Words add_dots(Words sums, Words dots, int16_t factor) { return vmlaq_n_s32(sums, dots, factor); }
+    static AWQ_INLINE Words add_dots(Words sums, Words dots, int shift) {
+        return vaddq_s32(sums, shift ? vshlq_s32(dots, vdupq_n_s32(shift)) : dots);
+    }
 };
 
 }  // namespace
