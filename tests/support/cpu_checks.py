@@ -1,0 +1,167 @@
+"""What every instruction set of the CPU kernel must get right, whether it runs in this process or in an emulator.
+
+Each check takes `matmul(x, weight, bias=None, threads=1)`.
+"""
+
+import math
+import random
+
+import torch
+
+from awq.formats.plain import MAX_CODE, QuantizedWeight
+from awq.ops.w4a16 import cpu, reference
+
+TOKENS = (1, 3, 13)  # the last is past the decode kernel on every instruction set
+# Of a token's outputs' RMS, on top of one rounding to the dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-4, torch.bfloat16: 2e-3}
+
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def normal(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def assert_matches(matmul, x, weight, bias=None, threads=1):
+    actual, expected = matmul(x, weight, bias, threads), reference.linear(x, weight, bias).double()
+    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
+    rounding = expected.abs() * torch.finfo(x.dtype).eps / 2
+    excess = ((actual.double() - expected).abs() - rounding).clamp(min=0)
+    # A few outputs can cancel to near zero together, so theirs is the RMS to be expected, not the one that came out.
+    if weight.out_features < 16:
+        expected = x.double().norm(dim=1, keepdim=True) * weight.dequantize().abs().max()
+    allowed = TOLERANCE[x.dtype] * expected.square().mean(1).sqrt()
+    error = excess.square().mean(1).sqrt()
+    case = f"{x.dtype} {list(x.shape)} by {weight.out_features} outputs in groups of {weight.group_size}"
+    assert (error <= allowed).all(), f"{case}: {(error / allowed).max():.3g} times the tolerance"
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def uniform_weight(outputs, inputs, code, zero, scale=1.0, dtype=torch.float16):
+    q, zeros = torch.full((outputs, inputs), code), torch.full((outputs, 1), zero)
+    return QuantizedWeight(q.byte(), zeros.byte(), torch.full((outputs, 1), scale, dtype=dtype))
+
+
+@check
+def random_shapes(matmul):
+    rng = random.Random(0)
+    for seed in range(60):
+        group_size = rng.choice([32, 64, 96, 128, 160, 256, None])
+        inputs = group_size * rng.randint(1, 5) if group_size else rng.choice([1, 7, 33, rng.randint(1, 700)])
+        outputs = rng.choice([1, 15, 16, 17, 33, rng.randint(1, 100)])
+        tokens, dtype = rng.choice([1, rng.randint(2, 8), rng.randint(9, 30)]), rng.choice(cpu.DTYPES)
+        weight = QuantizedWeight.random(outputs, inputs, group_size or inputs, seed=seed)
+        bias = normal(outputs, dtype=dtype, seed=seed) * 0.01 if rng.random() < 0.5 else None
+        assert_matches(matmul, normal(tokens, inputs, dtype=dtype, seed=seed), weight, bias, rng.randint(1, 2))
+
+
+@check
+def every_token_count_of_a_register_tile(matmul):
+    weight = QuantizedWeight.random(40, 64, 32)
+    for tokens in range(1, 51):
+        assert_matches(matmul, normal(tokens, 64), weight)
+
+
+@check
+def several_blocks_strips_and_slices(matmul):
+    for tokens, outputs, inputs in [(401, 20, 288), (14, 1090, 288), (195, 530, 32), (2, 20, 70_016)]:
+        assert_matches(matmul, normal(tokens, inputs), QuantizedWeight.random(outputs, inputs, 32), normal(outputs))
+
+
+@check
+def same_bits_for_any_thread_count(matmul):
+    weight, bias = QuantizedWeight.random(300, 384, 64), normal(300)
+    for tokens in TOKENS:
+        x = normal(tokens, 384)
+        expected = matmul(x, weight, bias, 1)
+        for threads in (2, 3, 23):
+            assert_same(matmul(x, weight, bias, threads), expected)
+
+
+@check
+def every_code_and_zero_point_is_exact(matmul):
+    weight = QuantizedWeight.random(48, 64, 32)
+    for scales in (weight.scales, -weight.scales.bfloat16() * 1e-20, weight.scales * 1e-3):
+        scaled = QuantizedWeight(weight.q, weight.zeros, scales)
+        for tokens in (2, 64):
+            outputs = [matmul(x, scaled) for x in torch.eye(64).split(tokens)]
+            assert_same(torch.cat(outputs), scaled.dequantize().T)
+
+
+@check
+def outliers(matmul):
+    """They may dominate the output, or meet a weight of zero and leave all of it to their neighbours."""
+    weight = QuantizedWeight.random(64, 512, 128)
+    channels = torch.tensor([5, 130, 131, 300, 511])
+    silenced = QuantizedWeight(weight.q.clone(), weight.zeros, weight.scales)
+    silenced.q[:, channels] = weight.zeros[:, channels // 128]
+    for dtype in cpu.DTYPES:
+        for size in (10.0, 60.0, 120.0, 300.0, 2e4, 1e9, 1e30):
+            for tokens in TOKENS if size < torch.finfo(dtype).max else ():
+                x = normal(tokens, 512)
+                x[:, channels] = size * (1 + x[:, channels].tanh() / 2) * x[:, channels].sign()
+                assert_matches(matmul, x.to(dtype), weight)
+                assert_matches(matmul, x.to(dtype), silenced)
+
+
+@check
+def any_magnitude(matmul):
+    weight = QuantizedWeight.random(32, 256, 64)
+    for dtype in (torch.float32, torch.bfloat16):
+        for tokens in TOKENS:
+            x = normal(tokens, 256)
+            spread = torch.logspace(-35, 35, 256)[torch.arange(256) * 37 % 256]
+            sparse = x * (normal(tokens, 256, seed=1) > 1.5)
+            for values in (x * 1e-35, x * 1e-30, x * 1e6, x * 1e37, x * spread, x.abs() + 100, sparse):
+                assert_matches(matmul, values.to(dtype), weight)
+            x[:, 0] = torch.finfo(dtype).max
+            assert_matches(matmul, x.to(dtype), weight)
+
+
+@check
+def integer_sums_do_not_overflow(matmul):
+    extremes = [2 - 2**-23, 1 + 0x7F7F * 2**-21, 1 + 0x8080 * 2**-21, 1 + 2**-6]
+    for dtype in cpu.DTYPES:
+        for code, zero in [(MAX_CODE, 0), (0, MAX_CODE)]:
+            for value in extremes:
+                x = torch.tensor([[value], [-value]]).expand(2, 1024).to(dtype).contiguous()
+                assert_matches(matmul, x, uniform_weight(16, 1024, code, zero))
+
+
+@check
+def infinities_and_nans_stay_in_their_token(matmul):
+    weight = QuantizedWeight.random(20, 64, 32)
+    for dtype in cpu.DTYPES:
+        for tokens in TOKENS:
+            for value in (math.inf, -math.inf, math.nan):
+                x = normal(tokens, 64, dtype=dtype)
+                x[-1, 40] = value
+                actual, expected = matmul(x, weight), reference.linear(x, weight).to(dtype)
+                assert_same(actual[-1], expected[-1])
+                torch.testing.assert_close(actual[:-1], expected[:-1])
+
+
+@check
+def zero_input_gives_the_bias(matmul):
+    weight = QuantizedWeight.random(20, 64, 32)
+    for dtype in cpu.DTYPES:
+        for tokens in TOKENS:
+            bias = normal(20, dtype=dtype)
+            assert_same(matmul(torch.zeros(tokens, 64, dtype=dtype), weight, bias), bias.expand(tokens, 20))
+
+
+@check
+def every_16_bit_value_converts_and_rounds_as_in_torch(matmul):
+    for dtype in (torch.float16, torch.bfloat16):
+        x = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+        for scale in (1.0, 1.5, 0.37):  # exact; with ties; down into the subnormals
+            weight = uniform_weight(1, 1, 1, 0, scale)
+            assert_same(matmul(x, weight), (x.float() * weight.dequantize()).to(dtype))
