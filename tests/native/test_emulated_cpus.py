@@ -1,0 +1,120 @@
+"""Runs the CPU kernels as other processors would: under qemu, and through SIMDe with the sanitizers on."""
+
+import functools
+import platform
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.cpu_checks import CHECKS, random_shapes
+
+from awq import _native
+from awq.ops.w4a16 import cpu
+
+HERE = Path(__file__).resolve().parent
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
+
+BUILDS = {
+    # Without inlining, a function that two instruction sets' files share is left for the linker to merge.
+    "x86_64": ["-DCMAKE_CXX_FLAGS=-fno-inline"],
+    "aarch64": ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}"],
+    "sanitized": ["-DSANITIZE=ON"],
+}
+
+pytestmark = [
+    pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"),
+    pytest.mark.skipif(not (HERE.parents[1] / "awq_cpu").is_dir(), reason="needs the kernels' sources"),
+]
+
+
+def need(program, package):
+    path = shutil.which(program, path=Path(sys.executable).parent) or shutil.which(program)
+    return path or pytest.skip(f"needs {program} (Debian: {package})")
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    @functools.cache
+    def build(name):
+        cmake, folder = need("cmake", "cmake"), tmp_path_factory.mktemp(name)
+        need("make", "make")
+        run(cmake, "-S", HERE, "-B", folder, "-G", "Unix Makefiles", *BUILDS[name])
+        run(cmake, "--build", folder, "--parallel", str(torch.get_num_threads()))
+        return folder / "runner"
+
+    return build
+
+
+def run_check(check, command, instruction_set):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as runner:
+
+        def matmul(x, weight, bias=None, threads=1):
+            tensors = x, cpu.pack(weight), torch.empty(0) if bias is None else bias
+            y = x.new_empty(len(x), weight.out_features)
+            request = (*y.shape, weight.in_features, weight.group_size, cpu.DTYPES.index(x.dtype), threads)
+            runner.stdin.write(struct.pack("10q", *request, *(tensor.nbytes for tensor in (*tensors, y))))
+            for tensor in tensors:
+                runner.stdin.write(tensor.flatten().view(torch.uint8).numpy())
+            runner.stdin.flush()
+            assert runner.stdout.readinto(y.view(torch.uint8).numpy()) == y.nbytes, "the runner died"
+            return y
+
+        assert runner.stdout.readline().decode().strip() == instruction_set
+        check(matmul)
+    assert runner.returncode == 0
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(("processor", "instruction_set"), [("cortex-a53", "neon"), ("neoverse-n1", "neon-dotprod")])
+def test_arm(build, processor, instruction_set, check):
+    qemu = need("qemu-aarch64", "qemu-user")
+    need(ARM_COMPILER, "g++-aarch64-linux-gnu")
+    run_check(check, [qemu, "-L", ARM_LIBRARIES, "-cpu", processor, build("aarch64")], instruction_set)
+
+
+@pytest.mark.parametrize(
+    ("processor", "instruction_set"),
+    [
+        ("qemu64", "portable"),
+        ("Nehalem", "portable"),
+        ("SandyBridge", "portable"),  # AVX, but no AVX2
+        ("Haswell,-fma", "portable"),
+        ("Haswell,-xsave", "portable"),  # as when the system doesn't save the wide registers
+        ("Haswell", "avx2"),
+    ],
+)
+def test_an_older_x86_meets_no_instruction_that_it_lacks(build, processor, instruction_set):
+    qemu = need("qemu-x86_64", "qemu-user")
+    run_check(random_shapes, [qemu, "-cpu", processor, build("x86_64")], instruction_set)
+
+
+def test_an_instruction_sets_file_exports_nothing_but_its_table(build):
+    nm = need("nm", "binutils")
+    objects = list(build("x86_64").parent.glob("**/isa/*.o"))
+    assert len(objects) == 4
+    for path in objects:
+        symbols = run(nm, "--defined-only", "--extern-only", "--demangle", path).splitlines()
+        functions = [line for line in symbols if line.split()[1] in "TW"]
+        assert any(line.endswith("Kernels") for line in symbols)
+        assert not functions, path.name
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512", "avx512-vnni"])
+def test_under_sanitizers(build, instruction_set, check):
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("needs SIMDe (Debian: libsimde-dev)")
+    if instruction_set == "avx2" and "avx2" not in _native.load("cpu").instruction_sets():
+        pytest.skip("this CPU lacks avx2")
+    run_check(check, [build("sanitized"), instruction_set], instruction_set)
