@@ -1,0 +1,8 @@
+awq_add_extension(_cuda
+  bindings.cpp
+  common/device.cu
+  gemm/mma.cu
+  gemm/plan.cpp
+  gemm/wgmma.cu
+)
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -1,0 +1,121 @@
+#include "common/device.h"
+
+#include <mutex>
+
+#include "common/launch.cuh"
+
+namespace awq {
+namespace {
+
+// No attribute tells sm_90a code from sm_90 code, so the probe says it through its launch bound.
+constexpr int kPlainProbeThreads = 32;
+constexpr int kWgmmaProbeThreads = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWgmmaProbeThreads) probe() {}
+#else
+__global__ void __launch_bounds__(kPlainProbeThreads) probe() {}
+#endif
+
+// Looked up at run time: linking the driver would keep the extension from loading on a machine without one.
+struct Driver {
+  decltype(&cuCtxGetCurrent) get_context = nullptr;
+  decltype(&cuCtxSetCurrent) set_context = nullptr;
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map = nullptr;
+  cudaError_t status = cudaSuccess;
+
+  Driver() {
+    find("cuCtxGetCurrent", get_context);
+    find("cuCtxSetCurrent", set_context);
+    find("cuTensorMapEncodeTiled", encode_tensor_map);
+  }
+
+  template <typename Function>
+  void find(const char* name, Function& function) {
+    if (status != cudaSuccess) return;
+    void* address = nullptr;
+#if CUDART_VERSION >= 12050
+    constexpr int kInterfaceVersion = 12000;
+    status = cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault, nullptr);
+#else
+    status = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
+#endif
+    if (status == cudaSuccess && !address) status = cudaErrorInsufficientDriver;
+    function = reinterpret_cast<Function>(address);
+  }
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+cudaError_t count_clusters(Device& device) {
+  device.cluster_capacity[1] = device.sm_count;
+  AWQ_TRY(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes_per_block));
+  for (int size = 2; size <= kMaxClusterSize && device.has_wgmma; ++size) {
+    const Launch launch(device, dim3(size), kPlainProbeThreads, device.shared_bytes_per_block, nullptr, size);
+    AWQ_TRY(cudaOccupancyMaxActiveClusters(&device.cluster_capacity[size], probe, &launch.config));
+  }
+  return cudaSuccess;
+}
+
+cudaError_t inspect(Device& device) {
+  int major, minor;
+  AWQ_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.index));
+  AWQ_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device.index));
+  AWQ_TRY(cudaDeviceGetAttribute(&device.sm_count, cudaDevAttrMultiProcessorCount, device.index));
+  AWQ_TRY(cudaDeviceGetAttribute(&device.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index));
+  AWQ_TRY(cudaDeviceGetAttribute(&device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.index));
+  cudaFuncAttributes code;
+  AWQ_TRY(cudaFuncGetAttributes(&code, probe));
+  device.architecture = major * 10 + minor;
+  device.code_architecture = code.ptxVersion;
+  device.has_wgmma = code.maxThreadsPerBlock == kWgmmaProbeThreads;
+  return count_clusters(device);
+}
+
+// Inspects the current card on first use. A failure isn't remembered: it may have been a lack of memory.
+cudaError_t known_device(int index, const Device*& device) {
+  static Device devices[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex mutex;
+  device = &devices[index];
+  if (known[index]) return cudaSuccess;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (known[index]) return cudaSuccess;
+  devices[index].index = index;
+  AWQ_TRY(inspect(devices[index]));
+  known[index] = true;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int index) : status_(driver().status) {
+  if (status_ == cudaSuccess && (index < 0 || index >= kMaxDevices)) status_ = cudaErrorInvalidDevice;
+  if (status_ != cudaSuccess) return;
+  entered_ = driver().get_context(&previous_) == CUDA_SUCCESS;
+  status_ = cudaSetDevice(index);
+  if (status_ == cudaSuccess) status_ = known_device(index, device_);
+}
+
+DeviceScope::~DeviceScope() {
+  CUcontext current;
+  if (entered_ && driver().get_context(&current) == CUDA_SUCCESS && current != previous_) {
+    driver().set_context(previous_);
+  }
+}
+
+cudaError_t describe_matrix(CUtensorMap* map, const void* matrix, int rows, int columns, int box_rows) {
+  constexpr cuuint32_t kRank = 2, kBoxColumns = 64;
+  const cuuint64_t shape[kRank] = {cuuint64_t(columns), cuuint64_t(rows)};
+  const cuuint64_t row_bytes = columns * sizeof(uint16_t);
+  const cuuint32_t box[kRank] = {kBoxColumns, cuuint32_t(box_rows)}, element_strides[kRank] = {1, 1};
+  const CUresult result = driver().encode_tensor_map(
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(matrix), shape, &row_bytes, box, element_strides,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace awq

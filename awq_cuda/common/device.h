@@ -1,0 +1,48 @@
+// What the host knows of a card, and the few driver calls that the runtime API doesn't offer.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace awq {
+
+constexpr int kMaxDevices = 64;
+constexpr int kMaxClusterSize = 8;  // the largest that every card with clusters can schedule
+
+struct Device {
+  int index;
+  int architecture;       // of the card: 90 for compute capability 9.0
+  int code_architecture;  // what the code that it runs was compiled for; lower if that came from older PTX
+  bool has_wgmma;         // whether that code is sm_90a
+  int sm_count;
+  int shared_bytes_per_block;
+  int shared_bytes_per_sm;
+  // Clusters of each size that fit at one block an SM. A cluster can't span GPCs, so some SMs are left over.
+  int cluster_capacity[kMaxClusterSize + 1];
+};
+
+// Makes a card current for one scope, and puts the thread's context back afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  cudaError_t status() const { return status_; }
+  const Device& device() const { return *device_; }  // only if status() is cudaSuccess
+
+ private:
+  cudaError_t status_;
+  const Device* device_ = nullptr;
+  CUcontext previous_ = nullptr;
+  bool entered_ = false;
+};
+
+// Describes a row-major matrix of 16-bit values to the copy engine, which then delivers boxes of
+// `box_rows` x 64 values with the 128-byte swizzle, and zeros for whatever lies outside the matrix.
+cudaError_t describe_matrix(CUtensorMap* map, const void* matrix, int rows, int columns, int box_rows);
+
+}  // namespace awq

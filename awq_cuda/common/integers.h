@@ -1,0 +1,18 @@
+#pragma once
+
+#ifdef __CUDACC__
+#define AWQ_HOST_DEVICE __host__ __device__
+#else
+#define AWQ_HOST_DEVICE
+#endif
+
+namespace awq {
+
+constexpr int kWarpSize = 32;
+
+template <typename Integer>
+AWQ_HOST_DEVICE constexpr Integer ceil_div(Integer a, Integer b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace awq

@@ -1,0 +1,67 @@
+// Launching a kernel so that its start overlaps the end of the one before it.
+#pragma once
+
+#include <atomic>
+
+#include "common/device.h"
+
+#define AWQ_TRY(call)                                                      \
+  do {                                                                     \
+    if (const cudaError_t error = (call); error != cudaSuccess) return error; \
+  } while (false)
+
+namespace awq {
+
+// Lets the next kernel in the stream start, as far as its own `wait_for_previous_kernel`.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns, a thread may read only constants, such as weights, and may write nothing.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Every kernel that is launched through this must call `wait_for_previous_kernel`.
+struct Launch {
+  Launch(const Device& device, dim3 grid, int threads, int shared_bytes, cudaStream_t stream, int cluster_size = 1)
+      : config{grid, dim3(threads), size_t(shared_bytes), stream, attributes, 0}, device_index(device.index),
+        shared_limit(device.shared_bytes_per_block) {
+    if (cluster_size > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(cluster_size), 1, 1};
+    // Older code holds no wait, even where the driver has compiled it for a newer card.
+    if (device.code_architecture >= 90) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  Launch(const Launch&) = delete;
+
+  template <auto kKernel, typename... Arguments>
+  cudaError_t run(const Arguments&... arguments) const {
+    static std::atomic<bool> limit_raised[kMaxDevices];
+    if (!limit_raised[device_index]) {
+      AWQ_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));
+      AWQ_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared));
+      limit_raised[device_index] = true;
+    }
+    return cudaLaunchKernelEx(&config, kKernel, arguments...);
+  }
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config;
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  int device_index, shared_limit;
+};
+
+}  // namespace awq

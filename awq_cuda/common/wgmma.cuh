@@ -1,0 +1,99 @@
+// Hopper's warpgroup matmul, with A in registers and B in shared memory.
+#pragma once
+
+#include "common/warp.cuh"
+
+namespace awq {
+
+constexpr int kWarpgroupWarps = 4;
+
+// Orders register writes before the wgmmas that follow.
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPendingGroups>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPendingGroups) : "memory");
+}
+
+// Keeps the compiler from moving a register's reads and writes across a fence or a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
+template <typename Element, int kCount>
+__device__ __forceinline__ void pin(Element (&array)[kCount]) {
+#pragma unroll
+  for (Element& element : array) pin(element);
+}
+
+// B as N rows of 128 swizzled bytes. `start` is an offset of 0, 32, 64 or 96 from a 1024-byte boundary.
+__device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start) {
+  constexpr uint64_t kUnitBytes = 16, kEightRowsBytes = 1024, kAddressMask = 0x3FFFF, kSwizzle128 = 1;
+  return (start & kAddressMask) / kUnitBytes | kEightRowsBytes / kUnitBytes << 32 | kSwizzle128 << 62;
+}
+
+__device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes) { return operand + bytes / 16; }
+
+// Inline PTX takes its operands one by one, so each width is spelled out, on top of the one before.
+#define AWQ_NAMES_8 "%0,%1,%2,%3"
+#define AWQ_NAMES_16 AWQ_NAMES_8 ",%4,%5,%6,%7"
+#define AWQ_NAMES_32 AWQ_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define AWQ_NAMES_48 AWQ_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define AWQ_NAMES_64 AWQ_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define AWQ_NAMES_80 AWQ_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define AWQ_NAMES_96 AWQ_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define AWQ_NAMES_128 AWQ_NAMES_96 \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define AWQ_NAMES_160 AWQ_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define AWQ_NAMES_192 AWQ_NAMES_160 \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define AWQ_NAMES_256 AWQ_NAMES_192 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define AWQ_BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define AWQ_BLOCKS_2(i) AWQ_BLOCK(i), AWQ_BLOCK(i + 1)
+#define AWQ_BLOCKS_4(i) AWQ_BLOCKS_2(i), AWQ_BLOCKS_2(i + 2)
+#define AWQ_SUMS_8 AWQ_BLOCK(0)
+#define AWQ_SUMS_16 AWQ_SUMS_8, AWQ_BLOCK(1)
+#define AWQ_SUMS_32 AWQ_SUMS_16, AWQ_BLOCKS_2(2)
+#define AWQ_SUMS_48 AWQ_SUMS_32, AWQ_BLOCKS_2(4)
+#define AWQ_SUMS_64 AWQ_SUMS_48, AWQ_BLOCKS_2(6)
+#define AWQ_SUMS_80 AWQ_SUMS_64, AWQ_BLOCKS_2(8)
+#define AWQ_SUMS_96 AWQ_SUMS_80, AWQ_BLOCKS_2(10)
+#define AWQ_SUMS_128 AWQ_SUMS_96, AWQ_BLOCKS_4(12)
+#define AWQ_SUMS_160 AWQ_SUMS_128, AWQ_BLOCKS_4(16)
+#define AWQ_SUMS_192 AWQ_SUMS_160, AWQ_BLOCKS_4(20)
+#define AWQ_SUMS_256 AWQ_SUMS_192, AWQ_BLOCKS_4(24), AWQ_BLOCKS_4(28)
+
+#define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
+               " {" AWQ_NAMES_##N "}, " INPUTS ", 1, 1, 1, 0;"                                          \
+               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// Starts d[64 x N] += a[64 x 16] * b[N x 16]'. Each warp holds 16 rows of a and d, laid out as for mma.sync.
+#define AWQ_DEFINE_WGMMA(N, INPUTS)                                                                     \
+  template <typename T>                                                                                 \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
+    if constexpr (kIsHalf<T>) {                                                                         \
+      AWQ_WGMMA_INSTRUCTION(N, "f16", INPUTS);                                                          \
+    } else {                                                                                            \
+      AWQ_WGMMA_INSTRUCTION(N, "bf16", INPUTS);                                                         \
+    }                                                                                                   \
+  }
+
+AWQ_DEFINE_WGMMA(8, "{%4,%5,%6,%7}, %8")
+AWQ_DEFINE_WGMMA(16, "{%8,%9,%10,%11}, %12")
+AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20")
+AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28")
+AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36")
+AWQ_DEFINE_WGMMA(80, "{%40,%41,%42,%43}, %44")
+AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52")
+AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68")
+AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84")
+AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100")
+AWQ_DEFINE_WGMMA(256, "{%128,%129,%130,%131}, %132")
+
+}  // namespace awq

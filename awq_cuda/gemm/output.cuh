@@ -1,0 +1,49 @@
+// Adds the bias to blocks of sums, rounds them and writes them to y.
+#pragma once
+
+#include "common/warp.cuh"
+#include "gemm/w4a16.h"
+
+namespace awq::gemm {
+
+// One lane's two columns of y, in the strip that starts at output `first_row`. Eight lanes fill a 32-byte sector.
+template <typename T>
+class Output {
+ public:
+  __device__ __forceinline__ Output(const Problem& problem, int first_row, int first_token, int lane)
+      : stride_(problem.outputs) {
+    const int row = first_row + lane / 4 * 2, token = first_token + lane % 4 * 2;
+    tokens_left_ = row < problem.outputs ? problem.tokens - token : 0;
+    y_ = static_cast<T*>(problem.y) + int64_t(token) * stride_ + row;
+    if (problem.bias && row < problem.outputs) {
+      const T* bias = static_cast<const T*>(problem.bias) + row;
+      bias_ = {Pair<T>::widen(bias[0]), Pair<T>::widen(bias[1])};
+    }
+  }
+
+  __device__ __forceinline__ void store(int block, const float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = block * kBlockTokens + i;
+      if (token < tokens_left_) {
+        *reinterpret_cast<typename Pair<T>::Type*>(y_ + int64_t(token) * stride_) =
+            Pair<T>::round(sums[i] + bias_.x, sums[2 + i] + bias_.y);
+      }
+    }
+  }
+
+ private:
+  T* y_;
+  int stride_, tokens_left_;
+  float2 bias_ = {0.f, 0.f};
+};
+
+__device__ __forceinline__ void store_partial_sums(SharedAddress address, const float (&sums)[4]) {
+  store_shared(address, bit_cast<uint4>(make_float4(sums[0], sums[1], sums[2], sums[3])));
+}
+
+__device__ __forceinline__ void add_partial_sums(float (&sums)[4], float4 part) {
+  sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+}
+
+}  // namespace awq::gemm
