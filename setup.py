@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,20 @@ def version() -> str:
     )
     label = os.environ.get("AWQ_LOCAL_VERSION")
     return f"{found.partition('+')[0]}+{label}" if label else found
+
+
+def compiler_environment() -> dict[str, str]:
+    """This process's environment and, on Windows outside a developer prompt, the variables that Ninja needs for MSVC."""
+    if sys.platform != "win32" or "CXX" in os.environ or shutil.which("cl"):
+        return dict(os.environ)
+    vswhere = Path(os.environ["PROGRAMFILES(X86)"], "Microsoft Visual Studio", "Installer", "vswhere.exe")
+    query = "-latest -products * -requires Microsoft.VisualStudio.Component.VC.Tools.x86.x64 -property installationPath"
+    studio = vswhere.exists() and subprocess.check_output([vswhere, "-utf8", *query.split()], encoding="utf-8").strip()
+    if not studio:
+        raise CompileError('MSVC was not found. Install Visual Studio\'s "Desktop development with C++" tools.')
+    script = Path(studio, "VC", "Auxiliary", "Build", "vcvars64.bat")
+    listing = subprocess.check_output(f'cmd /u /s /c ""{script}" >nul && set"', encoding="utf-16-le")
+    return dict(line.split("=", 1) for line in listing.splitlines() if "=" in line[1:])
 
 
 class CMakeBuild(build_ext):
@@ -56,12 +71,11 @@ class CMakeBuild(build_ext):
 
     @staticmethod
     def cmake(*arguments: str) -> None:
-        try:
-            subprocess.run(["cmake", *arguments], check=True)
-        except FileNotFoundError:
-            raise CompileError("CMake was not found. Run `pip install cmake ninja`.") from None
-        except subprocess.CalledProcessError:
-            raise CompileError("building the kernels failed. The cause is in the messages above.") from None
+        cmake = shutil.which("cmake")
+        if cmake is None:
+            raise CompileError("CMake was not found. Run `pip install cmake ninja`.")
+        if subprocess.run([cmake, *arguments], env=compiler_environment()).returncode:
+            raise CompileError("building the kernels failed. The cause is in the messages above.")
 
 
 setup(

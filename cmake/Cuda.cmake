@@ -2,7 +2,7 @@
 
 include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 
-set(AWQ_CUDA "$ENV{AWQ_CUDA}" CACHE STRING "1 demands the CUDA extension, 0 leaves it out, empty builds it if nvcc is found")
+set(AWQ_CUDA "$ENV{AWQ_CUDA}" CACHE STRING "1 demands CUDA, 0 leaves it out, empty builds it if nvcc is found")
 if(NOT AWQ_CUDA MATCHES "^(0|1|ON|OFF)?$")
   message(FATAL_ERROR "AWQ_CUDA is '${AWQ_CUDA}'. Set it to 1 to demand CUDA, to 0 to leave it out, or unset it.")
 endif()
@@ -13,7 +13,7 @@ if(AWQ_CUDA MATCHES "^(0|OFF)$")
   return()
 endif()
 
-# Not check_language(): it takes an nvcc that fails to compile for a missing one, and the build would lose CUDA silently.
+# Not check_language(): it takes a broken nvcc for a missing one, and the build would lose CUDA silently.
 if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   find_program(nvcc nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH PATH_SUFFIXES bin
                HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda)

@@ -16,13 +16,16 @@ foreach(language CXX CUDA)
   set(CMAKE_${language}_VISIBILITY_PRESET hidden)
 endforeach()
 
-# The same commit must give the same bytes in any folder.
+# The same commit must give the same bytes in any folder. nvcc names anonymous namespaces after a hash of the source's
+# absolute path, so both of its front ends are told a fixed one.
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcudafe=--orig_src_path_name=awq;-Xcicc=--orig_src_path_name=awq>")
 if(MSVC)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Brepro;/utf-8>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Brepro;/utf-8>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Brepro,/utf-8>")
   add_link_options(/Brepro)
 else()
   set(prefix_map "-ffile-prefix-map=${PROJECT_SOURCE_DIR}=.")
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${prefix_map}>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${prefix_map}>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${prefix_map}>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=\"${prefix_map}\">")
 endif()
 
 function(awq_add_extension name)
@@ -37,7 +40,7 @@ function(awq_add_extension name)
   if(LINUX)
     # Export the entry point alone, so that the static CUDA runtime is never confused with torch's.
     target_link_options(${name} PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map"
-                                        "LINKER:--as-needed")
+                                        "LINKER:--as-needed,--gc-sections")
   endif()
   install(TARGETS ${name} LIBRARY DESTINATION awq)
 endfunction()

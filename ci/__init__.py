@@ -1,0 +1,1 @@
+"""Builds, checks, tests and publishes releases. docs/release.md is the manual."""

@@ -1,0 +1,52 @@
+"""Compilers, interpreters and tools from conda-forge, and Python packages in them."""
+
+import hashlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from ci.shell import ReleaseError, cache, run
+
+
+def conda_forge(name: str, *packages: str) -> Path:
+    """The prefix of a cached environment with these packages."""
+    key = hashlib.sha256(" ".join(packages).encode()).hexdigest()[:8]
+    prefix = cache() / "envs" / f"{name}-{key}"
+    complete = prefix / ".complete"
+    if not complete.exists():
+        shutil.rmtree(prefix, ignore_errors=True)
+        micromamba("create", "--prefix", prefix, *packages)
+        complete.touch()
+    return prefix
+
+
+def micromamba(*arguments: object) -> None:
+    program = os.environ.get("MAMBA_EXE") or shutil.which("micromamba")
+    if not program:
+        raise ReleaseError("micromamba was not found. Install it (https://mamba.readthedocs.io) and put it on PATH.")
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    run(program, *arguments, "--yes", "--quiet", *channel, env={"MAMBA_ROOT_PREFIX": cache() / "mamba"})
+
+
+def scripts_of(prefix: Path) -> Path:
+    return prefix / ("Scripts" if os.name == "nt" else "bin")
+
+
+def python_of(prefix: Path) -> Path:
+    """The interpreter of a conda environment."""
+    return prefix / "python.exe" if os.name == "nt" else prefix / "bin" / "python"
+
+
+def interpreter(version: str) -> Path:
+    return python_of(conda_forge(f"python{version}", f"python={version}"))
+
+
+def uv(*arguments: object, cwd: Path | None = None, **variables: object) -> None:
+    run(sys.executable, "-m", "uv", "--quiet", *arguments, cwd=cwd, env=variables)
+
+
+def venv(folder: Path, version: str) -> Path:
+    """Makes a virtual environment with nothing but pip in it, and returns its interpreter."""
+    uv("venv", "--seed", "--python", interpreter(version), folder)
+    return scripts_of(folder) / ("python.exe" if os.name == "nt" else "python")

@@ -1,0 +1,91 @@
+# `ci/do conda` sets AWQ_VERSION. A plain `conda build recipe` names the package after the latest tag.
+{% set since_tag = environ.get("GIT_DESCRIBE_NUMBER", "0") %}
+{% set tagged = environ.get("GIT_DESCRIBE_TAG", "v0.0.0").lstrip("v") ~ ("" if since_tag == "0" else ".post" ~ since_tag) %}
+{% set version = environ.get("AWQ_VERSION", tagged) %}
+{% set build = 0 %}
+{% set python_min = "3.10" %}
+
+{% set cuda = (cuda_compiler_version or "None") | string | replace(".", "") %}
+{% if cuda == "None" %}
+{% set label = "cpu" %}
+{% else %}
+{% set label = "cuda" ~ cuda %}
+# The solver takes the highest build number that the driver allows: CUDA before CPU, and a later toolkit first.
+{% set build = build + 200 + (cuda | int) %}
+{% endif %}
+
+package:
+  name: awq
+  version: {{ version }}
+
+source:
+  git_url: ..
+
+build:
+  number: {{ build }}
+  string: {{ label }}_h{{ PKG_HASH }}_{{ build }}
+  # The extensions use the stable ABI, so one package serves every Python.
+  python_version_independent: true
+  script: {{ PYTHON }} -m pip install . --no-deps --no-build-isolation -vv
+  script_env:
+    - SETUPTOOLS_SCM_PRETEND_VERSION={{ version }}
+    - AWQ_CUDA=0  # [cuda_compiler_version == "None"]
+    - AWQ_CUDA=1  # [cuda_compiler_version != "None"]
+    - CUDAFLAGS=-allow-unsupported-compiler -D_ALLOW_COMPILER_AND_STL_VERSION_MISMATCH  # [win and cuda_compiler_version == "12.1"]
+  entry_points:
+    - awq = awq.cli:main
+  # The CUDA runtime is linked statically, so the package must not hold pytorch to one CUDA version.
+  ignore_run_exports_from:
+    - python
+    - {{ compiler('cuda') }}  # [cuda_compiler_version != "None"]
+
+requirements:
+  build:
+    - {{ compiler('c') }}
+    - {{ compiler('cxx') }}
+    - {{ compiler('cuda') }}  # [cuda_compiler_version != "None"]
+    - {{ stdlib('c') }}
+    - cmake >=3.28
+    - ninja
+  host:
+    - python {{ python_min }}.*
+    - pip
+    - setuptools >=77
+    - setuptools-scm >=8.1
+    - cuda-version {{ cuda_compiler_version }}.*  # [cuda_compiler_version != "None"]
+  run:
+    - python >={{ python_min }}
+    - python-gil
+    - __cuda >={{ cuda_compiler_version }}  # [cuda_compiler_version != "None"]
+    - huggingface_hub
+    - numpy
+    - pytorch >=2.4
+    - safetensors >=0.4.3
+    - tqdm
+    - transformers >=4.51
+
+test:
+  requires:
+    - pip
+    - pytorch * cpu*
+  source_files:
+    - ci/main_job.py
+  imports:
+    - awq
+    - awq._cpu
+    - awq._cuda  # [cuda_compiler_version != "None"]
+  commands:
+    - pip check
+    # Runs each kernel, then quantizes a tiny model and generates with it.
+    - python ci/main_job.py  # [cuda_compiler_version == "None"]
+    - python ci/main_job.py --cuda {{ cuda_compiler_version }}  # [cuda_compiler_version != "None"]
+
+about:
+  home: {{ environ.get("GITHUB_SERVER_URL", "https://github.com") }}/{{ environ.get("GITHUB_REPOSITORY", "OWNER/awq") }}
+  summary: 4-bit activation-aware quantization for language models, with CUDA and CPU kernels
+  license: MIT
+  license_file: LICENSE
+
+extra:
+  recipe-maintainers:
+    - {{ environ.get("GITHUB_REPOSITORY_OWNER", "OWNER") }}
