@@ -1,1 +1,29 @@
 """4-bit activation-aware quantization for language models."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from awq.auto import AutoAWQForCausalLM
+
+__all__ = ["AutoAWQForCausalLM", "__version__"]
+__version__: str
+
+
+def __getattr__(name: str) -> Any:
+    # Resolved on first use, so that `import awq` costs nothing and `awq doctor` works beside a broken torch.
+    if name == "AutoAWQForCausalLM":
+        from awq.auto import AutoAWQForCausalLM
+
+        return AutoAWQForCausalLM
+    if name == "__version__":
+        from importlib import metadata
+
+        try:
+            return metadata.version("awq")
+        except metadata.PackageNotFoundError:
+            return "0+uninstalled"
+    raise AttributeError(f"module 'awq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,86 @@
+"""The `awq` command. Results go to stdout; progress, logs and errors go to stderr."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import awq
+from awq.errors import AWQError
+from awq.messages import summary
+
+# Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
+COMMANDS = ("quantize", "generate", "eval")
+FAILED = 1
+SIGNALLED = 128  # plus the signal's number, as a shell reports it
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with _logging_to_stderr(), _cleaning_up_on_sigterm():
+            status = args.run(args)
+            sys.stdout.flush()
+            return status
+    except AWQError as error:
+        return _fail(str(error), FAILED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", SIGNALLED + signal.SIGINT)
+    except BrokenPipeError:  # the reader has what it wanted, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(s in str(error) for s in ("out of memory", "can't allocate")):
+            raise
+        return _fail(f"Out of memory ({summary(error)}). Use fewer or shorter samples, or another device.", FAILED)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="awq", description=awq.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"awq {awq.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"awq.cli.{name}")
+        purpose = (module.__doc__ or "").partition("\n")[0]
+        # No abbreviations: a later flag would change what they mean.
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _fail(message: str, status: int) -> int:
+    sys.stderr.write(f"awq: error: {message}\n")
+    return status
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("awq"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("awq: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """Turn `kill` into an exception, so that a half-written output is removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(SIGNALLED + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,32 @@
+"""Measure how far a quantized model's predictions are from the original's."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+from awq.cli.arguments import at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("--reference", metavar="MODEL", required=True, help="the original model's folder or hub id")
+    add("--text", metavar="FILE", required=True, help="plain text that was not used for calibration")
+    add("--samples", metavar="N", type=at_least(1), default=16, help="(default: %(default)s)")
+    add("--seq-len", metavar="N", type=at_least(2), default=1024, help="tokens in a sample (default: %(default)s)")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from awq.evaluate import evaluate
+
+    result = evaluate(args.model, args.reference, args.text, samples=args.samples, seq_len=args.seq_len)
+    report = (
+        f"KL from the reference  {result.kl:.4f} nats\n"
+        f"Top-1 agreement        {result.top1:.1%}\n"
+        f"Perplexity             {result.perplexity:.2f} (reference {result.reference_perplexity:.2f})\n"
+        f"Predicted tokens       {result.tokens}"
+    )
+    sys.stdout.write((json.dumps(asdict(result)) if args.json else report) + "\n")
+    return 0

@@ -1,0 +1,58 @@
+"""Answer or continue a prompt with a quantized model."""
+
+import argparse
+import io
+import sys
+
+from awq.cli.arguments import at_least
+from awq.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("--prompt", metavar="TEXT", required=True, help="sent through the chat template, if the model has one")
+    add("--max-new-tokens", metavar="N", type=at_least(1), default=128, help="(default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.prompt.strip():
+        raise InputError("The prompt is empty. Give some text with --prompt.")
+    if any("\ud800" <= character <= "\udfff" for character in args.prompt):
+        raise InputError("The prompt has bytes that aren't text in this terminal's encoding. Give it in UTF-8.")
+
+    import torch
+    from transformers import TextStreamer
+
+    from awq.auto import AutoAWQForCausalLM
+    from awq.models import text
+    from awq.models.checkpoint import Checkpoint
+    from awq.models.load import load_tokenizer
+
+    model = AutoAWQForCausalLM.from_quantized(args.model)
+    tokenizer = load_tokenizer(Checkpoint(args.model))
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.prompt}]
+        tokens = text.encode(tokenizer, tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    else:
+        tokens = tokenizer(args.prompt, verbose=False)["input_ids"]
+    if not tokens:
+        raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
+    text.check_vocabulary(model.model, tokens)
+    context = text.context_length(model.model)
+    if context is not None and 0 < context <= len(tokens):
+        raise InputError(f"The prompt has {len(tokens)} tokens, and the model's context holds {context}. Shorten it.")
+    room = context - len(tokens) if context and context > 0 else args.max_new_tokens
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a Windows code page can't show all that a model writes
+    input_ids = torch.tensor([tokens], device=model.device)
+    model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        max_new_tokens=min(args.max_new_tokens, room),
+        pad_token_id=0,  # never used for a single prompt; transformers warns without one
+        use_cache=True,  # AutoAWQ saved its models with the cache off
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )
+    return 0

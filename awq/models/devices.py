@@ -1,0 +1,44 @@
+"""Where a model runs, and in which type."""
+
+import torch
+
+from awq.errors import InputError
+
+DeviceLike = str | int | torch.device | None
+FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """None and "auto" mean the current GPU if there is one, and the CPU otherwise."""
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    unknown = InputError(f"{device!r} is not a device that awq runs on. Give one device: cpu, cuda or cuda:N.")
+    try:
+        resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise unknown from error
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise unknown
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not 0 <= (resolved.index or 0) < count:
+        raise InputError(f"There is no {resolved}: torch sees {count} GPUs. Use cpu, or run `awq doctor` to see why.")
+    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+
+
+def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None for None and "auto", which leave the choice to the caller."""
+    if dtype is None or dtype == "auto":
+        return None
+    if (resolved := FLOAT_TYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise InputError(f"The dtype must be float32, float16, bfloat16 or auto, not {dtype!r}.")
+    return resolved
+
+
+def running_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """The fastest type for a model: most CPUs emulate 16-bit arithmetic, and the GPU kernels are made for it."""
+    if device.type == "cpu":
+        return torch.float32
+    native_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if stored == torch.bfloat16 and native_bf16 else torch.float16

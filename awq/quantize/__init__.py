@@ -1,0 +1,1 @@
+"""The quantizer. docs/quantize.md explains the method; `pipeline` runs it."""
