@@ -40,6 +40,10 @@ else()
   # The kernels need vectorized loops and exact rounding, whatever the flags of the environment say.
   target_compile_options(_cpu PRIVATE -O3 -fno-fast-math -ffp-contract=off -Wall -Wextra)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND AWQ_ARM64)
+  # Scheduling before register allocation hoists the decode kernel's loads until they spill.
+  target_compile_options(_cpu PRIVATE -fno-schedule-insns)
+endif()
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND AWQ_X86_64)
   # GCC on Windows spills vectors with aligned moves to a stack that it doesn't align.
   target_compile_options(_cpu PRIVATE -Wa,-muse-unaligned-vector-move)

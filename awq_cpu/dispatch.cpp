@@ -127,7 +127,7 @@ bool same_name(const char* a, const char* b) {
 InstructionSets built_instruction_sets() { return {std::begin(kInstructionSets), std::end(kInstructionSets)}; }
 
 const InstructionSet* best_instruction_set(const char* cap) {
-    const bool capped = cap && *cap;
+    const bool capped = cap && !same_name(cap, "");
     const InstructionSet* best = nullptr;
     for (const InstructionSet& set : kInstructionSets) {
         if (set.runs_here()) best = &set;

@@ -22,7 +22,7 @@ struct InstructionSets {
 // Slowest first. The first runs everywhere, and a CPU that runs one runs all before it.
 InstructionSets built_instruction_sets();
 
-// The fastest that runs here, going no further than the one named `cap`. Null or "" sets no cap. Letter case and
+// The fastest that runs here, going no further than the one named `cap`. Null or blank sets no cap. Letter case and
 // punctuation don't count, so "AVX-512" names "avx512". Returns null if the name is unknown.
 const InstructionSet* best_instruction_set(const char* cap);
 

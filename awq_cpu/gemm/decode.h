@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kDecodePrefetchBytes = 4096;
 constexpr int64_t kMinThreadedBytes = 48 << 10;  // less weight is done before a second thread has started
-constexpr int64_t kDecodeTaskBytes = 256 << 10;  // long enough a stream that starting it cold doesn't show
+constexpr int64_t kDecodeTaskBytes = 512 << 10;  // long enough a stream that starting it cold doesn't show
 
 template <class Isa>
 struct Decode {

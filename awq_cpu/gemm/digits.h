@@ -21,8 +21,8 @@ constexpr int step_exponent(int largest_exponent, int digit_count) {
     return static_cast<int>(greater(kLeastExponent, largest_exponent + 1 - (digit_count * kDigitBits - 2)));
 }
 
-// How many binary places below the typical value the step must lie.
-constexpr int precision_of(DType dtype) { return dtype == DType::kFloat32 ? 13 : dtype == DType::kFloat16 ? 10 : 7; }
+// How many binary places below the typical value the coarsest step lies. Most lie several places lower still.
+constexpr int precision_of(DType dtype) { return dtype == DType::kFloat32 ? 15 : dtype == DType::kFloat16 ? 10 : 7; }
 
 struct Term {
     int64_t scales_at;  // within a panel, in words

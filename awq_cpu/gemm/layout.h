@@ -2,7 +2,7 @@
 //
 // It is int32 [panels, groups, 1 + lines of codes, 16]. A panel is 16 outputs, and a line, 64 bytes, holds one word
 // for each. So a panel is read front to back, and each lane of a vector keeps to one output: no sum crosses lanes.
-//   - A group's first line holds fp32 scales, each with its zero point in the low 4 bits, where fp16 and bf16 have none.
+//   - A group's first line holds fp32 scales. A 16-bit scale leaves their low 4 bits free for the zero point.
 //   - Each further line holds 8 inputs: byte b of a word has input b in its low nibble and input 4 + b in its high one.
 // Outputs are padded to a whole panel, and a per-channel weight's inputs to a whole chunk.
 #pragma once

@@ -7,7 +7,7 @@
 namespace awq {
 namespace {
 
-// Writes `sums`, which it overwrites, to one token's outputs from `first_output` on, as far as there are any.
+// Writes `sums` [count], which it changes, to one token's outputs from `first_output` on, as far as there are any.
 template <int MaxCount>
 void write_outputs(const Matmul& m, int64_t token, int64_t first_output, int64_t count, float* sums) {
     count = lesser(count, m.outputs - first_output);

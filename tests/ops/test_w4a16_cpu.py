@@ -170,7 +170,7 @@ def test_the_instruction_sets_are_known_and_in_order():
 
 
 @pytest.mark.parametrize(
-    ("cap", "rank"), [("", -1), (" Portable ", 0), (INSTRUCTION_SETS[-1].upper().replace("-", "_"), -1)]
+    ("cap", "rank"), [(" ", -1), (" Portable ", 0), (INSTRUCTION_SETS[-1].upper().replace("-", "_"), -1)]
 )
 def test_the_environment_caps_the_instruction_set(cap, rank):
     printed = run_python(LOAD_ALONE + "print(native.instruction_set())", AWQ_CPU_ISA=cap)

@@ -64,7 +64,8 @@ def kernel(
     constants = (out_features, in_features, group_size, DTYPES.index(dtype))
 
     def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        y = x.new_empty((*x.shape[:-1], out_features))
+        *leading, _ = x.shape
+        y = x.new_empty(*leading, out_features)  # faster than slicing the shape or passing a tuple
         bias_pointer = 0 if bias is None else bias.data_ptr()
         tokens = x.numel() // in_features
         launch(x.data_ptr(), packed.data_ptr(), bias_pointer, y.data_ptr(), tokens, *constants, torch.get_num_threads())
