@@ -25,7 +25,7 @@ def version() -> str:
 
 
 def compiler_environment() -> dict[str, str]:
-    """This process's environment and, on Windows outside a developer prompt, the variables that Ninja needs for MSVC."""
+    """The environment, with what Ninja needs to find MSVC on Windows outside a developer prompt."""
     if sys.platform != "win32" or "CXX" in os.environ or shutil.which("cl"):
         return dict(os.environ)
     vswhere = Path(os.environ["PROGRAMFILES(X86)"], "Microsoft Visual Studio", "Installer", "vswhere.exe")

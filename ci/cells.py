@@ -7,7 +7,7 @@ from pathlib import Path
 from ci import matrix, verify
 from ci.environments import uv, venv
 from ci.matrix import Cell
-from ci.shell import ReleaseError, run, say, scratch
+from ci.shell import ROOT, ReleaseError, run, say, scratch
 
 
 def prepare(folder: Path, cell: Cell, torch_backend: str = "") -> Path:
@@ -26,15 +26,16 @@ def installed(python: Path, package: str) -> str:
 
 def install_keeping_torch(python: Path, *arguments: object, installer: str = "uv") -> None:
     before = installed(python, "torch")
+    env = {"AWQ_CUDA": "0"}  # For a build from source, which shouldn't depend on whether this machine has an nvcc.
     if installer == "uv":
-        uv("pip", "install", "--python", python, *arguments)
+        uv("pip", "install", "--python", python, *arguments, env=env)
     else:
-        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments, cwd=python.parent)
+        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments, cwd=python.parent, env=env)
     if (after := installed(python, "torch")) != before:
         raise ReleaseError(f"installing awq replaced torch {before} with {after}.")
 
 
-def test(wheels: Sequence[Path], cell: Cell, *, torch_backend: str = "") -> str:
+def test(wheels: Sequence[Path], cell: Cell, *, torch_backend: str = "", checkout: Path = ROOT) -> str:
     """Returns the versions that were tested."""
     with scratch() as folder:
         python = prepare(folder / "env", cell, torch_backend)
@@ -42,8 +43,8 @@ def test(wheels: Sequence[Path], cell: Cell, *, torch_backend: str = "") -> str:
             install_keeping_torch(python, f"{wheel.resolve()}[bench,test]", f"transformers{cell.transformers}")
             versions = ", ".join(f"{name} {installed(python, name)}" for name in ("awq", "torch", "transformers"))
             say(f"Testing Python {cell.python}, {versions}")
-            verify.run_main_job(python, python.parent, cuda=verify.cuda_of(wheel))
-            verify.run_suite(python, python.parent)
+            verify.run_main_job(python, python.parent, cuda=verify.cuda_of(wheel.name))
+            verify.run_suite(python, python.parent, checkout=checkout)
     return f"Python {cell.python}, {versions}"
 
 

@@ -217,8 +217,7 @@ def device_code_problems(module: Binary, variant: Variant) -> Iterator[str]:
         yield f"has code for {', '.join(extra)}, which ci/matrix.toml doesn't list"
     versions = {image.version for fatbin in module.fatbins for image in fatbin if "compute" in image.architecture}
     if versions - {variant.ptx_isa}:
-        found = ", ".join(sorted(versions))
-        yield f"comes from another toolkit than its label's: its PTX is {found}, and CUDA {variant.cuda} writes {variant.ptx_isa}"
+        yield f"was not built by CUDA {variant.cuda}: its PTX is {', '.join(sorted(versions))}, not {variant.ptx_isa}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

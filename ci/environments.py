@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from ci.shell import ReleaseError, cache, run
@@ -42,8 +43,8 @@ def interpreter(version: str) -> Path:
     return python_of(conda_forge(f"python{version}", f"python={version}"))
 
 
-def uv(*arguments: object, cwd: Path | None = None, **variables: object) -> None:
-    run(sys.executable, "-m", "uv", "--quiet", *arguments, cwd=cwd, env=variables)
+def uv(*arguments: object, cwd: Path | None = None, env: Mapping[str, object] = {}) -> None:
+    run(sys.executable, "-m", "uv", "--quiet", *arguments, cwd=cwd, env=env)
 
 
 def venv(folder: Path, version: str) -> Path:

@@ -4,45 +4,29 @@ Run it with the Python under test. The conda recipe's test runs it too, so it im
 """
 
 import argparse
+import importlib
 import json
-import random
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-WORDS = [f"w{number}" for number in range(255)]
-# 4-bit rounding of this model gives about a tenth of this. Another model of its shape gives over ten times as much.
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 MAX_KL = 0.02
 
 
-def write_model(folder: Path) -> None:
-    import tokenizers
-    import torch
-    import transformers
-
-    vocabulary = {word: number for number, word in enumerate(["<s>", *WORDS])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<s>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
-    torch.manual_seed(0)
-    settings = {
-        "vocab_size": len(vocabulary),
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "initializer_range": 0.05,
-        "bos_token_id": 0,
-        "eos_token_id": 0,
-    }
-    transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(settings)).save_pretrained(folder)
+def write_inputs(model: Path, text: Path) -> None:
+    sys.path.append(str(TESTS))
+    tiny = importlib.import_module("support.tiny")
+    tiny.save_tiny(model)
+    text.write_text(tiny.prose(seed=0), encoding="utf-8")
 
 
 def awq(*arguments: object) -> str:
-    done = subprocess.run([shutil.which("awq") or "awq", *map(str, arguments)], capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        [shutil.which("awq") or "awq", *map(str, arguments)], capture_output=True, encoding="utf-8", errors="replace"
+    )
     expect(
         done.returncode == 0, f"`awq {arguments[0]}` ended with status {done.returncode}:\n{done.stdout}{done.stderr}"
     )
@@ -68,14 +52,12 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model, quantized, text = (Path(folder, name) for name in ("model", "quantized", "text.txt"))
-        write_model(model)
-        rng = random.Random(0)
-        text.write_text("\n".join(" ".join(rng.choices(WORDS, k=80)) for _ in range(32)), encoding="utf-8")
+        write_inputs(model, text)
         amount = ["--samples", 16, "--seq-len", 64]
         awq("quantize", model, quantized, "--calib", text, *amount)
-        answer = awq("generate", quantized, "--prompt", "w1 w2 w3", "--max-new-tokens", 8).strip()
+        answer = awq("generate", quantized, "--prompt", "the river", "--max-new-tokens", 8).strip()
         kl = json.loads(awq("eval", quantized, "--reference", model, "--text", text, *amount, "--json"))["kl"]
-    expect(answer and set(answer.split()) <= set(WORDS), f"the quantized model wrote {answer!r}")
+    expect(answer, "the quantized model wrote nothing")
     expect(0 < kl < MAX_KL, f"the quantized model's KL is {kl}, not under {MAX_KL}")
     print(f"The main job ran: awq {report['version']}, Python {sys.version.split()[0]}, KL {kl:.4f}")
 

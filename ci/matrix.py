@@ -69,6 +69,7 @@ PYTHONS: list[str] = _TABLE["python"]
 TORCHES: list[str] = list(_TABLE["torch"])
 VARIANTS = {name: Variant(name, **fields) for name, fields in _TABLE["variants"].items()}
 PLATFORMS = {name: Platform(name, **fields) for name, fields in _TABLE["platforms"].items()}
+JIT_TESTED: list[str] = _TABLE["jit_tested"]
 GCC: str = _TABLE["linux"]["gcc"]
 GLIBC: str = _TABLE["linux"]["glibc"]
 ABI_TAG = f"cp{PYTHONS[0].replace('.', '')}-abi3"

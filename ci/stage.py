@@ -21,12 +21,12 @@ from ci.matrix import Platform
 from ci.shell import ReleaseError, only, run, scratch
 
 
-def stage(built: Path, out: Path, platforms: Sequence[Platform], tag: str = "") -> None:
+def stage(built: Path, out: Path, platforms: Sequence[Platform], tag: str = "", *, with_conda: bool = True) -> None:
     if out.exists():
         raise ReleaseError(f"{out} already exists. Remove it, or name another folder.")
     sdist = only(built, "awq-*.tar.gz")
     version = plan.version_of(tag) if tag else parse_sdist_filename(sdist.name)[1]
-    files = expected_files(version, platforms)
+    files = expected_files(version, platforms, with_conda)
     if missing := [pattern for pattern in files if not any(built.glob(pattern))]:
         raise ReleaseError(f"release {version} is not complete. {built} lacks:\n  " + "\n  ".join(missing))
 
@@ -45,13 +45,14 @@ def stage(built: Path, out: Path, platforms: Sequence[Platform], tag: str = "") 
         shutil.copytree(staging, out)
 
 
-def expected_files(version: Version, platforms: Sequence[Platform]) -> dict[str, str]:
+def expected_files(version: Version, platforms: Sequence[Platform], with_conda: bool) -> dict[str, str]:
     """A pattern for each file of a release, and the folder that it goes to."""
     files = {f"awq-{version}.tar.gz": "github"}
     for platform in platforms:
         for variant in map(platform.variant, platform.variants):
             files[f"awq-{version}+{variant.name}-{matrix.ABI_TAG}-{platform.tag}.whl"] = "github"
-            files[f"{platform.conda}/awq-{version}-{variant.conda_label}_*.conda"] = f"conda/{platform.conda}"
+            if with_conda:
+                files[f"{platform.conda}/awq-{version}-{variant.conda_label}_*.conda"] = f"conda/{platform.conda}"
     return files
 
 

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from ci.shell import ROOT, ReleaseError, path_with, run, scratch
@@ -13,9 +13,9 @@ from ci.shell import ROOT, ReleaseError, path_with, run, scratch
 CHECKOUT_TESTS = ["tests/ci", "tests/native"]
 
 
-def cuda_of(wheel: Path) -> str:
-    """12.1 for a +cu121 wheel, and empty for one with no CUDA label."""
-    match = re.search(r"\+cu(\d+)(\d)\b", wheel.name)
+def cuda_of(name: str) -> str:
+    """12.1 for a version or a file name with +cu121 in it, and empty for one with no CUDA label."""
+    match = re.search(r"\+cu(\d+)(\d)\b", name)
     return f"{match[1]}.{match[2]}" if match else ""
 
 
@@ -30,11 +30,15 @@ def run_main_job(
         run(python, ROOT / "ci" / "main_job.py", f"--cuda={cuda}", *(["--gpu"] if gpu else []), cwd=outside, env=env)
 
 
-def run_suite(python: Path, scripts: Path, arguments: Sequence[str] = (), env: Mapping[str, object] = {}) -> None:
-    ignored = [f"--ignore={ROOT / folder}" for folder in CHECKOUT_TESTS]
+def run_suite(
+    python: Path, scripts: Path, *arguments: str, checkout: Path = ROOT, env: Mapping[str, object] = {}
+) -> None:
+    """Runs the tests of `checkout` on the awq that `python` imports."""
+    ignored = [f"--ignore={checkout / folder}" for folder in CHECKOUT_TESTS]
+    data = os.environ.get("AWQ_TEST_DATA") or ROOT.parent / "shared"
     with scratch() as outside:
-        pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests", *ignored, *arguments]
-        run(*pytest, cwd=outside, env={**env, "PATH": path_with(scripts)})
+        pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", checkout / "tests", *ignored, *arguments]
+        run(*pytest, cwd=outside, env={**env, "PATH": path_with(scripts), "AWQ_TEST_DATA": Path(data).absolute()})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +60,6 @@ def main(args: argparse.Namespace) -> None:
         with scratch() as site:
             run(python, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", site, wheel)
             env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
-            run_main_job(python, site / "bin", cuda=cuda_of(wheel), gpu=args.gpu, env=env)
+            run_main_job(python, site / "bin", cuda=cuda_of(wheel.name), gpu=args.gpu, env=env)
             if not args.no_suite:
-                run_suite(python, site / "bin", ["-m", args.markers, "-k", args.keywords], env)
+                run_suite(python, site / "bin", "-m", args.markers, "-k", args.keywords, env=env)

@@ -63,14 +63,24 @@ def parse_target(target: str) -> tuple[Variant, str]:
     return variant, ptx
 
 
+def gpu_test_targets(out: Path) -> list[str]:
+    """Each CUDA variant that `out` lacks, and the PTX of the older cards."""
+    platform = matrix.host()
+    cuda = [name for name in platform.variants if matrix.VARIANTS[name].cuda]
+    missing = [name for name in cuda if not any(out.glob(platform.wheel_pattern(name)))]
+    return missing + [f"{name}:{ptx}" for name in cuda[:1] for ptx in matrix.JIT_TESTED]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "targets", nargs="+", metavar="VARIANT", help="such as cpu, cu121, or cu121:compute_75 for PTX alone"
-    )
+    parser.add_argument("targets", nargs="*", metavar="VARIANT", help="cpu, cu121, ..., or cu121:compute_75 for PTX")
+    parser.add_argument("--for-gpu-tests", action="store_true", help="the CUDA variants not yet in OUT, and PTX alone")
     parser.add_argument("--out", type=Path, default=Path("wheelhouse"))
     parser.add_argument("--cibuildwheel", action="store_true", help="on Linux too, where it needs Docker")
 
 
 def main(args: argparse.Namespace) -> None:
-    for variant, ptx in [parse_target(target) for target in args.targets]:
+    targets = args.targets + (gpu_test_targets(args.out) if args.for_gpu_tests else [])
+    if not targets:
+        raise ReleaseError(f"name a variant to build: {', '.join(matrix.host().variants)}.")
+    for variant, ptx in [parse_target(target) for target in targets]:
         print(build(variant, args.out, cibuildwheel=args.cibuildwheel, ptx=ptx))

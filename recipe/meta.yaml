@@ -62,7 +62,7 @@ requirements:
     - pytorch >=2.4
     - safetensors >=0.4.3
     - tqdm
-    - transformers >=4.51
+    - transformers >=4.57
 
 test:
   requires:
@@ -70,6 +70,7 @@ test:
     - pytorch * cpu*
   source_files:
     - ci/main_job.py
+    - tests/support/tiny.py
   imports:
     - awq
     - awq._cpu

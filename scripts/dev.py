@@ -6,7 +6,7 @@
     python3 scripts/dev.py lint                        ruff and mypy
     python3 scripts/dev.py setup                       only set up
 
-It needs nothing but Python and a C++ compiler, changes nothing outside the checkout, and repeats only what is out of date.
+It needs only Python and a C++ compiler, installs nothing outside the checkout, and repeats only what is out of date.
 """
 
 from __future__ import annotations
