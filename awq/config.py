@@ -72,6 +72,8 @@ def _respell(settings: object) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for spelling, value in settings.items():
         key = _SYNONYMS.get(spelling, spelling)
-        if value is not None and str(values.setdefault(key, value)).lower() != str(value).lower():
+        if value is None or (key in values and settings.get("quant_method", "awq") != "awq"):
+            continue  # another method's keys mean other things, and it is refused by its name
+        if str(values.setdefault(key, value)).lower() != str(value).lower():
             raise InputError(f"{key} is given twice, as {values[key]!r} and {value!r}. Remove one.")
     return values

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         attention_mask=torch.ones_like(input_ids),
         max_new_tokens=min(args.max_new_tokens, room),
         pad_token_id=0,  # never used for a single prompt; transformers warns without one
+        num_beams=1,  # beams can't be streamed
         use_cache=True,  # AutoAWQ saved its models with the cache off
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
     )

@@ -54,9 +54,10 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     if not lists:
         raise unsupported(model, "it has no list of blocks")
     prefix = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
-    for name, module in lists[prefix].named_modules(prefix=prefix):
-        if "experts" in name.split("."):
-            raise unsupported(model, "it is a mixture of experts")
+    modules = dict(lists[prefix].named_modules(prefix=prefix))
+    if any(name.endswith(".experts") for name in modules):
+        raise unsupported(model, "it is a mixture of experts")
+    for name, module in modules.items():
         if not isinstance(module, nn.Linear) and any(p.squeeze().dim() > 1 for p in module.parameters(recurse=False)):
             raise unsupported(model, f"{name} is a {type(module).__name__}")
     return {f"{prefix}.{index}": block for index, block in enumerate(lists[prefix])}

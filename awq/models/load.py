@@ -72,10 +72,17 @@ class _Store:
         return CheckpointError(f"{self.name} {problem}. It is damaged or doesn't match its {CONFIG}; get a new copy.")
 
     def check_names(self, wanted: list[list[str]], harmless: list[str]) -> None:
-        if missing := [keys[0] for keys in wanted if not any(key in self.tensors for key in keys)]:
-            raise self.error(f"lacks the tensor {listing(missing)}")
+        missing = [keys[0] for keys in wanted if not any(key in self.tensors for key in keys)]
         extra = self.tensors.keys() - {key for keys in wanted for key in keys}
-        if unused := sorted(key for key in extra if not any(re.search(pattern, key) for pattern in harmless)):
+        unused = sorted(key for key in extra if not any(re.search(pattern, key) for pattern in harmless))
+        if missing and unused:
+            raise CheckpointError(
+                f"{self.name} lacks the tensor {listing(missing)}, and holds {listing(unused)} instead. Either its "
+                f"{CONFIG} is another model's, or transformers renames this model's tensors, which awq doesn't follow."
+            )
+        if missing:
+            raise self.error(f"lacks the tensor {listing(missing)}")
+        if unused:
             raise self.error(f"holds the tensor {listing(unused)}, which the model doesn't use")
 
     def take(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

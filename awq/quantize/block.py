@@ -18,8 +18,8 @@ from awq.quantize.statistics import Batch, Statistics
 
 # Damping, as a share of the typical channel's energy, is these factors times the inputs per calibration token:
 # the less text there is, the less its correlations are trusted.
-ROUNDING_DAMPING = 3.0
-REFIT_DAMPING = 10.0
+DAMPING = 4.0
+RESIDUAL_DAMPING = 16.0  # for the refit only: a layer's inputs explain little of the residual stream's error
 RELATIVE_DAMPING = 1e-3  # of each channel's own energy; keeps fp32 factorizations sound beside huge outliers
 MAX_FOLD_ERROR = 2.0**-8  # relative, from storing a folded scale
 
@@ -45,8 +45,8 @@ class BlockQuantizer:
         weight = torch.cat([layer.weight for layer in layers])
         measured = statistics.collect(self.block, self.index, stage, weight, batches, targets)
         self._require_finite(stage, "Its inputs are NaN or overflow", measured.gram.diagonal(), measured.drift)
-        weight += _correction(measured)
-        gram = _damp(measured.gram, measured.tokens, ROUNDING_DAMPING)
+        weight += _correction(measured, RESIDUAL_DAMPING if stage.residual else DAMPING)
+        gram = _damp(measured.gram, measured.tokens, DAMPING)
         del measured
 
         group_size = self.config.inputs_per_group(weight.shape[1])
@@ -99,9 +99,9 @@ class BlockQuantizer:
             )
 
 
-def _correction(measured: Statistics) -> Tensor:
+def _correction(measured: Statistics, damping: float) -> Tensor:
     """The change of weight [N, K] that best undoes the drift, by ridge regression."""
-    root = torch.linalg.cholesky(_damp(measured.gram.clone(), measured.tokens, REFIT_DAMPING))
+    root = torch.linalg.cholesky(_damp(measured.gram.clone(), measured.tokens, damping))
     return torch.cholesky_solve(measured.drift, root).T
 
 

@@ -76,9 +76,7 @@ def _write(model: PreTrainedModel, start: int, draws: Tensor, advance: Callable[
         return torch.zeros_like(logits).scatter_(1, chosen.clamp(max=logits.shape[1] - 1), 1.0)
 
     # Greedy search over the chosen token: `generate` knows every model's cache, but can't take a random generator.
-    model.generation_config = GenerationConfig(
-        max_new_tokens=draws.shape[1], do_sample=False, use_cache=True
-    )
+    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False, use_cache=True)
     first = torch.full((len(draws), 1), start, device=draws.device)
     return model.generate(first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose]))
 

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from awq.models.blocks import Call, StopForward
@@ -61,7 +59,7 @@ class _Watch:
 def advance_original(block: nn.Module, index: int, stages: Sequence[Stage], batch: Batch) -> list[Tensor]:
     """Move the original stream past a block that is still untouched. Returns each stage's target."""
     with ExitStack() as hooks:
-        watches = list(map(partial(_Watch, block, hooks=hooks, stop=False), stages))
+        watches = [_Watch(block, stage, hooks, stop=False) for stage in stages]
         batch.original = _run(block, index, batch, batch.original)
     return [watch.result for watch in watches]
 
@@ -81,19 +79,14 @@ def collect(
         with ExitStack() as hooks, suppress(StopForward):
             watch = _Watch(block, stage, hooks, stop=True)
             _run(block, index, batch, batch.quantized)
-        emphasis = _emphasis(batch.quantized)
-        inputs = watch.input * emphasis
+        inputs = watch.input
         for start in range(0, width, GRAM_PANEL):
             end = start + GRAM_PANEL
             gram[start:end, :end].addmm_(inputs[:, start:end].T, inputs[:, :end])
-        drift.addmm_(inputs.T, (target - watch.result).mul_(emphasis))
+        drift.addmm_(inputs.T, target - watch.result)
     gram.tril_().add_(gram.tril(-1).T)
     # Without a residual stream the drift was taken on the inputs, and the layers are linear.
     return Statistics(gram, drift if stage.residual else drift @ weight.T, sum(map(len, targets)))
-
-
-def _emphasis(hidden: Tensor) -> Tensor:
-    return torch.ones_like(hidden.flatten(0, -2)[:, :1])
 
 
 def _run(block: nn.Module, index: int, batch: Batch, hidden: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def tiny_model(model_type="llama", **settings):
                 parameter.normal_(std=0.7 * parameter.shape[-1] ** -0.5)
             elif name.endswith("bias"):
                 parameter.normal_(std=0.1)
-            else:
+            elif "attn.q_norm" not in name and "attn.k_norm" not in name:  # loud ones would make attention chaotic
                 parameter.add_(torch.randn_like(parameter).mul(0.7).exp() - 1)
     return model.eval()
 

@@ -1,0 +1,134 @@
+import pytest
+import torch
+from support.checkpoints import logits, relative_error
+from support.tiny import tiny_model, token_ids
+from torch import nn
+
+from awq.errors import InputError
+from awq.models.blocks import BlockChain, find_blocks
+from awq.models.structure import find_stages
+from awq.models.tree import working_copy
+
+ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "cohere", "opt", "olmo2", "bloom"]
+
+
+def stages_of(model, skipped=()):
+    chain = BlockChain(model)
+    hidden, calls = chain.probe()
+    hidden = hidden.to(model.device)
+    blocks = zip(chain.blocks.values(), calls, strict=True)
+    return [(block, find_stages(model, block, hidden, call, skipped)) for block, call in blocks]
+
+
+def test_llama_has_four_stages_with_their_folds_and_residuals(device):
+    _, stages = stages_of(tiny_model().to(device))[0]
+    assert [(stage.layers, stage.fold.source, stage.residual) for stage in stages] == [
+        (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "input_layernorm", None),
+        (("self_attn.o_proj",), "self_attn.v_proj", "input_layernorm"),
+        (("mlp.gate_proj", "mlp.up_proj"), "post_attention_layernorm", None),
+        (("mlp.down_proj",), "mlp.up_proj", "post_attention_layernorm"),
+    ]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_scaling_without_rounding_keeps_the_logits(architecture):
+    model = tiny_model(architecture, **({"ffn_dim": 128} if architecture == "opt" else {}))
+    expected = logits(model)
+    generator = torch.Generator().manual_seed(1)
+    for block, stages in stages_of(model):
+        foldable = [stage for stage in stages if stage.fold]
+        assert len(foldable) == {"cohere": 3, "olmo2": 2, "bloom": 2}.get(architecture, 4)
+        for stage in foldable:
+            before = block.get_submodule(stage.layers[0]).weight
+            scales = torch.randn(1024, generator=generator).exp()[stage.fold.channels]
+            stage.scale(block, scales)
+            torch.testing.assert_close(block.get_submodule(stage.layers[0]).weight, before * scales)
+    assert relative_error(logits(model), expected) < 2e-5
+
+
+@pytest.mark.parametrize(("kv_heads", "sources"), [(4, [0, 1, 2, 3]), (2, [0, 0, 1, 1]), (1, [0, 0, 0, 0])])
+def test_each_query_head_folds_into_its_value_head(kv_heads, sources):
+    _, stages = stages_of(tiny_model("qwen2", num_key_value_heads=kv_heads))[0]
+    assert stages[1].fold.source == "self_attn.v_proj"
+    assert stages[1].fold.channels.tolist() == [16 * head + channel for head in sources for channel in range(16)]
+
+
+@pytest.mark.parametrize(("architecture", "offset"), [("llama", 0), ("gemma", 1)])
+@pytest.mark.parametrize("weight", [0.0, 0.5])
+def test_a_norm_that_adds_one_is_recognised(architecture, offset, weight):
+    model = tiny_model(architecture)
+    nn.init.constant_(model.model.layers[0].input_layernorm.weight, weight + 1 - offset)
+    assert stages_of(model)[0][1][0].fold.offset == offset
+
+
+def test_a_fold_that_a_skipped_layer_would_see_is_dropped():
+    _, stages = stages_of(tiny_model(), skipped=["self_attn.v_proj"])[0]
+    assert [stage.fold is not None for stage in stages] == [False, False, True, True]
+
+
+def test_replaying_the_blocks_gives_the_models_hidden_states():
+    """Each block gets its own mask: here only the second has a sliding window."""
+    model = tiny_model("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1)
+    chain, input_ids = BlockChain(model), token_ids(2, 24)
+    hidden, calls = chain.record(input_ids)
+    for block, call in zip(chain.blocks.values(), calls, strict=True):
+        hidden = call(block, hidden)
+    torch.testing.assert_close(model.model.norm(hidden), model.model(input_ids).last_hidden_state)
+
+
+class FutureBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.LayerNorm(64), nn.Linear(64, 64)
+
+    def forward(self, hidden_states, gain, *, novelty):
+        return hidden_states + self.layer(self.norm(hidden_states)) * gain + novelty["shift"], "extra"
+
+
+class FutureModel(nn.Module):
+    device = torch.device("cpu")
+
+    def __init__(self, between=lambda hidden: hidden):
+        super().__init__()
+        self.config, self.between = tiny_model().config, between
+        self.embedding, self.tower = nn.Embedding(264, 64), nn.ModuleList([FutureBlock(), FutureBlock()])
+
+    def get_input_embeddings(self):
+        return self.embedding
+
+    def forward(self, input_ids, use_cache):
+        hidden = self.embedding(input_ids)
+        for block in self.tower:
+            hidden, _ = block(hidden_states=self.between(hidden), gain=2.0, novelty={"shift": torch.ones(64)})
+        return hidden
+
+
+def test_blocks_may_take_and_return_anything():
+    assert [[stage.fold.source for stage in stages] for _, stages in stages_of(FutureModel())] == [["norm"], ["norm"]]
+
+
+def test_work_between_the_blocks_is_refused():
+    with pytest.raises(InputError, match="plain chain"):
+        BlockChain(FutureModel(between=torch.tanh))
+
+
+def test_a_layer_that_never_runs_is_refused():
+    model = tiny_model()
+    model.model.layers[0].spare = nn.Linear(64, 64)
+    with pytest.raises(InputError, match="spare doesn't see each token"):
+        stages_of(model)
+
+
+@pytest.mark.parametrize(("architecture", "reason"), [("mixtral", "mixture of experts"), ("gpt2", "Conv1D")])
+def test_unsupported_blocks_are_refused(architecture, reason):
+    with pytest.raises(InputError, match=reason):
+        find_blocks(tiny_model(architecture))
+
+
+def test_a_working_copy_keeps_ties_and_buffer_types(device):
+    model = tiny_model(tie_word_embeddings=True)
+    copy = working_copy(model, torch.device(device), torch.bfloat16)
+    assert copy.lm_head.weight is copy.model.embed_tokens.weight
+    assert (copy.dtype, copy.model.rotary_emb.inv_freq.dtype) == (torch.bfloat16, torch.float32)
+    assert {tensor.device.type for tensor in (*copy.parameters(), *copy.buffers())} == {device}
+    assert (model.dtype, model.device.type) == (torch.float32, "cpu")
