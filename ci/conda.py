@@ -33,8 +33,18 @@ def build(variant: Variant, channel: Path, *, repository: Path = ROOT) -> Path:
     subdir = matrix.host().conda
     with snapshot(repository) as source, scratch() as work:
         version = run(python_of(toolchain.builder()), "setup.py", "--version", cwd=source, capture=True)
-        chosen = json.dumps({"cuda_compiler_version": [variant.cuda or "None"]})
-        options = ["--variants", chosen, "--croot", work, "--no-anaconda-upload", "--package-format=2", "--quiet"]
+        chosen = {"cuda_compiler_version": [variant.cuda or "None"]}
+        if matrix.host().system == "macos":
+            chosen["CONDA_BUILD_SYSROOT"] = [run("xcrun", "--show-sdk-path", capture=True)]
+        options = [
+            "--variants",
+            json.dumps(chosen),
+            "--croot",
+            work,
+            "--no-anaconda-upload",
+            "--package-format=2",
+            "--quiet",
+        ]
         conda("build", source / "recipe", *CHANNELS, *options, cuda=variant.cuda, env={"AWQ_VERSION": version})
         package = only(work / subdir, "*.conda")
         check.require(package)

@@ -32,8 +32,9 @@ build:
     - AWQ_CUDA=0  # [cuda_compiler_version == "None"]
     - AWQ_CUDA=1  # [cuda_compiler_version != "None"]
     - CUDAFLAGS=-allow-unsupported-compiler -D_ALLOW_COMPILER_AND_STL_VERSION_MISMATCH  # [win and cuda_compiler_version == "12.1"]
-  entry_points:
-    - awq = awq.cli:main
+  # Elsewhere pip's own script can be relocated, and a second one would clobber it.
+  entry_points:  # [win]
+    - awq = awq.cli:main  # [win]
   # The CUDA runtime is linked statically, so the package must not hold pytorch to one CUDA version.
   ignore_run_exports_from:
     - python
@@ -68,6 +69,7 @@ test:
   requires:
     - pip
     - pytorch * cpu*
+    - typer  # Some builds of transformers leave it out, which would fail `pip check`.
   source_files:
     - ci/main_job.py
     - tests/support/tiny.py
