@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -94,7 +94,7 @@ class AutoAWQForCausalLM(nn.Module):
         config = pipeline.plan(self.model, QuantConfig.from_user({} if quant_config is None else quant_config))
         device = resolve_device(self.device if device is None and self.device.type == "cuda" else device)
         count = calibration.DEFAULT_SAMPLES[device.type] if max_calib_samples is None else max_calib_samples
-        length = text.fit_length(self.model, count, max_calib_seq_len)
+        length = text.fit_length(self.config, count, max_calib_seq_len)
 
         self.eval()
         get_tokenizer = cache(lambda: load.load_tokenizer(self._source) if tokenizer is None else tokenizer)
@@ -120,7 +120,7 @@ class AutoAWQForCausalLM(nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with the same arguments."""
-        return self.model.generate(*args, **kwargs)
+        return cast(Any, self.model).generate(*args, **kwargs)
 
     @property
     def config(self) -> PretrainedConfig:

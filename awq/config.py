@@ -71,7 +71,7 @@ def _respell(settings: object) -> dict[str, Any]:
         raise InputError(f"Quantization settings must be a dictionary, not {settings!r}.")
     values: dict[str, Any] = {}
     for spelling, value in settings.items():
-        key = _SYNONYMS.get(spelling, spelling)
+        key = _SYNONYMS.get(spelling, str(spelling))
         if value is None or (key in values and settings.get("quant_method", "awq") != "awq"):
             continue  # another method's keys mean other things, and it is refused by its name
         if str(values.setdefault(key, value)).lower() != str(value).lower():

@@ -13,6 +13,7 @@ from awq.models import text
 from awq.models.checkpoint import Checkpoint
 from awq.models.devices import DeviceLike, resolve_device
 from awq.models.load import load_model, load_tokenizer
+from awq.models.skeleton import parse_config
 from awq.progress import progress
 
 __all__ = ["Evaluation", "evaluate"]
@@ -49,17 +50,15 @@ def evaluate(
     """
     device = resolve_device(device)
     checkpoints = Checkpoint(model), Checkpoint(reference)
-    tokenizer = load_tokenizer(checkpoints[1])
-    text.read_tokens(text_file, tokenizer, 2)  # a bad file should fail before the weights load
+    seq_len = text.fit_length(parse_config(checkpoints[1]), samples, seq_len)
+    tokens = text.read_tokens(text_file, load_tokenizer(checkpoints[1]), samples * seq_len)
     candidate, original = (load_model(checkpoint, device, "fastest") for checkpoint in checkpoints)
-    sizes = [len(each.get_input_embeddings().weight) for each in (candidate, original)]
+    sizes = [text.vocabulary_size(each) for each in (candidate, original)]
     if sizes[0] != sizes[1]:
         raise InputError(
             f"{model} has a vocabulary of {sizes[0]} tokens and {reference} has {sizes[1]}. "
             "Give the model that it was quantized from as the reference."
         )
-    seq_len = text.fit_length(original, samples, seq_len)
-    tokens = text.read_tokens(text_file, tokenizer, samples * seq_len)
     text.check_vocabulary(original, tokens)
     if len(tokens) < samples * seq_len:
         logger.warning("%s has only %d of the %d tokens asked for.", text_file, len(tokens), samples * seq_len)

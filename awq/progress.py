@@ -10,4 +10,5 @@ LOG_FILE_INTERVAL = 15.0  # seconds between updates when nobody is watching a te
 def progress(description: str, total: int, unit: str) -> tqdm:
     """A bar to use in a `with` block. `TQDM_DISABLE=1` in the environment turns it off."""
     watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    return tqdm(desc=description, total=total, unit=unit, mininterval=0.1 if watched else LOG_FILE_INTERVAL)
+    interval = 0.1 if watched else LOG_FILE_INTERVAL
+    return tqdm(desc=description, total=total, unit=unit, mininterval=interval, miniters=1)

@@ -33,16 +33,16 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(Checkpoint(args.model))
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
-        tokens = text.encode(tokenizer, tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        tokens = text.encode(tokenizer, str(prompt))
     else:
         tokens = tokenizer(args.prompt, verbose=False)["input_ids"]
     if not tokens:
         raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
     text.check_vocabulary(model.model, tokens)
-    context = text.context_length(model.model)
-    if context is not None and 0 < context <= len(tokens):
+    context = text.context_length(model.config) or len(tokens) + args.max_new_tokens
+    if context <= len(tokens):
         raise InputError(f"The prompt has {len(tokens)} tokens, and the model's context holds {context}. Shorten it.")
-    room = context - len(tokens) if context and context > 0 else args.max_new_tokens
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows code page can't show all that a model writes
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     model.generate(
         input_ids,
         attention_mask=torch.ones_like(input_ids),
-        max_new_tokens=min(args.max_new_tokens, room),
+        max_new_tokens=min(args.max_new_tokens, context - len(tokens)),
         pad_token_id=0,  # never used for a single prompt; transformers warns without one
         num_beams=1,  # beams can't be streamed
         use_cache=True,  # AutoAWQ saved its models with the cache off

@@ -30,10 +30,13 @@ def run(args: argparse.Namespace) -> int:
     output = Output(args.out, args.overwrite)
 
     from awq.auto import AutoAWQForCausalLM
+    from awq.models import text
     from awq.models.devices import resolve_device
     from awq.quantize.pipeline import checkpoint_size, plan
 
     device = resolve_device(args.device)
+    if args.calib is not None:
+        text.check_file(args.calib)
     model = AutoAWQForCausalLM.from_pretrained(args.model)
     before = sum(parameter.nbytes for parameter in model.parameters())
     after = checkpoint_size(model.model, plan(model.model, requested))

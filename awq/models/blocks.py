@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 
 from awq.errors import InputError
 from awq.messages import summary
@@ -70,10 +71,9 @@ def linear_layers(block: nn.Module) -> dict[str, nn.Linear]:
 class BlockChain:
     """Checks that a model's blocks feed each other and nothing else, and records how the model calls them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.blocks = find_blocks(model)
-        self._device = model.get_input_embeddings().weight.device
         self._probe_ids = torch.arange(PROBE_TOKENS)[None] + 1
         self._outputs = self._check_chain()
 
@@ -104,7 +104,9 @@ class BlockChain:
             chained = previous.shape == hidden.shape and torch.allclose(previous, hidden, 0, 0, equal_nan=True)
             if index != len(outputs) or hidden.dim() != 3 or not chained:
                 raise unsupported(self.model, "its blocks don't form a plain chain")
-            outputs.append(forward(hidden, *call.args, **call.kwargs))
+            # On copies, so that blocks which pass state to each other through their arguments fail here.
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, (call.args, call.kwargs))
+            outputs.append(forward(hidden, *args, **kwargs))
             return outputs[-1]
 
         try:
@@ -112,7 +114,9 @@ class BlockChain:
         except (InputError, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:  # the model's own code can fail in any way
-            raise unsupported(self.model, f"it doesn't run on token ids ({summary(error)})") from error
+            raise unsupported(
+                self.model, f"its blocks don't run one at a time on token ids ({summary(error)})"
+            ) from error
         if len(outputs) != len(self.blocks):
             raise unsupported(self.model, "some of its blocks never run")
         return outputs
@@ -130,7 +134,7 @@ class BlockChain:
             return call
 
         with _patching(list(self.blocks.values()), patched), suppress(StopForward), torch.no_grad():
-            self.model(input_ids=input_ids.to(self._device), use_cache=False)
+            self.model(input_ids=input_ids.to(self.model.device), use_cache=False)
 
 
 @contextmanager

@@ -37,6 +37,7 @@ def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers are real: checkpoints leave out computed ones."""
     config = parse_config(checkpoint)
+    config.name_or_path = checkpoint.name
     with _blaming_config(checkpoint, CONFIG), _parameters_on_meta(), torch.random.fork_rng(devices=[]):
         if getattr(config.get_text_config(), "num_hidden_layers", 0) > MAX_BLOCKS:
             raise ValueError(f"it has more than {MAX_BLOCKS} layers")
@@ -78,5 +79,6 @@ def _parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    register: Any = nn.modules.module.register_module_parameter_registration_hook  # its annotation omits the result
+    with register(to_meta):
         yield

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from awq.models.blocks import Call, linear_layers, unsupported
-from awq.models.tree import replace, working_copy
+from awq.models.tree import set_parameter, weight_of, working_copy
 
 TOLERANCE = 1e-3  # relative; fp32 noise is near 1e-6, and a wrong fold is off by tenths
 
@@ -24,17 +25,16 @@ class Fold:
 
     def source_scales(self, block: nn.Module, scales: Tensor) -> Tensor:
         """Scales per input [K], as scales per output of the source. Inputs that share a channel must agree."""
-        result = scales.new_ones(len(block.get_submodule(self.source).weight))
+        result = scales.new_ones(len(weight_of(block, self.source)))
         return result.index_put_((self.channels,), scales)
 
     def apply(self, block: nn.Module, scales: Tensor) -> None:
         """Divide the input by `scales` [K]. The caller multiplies the stage's weights."""
-        source = block.get_submodule(self.source)
-        divisor = self.source_scales(block, scales)
-        weight = source.weight
-        _set(source, "weight", (weight + self.offset) / divisor.view(-1, *[1] * (weight.dim() - 1)) - self.offset)
-        if getattr(source, "bias", None) is not None:
-            _set(source, "bias", source.bias / divisor)
+        divisor, weight = self.source_scales(block, scales), weight_of(block, self.source)
+        gain = (weight + self.offset) / (divisor if weight.dim() == 1 else divisor[:, None])
+        set_parameter(block, f"{self.source}.weight", gain - self.offset)
+        if (bias := getattr(block.get_submodule(self.source), "bias", None)) is not None:
+            set_parameter(block, f"{self.source}.bias", bias / divisor)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ class Stage:
         assert self.fold is not None
         self.fold.apply(block, scales)
         for name in self.layers:
-            layer = block.get_submodule(name)
-            _set(layer, "weight", layer.weight * scales)
+            set_parameter(block, f"{name}.weight", weight_of(block, name) * scales)
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class _Visit:
 
 @torch.no_grad()
 def find_stages(
-    model: nn.Module, block: nn.Module, hidden: Tensor, call: Call, skipped: Collection[str] = ()
+    model: PreTrainedModel, block: nn.Module, hidden: Tensor, call: Call, skipped: Collection[str] = ()
 ) -> list[Stage]:
     """The stages of an fp32 block, in the order that they run. Skipped layers are neither scaled nor folded into."""
     visits = _trace(block, hidden, call)
@@ -108,15 +107,15 @@ def _trace(block: nn.Module, hidden: Tensor, call: Call) -> list[_Visit]:
     return [*visits, _Visit("", output, output - hidden)]
 
 
-def _possible_folds(config: Any, block: nn.Module, source: str, width: int) -> Iterator[Fold]:
+def _possible_folds(config: PretrainedConfig, block: nn.Module, source: str, width: int) -> Iterator[Fold]:
     """Guesses, each to be checked. In a fused layer the values, or the up projection, come last."""
-    module = block.get_submodule(source)
-    outputs = len(module.weight)
-    inputs = torch.arange(width, device=module.weight.device)
-    if not isinstance(module, nn.Linear):
-        if module.weight.shape == (width,):
+    weight = weight_of(block, source)
+    inputs = torch.arange(width, device=weight.device)
+    if not isinstance(block.get_submodule(source), nn.Linear):
+        if weight.shape == (width,):
             yield from (Fold(source, inputs, offset) for offset in (0.0, 1.0))
         return
+    outputs = len(weight)
     if outputs >= width:
         yield Fold(source, inputs + (outputs - width))
     text = config.get_text_config()
@@ -132,7 +131,7 @@ def _keeps_function(stage: Stage, block: nn.Module, hidden: Tensor, call: Call, 
     """Whether random scales leave the block's output, and that of every linear layer but the source, as it was."""
     assert stage.fold is not None
     source = stage.fold.source
-    outputs = len(block.get_submodule(source).weight)
+    outputs = len(weight_of(block, source))
     scales = 4 ** (torch.rand(outputs, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5)
     trial = working_copy(block, hidden.device, torch.float32)
     stage.scale(trial, scales.to(hidden.device)[stage.fold.channels])
@@ -151,7 +150,3 @@ def _find_residual(visits: list[_Visit], position: int) -> str | None:
 
 def _close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).norm() <= TOLERANCE * expected.norm())
-
-
-def _set(module: nn.Module, name: str, value: Tensor) -> None:
-    replace(module, name, nn.Parameter(value, requires_grad=False))

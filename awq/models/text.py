@@ -3,12 +3,12 @@
 import io
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.errors import InputError
 from awq.messages import summary
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 BATCH_TOKENS = 2048
 CHARACTERS_PER_TOKEN = 6  # a first guess at how much of a file to read
+MAX_FIRST_READ = 2**20  # tokens
 SPARE_TOKENS = 256  # read beyond those needed, since a cut changes the tokens just before it
 STRUCTURED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 
@@ -27,48 +28,65 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 def read_tokens(path: str | Path, tokenizer: PreTrainedTokenizerBase, count: int) -> list[int]:
     """The first `count` tokens of a plain text file, as if it were tokenized whole. Reads no more than it must."""
-    path = Path(path).expanduser()
-    if path.suffix.lower() in STRUCTURED_SUFFIXES:
-        raise InputError(f"{path} is a {path.suffix} file, and awq reads plain text. Save its text as a .txt file.")
-    not_text = f"{path} isn't UTF-8 text. Save it as plain text in UTF-8."
-    try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
-            text = ""
-            tokens: list[int] = []
-            while len(tokens) < count + SPARE_TOKENS:
-                more = file.read(max(len(text), min(count + SPARE_TOKENS, 2**20) * CHARACTERS_PER_TOKEN))
-                if "\0" in more:
-                    raise InputError(not_text)
-                if not more:
-                    break
-                text += more
-                tokens = encode(tokenizer, text)
-    except UnicodeError as error:
-        raise InputError(not_text) from error
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {summary(error)}. Give the path of a plain text file.") from error
-    if not text.strip() or len(tokens) < 2:
-        raise InputError(f"{path} is empty, or nearly. Give a file with some pages of text.")
+    tokens: list[int] = []
+    for text in _prefixes(path, min(count + SPARE_TOKENS, MAX_FIRST_READ) * CHARACTERS_PER_TOKEN):
+        tokens = encode(tokenizer, text)
+        if len(tokens) >= count + SPARE_TOKENS:
+            break
+    if len(tokens) < 2:
+        raise InputError(f"{path} holds less than two tokens. Give a file with some pages of text.")
     return tokens[:count]
 
 
-def context_length(model: PreTrainedModel) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def check_file(path: str | Path) -> None:
+    """Fail now, before a model is fetched, if the file doesn't start as text. A pipe can be read only once."""
+    if not Path(path).is_fifo() and not Path(path).is_char_device():
+        next(_prefixes(path, SPARE_TOKENS))
 
 
-def fit_length(model: PreTrainedModel, samples: int, length: int) -> int:
+def _prefixes(path: str | Path, characters: int) -> Iterator[str]:
+    """Ever longer beginnings of a text file, each twice the last."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() in STRUCTURED_SUFFIXES:
+        raise InputError(f"{path} is a {path.suffix} file, and awq reads plain text. Save its text as a .txt file.")
+    text = ""
+    try:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+            while more := file.read(max(len(text), characters)):
+                if "\0" in more:
+                    raise UnicodeError
+                text += more
+                if not text.isspace():
+                    yield text
+    except UnicodeError as error:
+        raise InputError(f"{path} isn't UTF-8 text. Save it as plain text in UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {summary(error)}. Give the path of a plain text file.") from error
+    if not text.strip():
+        raise InputError(f"{path} is empty. Give a file with some pages of text.")
+
+
+def context_length(config: PretrainedConfig) -> int | None:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return context if isinstance(context, int) and context > 1 else None
+
+
+def fit_length(config: PretrainedConfig, samples: int, length: int) -> int:
     """Check the size of a request, and shorten its samples to the model's context."""
     if type(samples) is not int or type(length) is not int or samples < 1 or length < 2:
         raise InputError(f"It takes at least 1 sample of at least 2 tokens, not {samples!r} of {length!r}.")
-    context = context_length(model)
-    if context is not None and 1 < context < length:
+    context = context_length(config) or length
+    if context < length:
         logger.warning("The model's context is %d tokens, so samples have that many and not %d.", context, length)
-        return context
-    return length
+    return min(context, length)
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().get_parameter("weight"))
 
 
 def check_vocabulary(model: PreTrainedModel, tokens: Sequence[int]) -> None:
-    size = len(model.get_input_embeddings().weight)
+    size = vocabulary_size(model)
     if (outside := next((token for token in tokens if not 0 <= token < size), None)) is not None:
         raise InputError(f"The token id {outside} is outside the model's {size} tokens. Use the model's own tokenizer.")
 

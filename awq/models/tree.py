@@ -15,6 +15,14 @@ def replace(root: nn.Module, name: str, value: nn.Module | torch.Tensor) -> None
     setattr(root.get_submodule(parent), attribute, value)
 
 
+def set_parameter(root: nn.Module, name: str, value: torch.Tensor) -> None:
+    replace(root, name, nn.Parameter(value, requires_grad=False))
+
+
+def weight_of(root: nn.Module, module: str) -> torch.Tensor:
+    return root.get_parameter(f"{module}.weight")
+
+
 def working_copy(module: ModuleT, device: torch.device, dtype: torch.dtype) -> ModuleT:
     """A copy on `device` with its parameters in `dtype`.
 

@@ -1,7 +1,6 @@
 """Quantizing one block: for each stage in turn, measure, refit, scale and round."""
 
 from collections.abc import Sequence
-from dataclasses import replace as with_fields
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from awq.config import QuantConfig
 from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
 from awq.models.structure import Fold, Stage
-from awq.models.tree import replace
+from awq.models.tree import set_parameter, weight_of
 from awq.quantize import statistics
 from awq.quantize.rounding import SCALE_DTYPE, SMALLEST_STEP, round_weight
 from awq.quantize.scaling import search_scales
@@ -41,8 +40,7 @@ class BlockQuantizer:
             statistics.advance_quantized(self.block, self.index, batch)
 
     def _quantize_stage(self, stage: Stage, batches: Sequence[Batch], targets: Sequence[Tensor]) -> None:
-        layers = [self.block.get_submodule(name) for name in stage.layers]
-        weight = torch.cat([layer.weight for layer in layers])
+        weight = torch.cat([weight_of(self.block, name) for name in stage.layers])
         measured = statistics.collect(self.block, self.index, stage, weight, batches, targets)
         self._require_finite(stage, "Its inputs are NaN or overflow", measured.gram.diagonal(), measured.drift)
         weight += _correction(measured, RESIDUAL_DAMPING if stage.residual else DAMPING)
@@ -57,18 +55,17 @@ class BlockQuantizer:
         rounded = round_weight(weight, gram, group_size)
         self._require_finite(stage, "Its weights are too large for fp16 scales", rounded.scales)
 
-        rows = [layer.out_features for layer in layers]
+        rows = [len(weight_of(self.block, name)) for name in stage.layers]
         parts = zip(*(tensor.split(rows) for tensor in (rounded.q, rounded.zeros, rounded.scales)), strict=True)
         for name, part in zip(stage.layers, parts, strict=True):
             self._set_weight(name, QuantizedWeight(*part))
 
     def _fold(self, fold: Fold, wanted: Tensor) -> Tensor:
         """Fold the nearest scales that the source's storage can express, and return them."""
-        source = self.block.get_submodule(fold.source)
         divisor = fold.source_scales(self.block, wanted)
         quantized = self.weights.get(fold.source)
         if quantized is None:
-            gain = source.weight + fold.offset
+            gain = weight_of(self.block, fold.source) + fold.offset
             divisor = gain / ((gain / divisor - fold.offset).to(self.dtype).float() + fold.offset)
             divisor = divisor.where(divisor.isfinite() & (divisor > 0), 1)
         else:
@@ -77,19 +74,16 @@ class BlockQuantizer:
 
         scales = divisor[fold.channels]
         fold.apply(self.block, scales)
-        for name, parameter in list(source.named_parameters(prefix=fold.source, recurse=False)):
-            self._set_parameter(name, parameter.to(self.dtype).float())
+        for name, parameter in list(self.block.get_submodule(fold.source).named_parameters(prefix=fold.source)):
+            set_parameter(self.block, name, parameter.to(self.dtype).float())
         if quantized is not None:  # dividing a row's steps divides the row, and no code changes
             steps = (quantized.scales / divisor[:, None]).clamp(min=SMALLEST_STEP).to(SCALE_DTYPE)
-            self._set_weight(fold.source, with_fields(quantized, scales=steps))
+            self._set_weight(fold.source, QuantizedWeight(quantized.q, quantized.zeros, steps))
         return scales
 
     def _set_weight(self, layer: str, weight: QuantizedWeight) -> None:
         self.weights[layer] = weight
-        self._set_parameter(f"{layer}.weight", weight.dequantize())
-
-    def _set_parameter(self, name: str, value: Tensor) -> None:
-        replace(self.block, name, nn.Parameter(value, requires_grad=False))
+        set_parameter(self.block, f"{layer}.weight", weight.dequantize())
 
     def _require_finite(self, stage: Stage, problem: str, *tensors: Tensor) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):

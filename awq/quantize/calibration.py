@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ CalibrationData = str | Path | Iterable[str | Sequence[int] | Tensor]
 
 DEFAULT_SAMPLES = {"cuda": 128, "cpu": 32}
 WRITING_BATCH = 32
+MAX_WRITTEN_TOKENS = 2**24
 SEED = 0
 
 
@@ -49,6 +51,8 @@ def from_data(
 @torch.no_grad()
 def self_written(model: PreTrainedModel, samples: int, length: int, device: torch.device) -> list[Tensor]:
     """Batches sampled from the model's own distribution, the same on every run. The global RNG is not touched."""
+    if samples * length > MAX_WRITTEN_TOKENS:
+        raise InputError(f"The model writes at most {MAX_WRITTEN_TOKENS:,} tokens. Ask for fewer or shorter samples.")
     start = _first_token(model)
     draws = torch.rand(samples, length - 1, generator=torch.Generator().manual_seed(SEED), device="cpu")
     try:
@@ -63,7 +67,7 @@ def self_written(model: PreTrainedModel, samples: int, length: int, device: torc
     return text.to_batches(torch.cat(written).flatten().tolist(), length)
 
 
-def _write(model: PreTrainedModel, start: int, draws: Tensor, advance: Callable[[int], object]) -> Tensor:
+def _write(model: Any, start: int, draws: Tensor, advance: Callable[[int], object]) -> Tensor:
     """One sample for each row of uniform `draws`. After an end-of-text token it goes on, as in training."""
 
     def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
@@ -82,7 +86,7 @@ def _write(model: PreTrainedModel, start: int, draws: Tensor, advance: Callable[
 
 
 def _first_token(model: PreTrainedModel) -> int:
-    size = len(model.get_input_embeddings().weight)
+    size = text.vocabulary_size(model)
     for key in ("bos_token_id", "eos_token_id"):
         for config in (model.generation_config, model.config.get_text_config()):
             token = getattr(config, key, None)

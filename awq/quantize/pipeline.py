@@ -13,7 +13,7 @@ from awq.formats.gemm import CODES_PER_WORD
 from awq.messages import listing
 from awq.models.blocks import BlockChain, find_blocks, linear_layers, unsupported
 from awq.models.structure import Stage, find_stages
-from awq.models.tree import replace, working_copy
+from awq.models.tree import replace, weight_of, working_copy
 from awq.modules.linear import QuantLinear
 from awq.progress import progress
 from awq.quantize.block import BlockQuantizer
@@ -101,11 +101,10 @@ def _results(quantizer: BlockQuantizer, stages: Sequence[Stage], original: nn.Mo
 
     results: dict[str, nn.Module | Tensor] = {}
     for name, weight in quantizer.weights.items():
-        layer = original.get_submodule(name)
-        bias = None if layer.bias is None else like_original(f"{name}.bias")
-        results[name] = QuantLinear(weight.to(layer.weight.device), bias)
+        bias = None if original.get_submodule(name).bias is None else like_original(f"{name}.bias")
+        results[name] = QuantLinear(weight.to(weight_of(original, name).device), bias)
     for norm in {stage.fold.source for stage in stages if stage.fold} - quantizer.weights.keys():
-        for name, _ in original.get_submodule(norm).named_parameters(prefix=norm, recurse=False):
+        for name, _ in original.get_submodule(norm).named_parameters(prefix=norm):
             results[name] = like_original(name)
     return results
 

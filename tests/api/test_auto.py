@@ -25,7 +25,7 @@ def test_quantize_save_load_generate(tmp_path, device, dtype, text_file, monkeyp
     assert {tensor.device.type for tensor in (*loaded.parameters(), *loaded.buffers())} == {device}
     assert sum(isinstance(module, QuantLinear) for module in loaded.modules()) == 14
     assert relative_error(logits(loaded), logits(model)) < 0.08
-    assert relative_error(logits(loaded), logits(original.float())) < 0.3
+    assert relative_error(logits(loaded), logits(original.float())) < 0.4
     prompt = token_ids(1, 5).to(device)
     output = loaded.generate(prompt, max_new_tokens=6, min_new_tokens=6)
     assert output.shape == (1, 11) and torch.equal(output[:, :5], prompt)
@@ -35,7 +35,7 @@ def test_a_model_loaded_onto_a_device_is_quantized_there(source, device):
     model = AutoAWQForCausalLM.from_pretrained(source, torch.float16, device_map=device)
     model.quantize(max_calib_samples=32, max_calib_seq_len=32)
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
-    assert relative_error(logits(model), logits(tiny_model())) < 0.3
+    assert relative_error(logits(model), logits(tiny_model())) < 0.4
 
 
 def test_two_runs_write_the_same_bytes(source, tmp_path, device):

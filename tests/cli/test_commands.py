@@ -104,7 +104,8 @@ def test_a_missing_model(refused, tmp_path, monkeypatch):
 
 def test_an_empty_calibration_file(refused, source, tmp_path, no_work):
     (tmp_path / "empty.txt").touch()
-    assert "empty.txt is empty" in refused("quantize", source, tmp_path / "out", "--calib", tmp_path / "empty.txt")
+    for model in (source, tmp_path / "not fetched yet"):
+        assert "empty.txt is empty" in refused("quantize", model, tmp_path / "out", "--calib", tmp_path / "empty.txt")
 
 
 @pytest.mark.parametrize(("size", "message"), [(128, "128 doesn't divide the 64 inputs of"), (7, "32, 64, 128")])

@@ -67,6 +67,11 @@ def test_self_written_text_repeats_and_leaves_the_rng_and_the_model_alone(model,
     assert (model.device.type, model.dtype, model.generation_config.to_dict()) == ("cpu", torch.float32, generation)
 
 
+def test_an_absurd_amount_of_self_written_text_is_refused(model):
+    with pytest.raises(InputError, match="at most 16,777,216 tokens"):
+        calibration.self_written(model, 10**20, 512, torch.device("cpu"))
+
+
 def test_self_written_text_follows_the_models_distribution():
     model = tiny_model()
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)  # must not apply
