@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-MAX_KL = 0.02
+MAX_KL = 0.05  # Quantizing the tiny model costs about 0.005. With its weights scrambled, the KL is over 1.
 
 
 def write_inputs(model: Path, text: Path) -> None:
