@@ -3,9 +3,14 @@
 import argparse
 import io
 import sys
+from typing import TYPE_CHECKING
 
 from awq.cli.arguments import at_least
-from awq.errors import InputError
+from awq.errors import AWQError, CheckpointError, InputError
+from awq.messages import summary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,16 +34,9 @@ def run(args: argparse.Namespace) -> int:
     from awq.models.checkpoint import Checkpoint
     from awq.models.load import load_tokenizer
 
-    model = AutoAWQForCausalLM.from_quantized(args.model)
     tokenizer = load_tokenizer(Checkpoint(args.model))
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": args.prompt}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        tokens = text.encode(tokenizer, str(prompt))
-    else:
-        tokens = tokenizer(args.prompt, verbose=False)["input_ids"]
-    if not tokens:
-        raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
+    tokens = _encode_prompt(tokenizer, args.prompt)
+    model = AutoAWQForCausalLM.from_quantized(args.model)
     text.check_vocabulary(model.model, tokens)
     context = text.context_length(model.config) or len(tokens) + args.max_new_tokens
     if context <= len(tokens):
@@ -47,13 +45,31 @@ def run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows code page can't show all that a model writes
     input_ids = torch.tensor([tokens], device=model.device)
-    model.generate(
-        input_ids,
-        attention_mask=torch.ones_like(input_ids),
-        max_new_tokens=min(args.max_new_tokens, context - len(tokens)),
-        pad_token_id=0,  # never used for a single prompt; transformers warns without one
-        num_beams=1,  # beams can't be streamed
-        use_cache=True,  # AutoAWQ saved its models with the cache off
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-    )
+    try:
+        model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=min(args.max_new_tokens, context - len(tokens)),
+            pad_token_id=0,  # never used for a single prompt; transformers warns without one
+            num_beams=1,  # beams can't be streamed
+            use_cache=True,  # AutoAWQ saved its models with the cache off
+            streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        )
+    except AWQError:
+        raise
+    except ValueError as error:
+        raise CheckpointError(f"Can't generate: {summary(error)}. Check the model's generation_config.json.") from error
     return 0
+
+
+def _encode_prompt(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> list[int]:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        try:
+            prompt = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # a template is a program
+            raise CheckpointError(f"The model's chat template fails: {summary(error)}. Repair or remove it.") from error
+    tokens = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
+    if not tokens:
+        raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
+    return tokens

@@ -58,6 +58,8 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     modules = dict(lists[prefix].named_modules(prefix=prefix))
     if any(name.endswith(".experts") for name in modules):
         raise unsupported(model, "it is a mixture of experts")
+    if len(dict(lists[prefix].named_parameters(remove_duplicate=False))) > len(list(lists[prefix].parameters())):
+        raise unsupported(model, "its blocks share weights")
     for name, module in modules.items():
         if not isinstance(module, nn.Linear) and any(p.squeeze().dim() > 1 for p in module.parameters(recurse=False)):
             raise unsupported(model, f"{name} is a {type(module).__name__}")
@@ -134,7 +136,9 @@ class BlockChain:
             return call
 
         with _patching(list(self.blocks.values()), patched), suppress(StopForward), torch.no_grad():
-            self.model(input_ids=input_ids.to(self.model.device), use_cache=False)
+            input_ids = input_ids.to(self.model.device)
+            # Given no mask, transformers fails to build a batch's sliding window under torch 2.4.
+            self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub. Nothing in them is trusted."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -82,6 +83,12 @@ class Checkpoint:
                     raise CheckpointError(f"{self.name} holds {name} in two shards. Download the model again.")
                 tensors[name] = tensor
         return tensors
+
+    def copy_tokenizer(self, destination: Path) -> None:
+        """Without the BOM that a Windows editor adds, which transformers can't read."""
+        for name in TOKENIZER_FILES:
+            if (self.folder / name).is_file():
+                (destination / name).write_bytes((self.folder / name).read_bytes().removeprefix(codecs.BOM_UTF8))
 
     def _settings(self) -> object:
         for section in (self.config, self.config.get("text_config")):

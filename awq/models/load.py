@@ -3,6 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
@@ -55,7 +57,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
         raise CheckpointError(f"{checkpoint.name} has no tokenizer. Copy the original model's tokenizer files into it.")
     config = parse_config(checkpoint)
     try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+        with TemporaryDirectory() as folder:
+            checkpoint.copy_tokenizer(Path(folder))
+            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise CheckpointError(
             f"Can't load the tokenizer of {checkpoint.name}: {summary(error)}. Download its files again."

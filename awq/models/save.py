@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.config import QuantConfig
 from awq.errors import InputError
-from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, INDEX_SUFFIX, SAFETENSORS, TOKENIZER_FILES, Checkpoint
+from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, INDEX_SUFFIX, SAFETENSORS, Checkpoint
 from awq.models.output import Output
 
 SIZE_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
@@ -33,12 +33,10 @@ def save_model(
         # Not save_pretrained, which refuses harmless settings that many published models have.
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
         _write_shards(folder, shards)
-        if tokenizer is not None:
+        if tokenizer is None:
+            source.copy_tokenizer(folder)
+        else:
             _write_tokenizer(folder, tokenizer)
-            return
-        for name in TOKENIZER_FILES:
-            if (source.folder / name).is_file():
-                shutil.copyfile(source.folder / name, folder / name)
 
 
 def checkpoint_config(

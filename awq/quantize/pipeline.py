@@ -75,7 +75,11 @@ def quantize_blocks(chain: BlockChain, config: QuantConfig, samples: Sequence[Te
 
     changes: dict[str, nn.Module | Tensor] = {}
     unscaled: dict[str, None] = {}
-    with _exact_fp32(), progress("Quantizing", len(chain.blocks), "block") as bar:
+    with (
+        _exact_fp32(),
+        torch.autocast(device.type, enabled=False),
+        progress("Quantizing", len(chain.blocks), "block") as bar,
+    ):
         for index, (prefix, original) in enumerate(chain.blocks.items()):
             block = working_copy(original, device, torch.float32)
             skipped = [name for name in linear_layers(block) if f"{prefix}.{name}" in config.modules_to_not_convert]

@@ -86,6 +86,14 @@ def test_a_bad_prompt(refused, quantized, prompt, message):
     assert message in refused("generate", quantized, "--prompt", prompt)
 
 
+def test_a_broken_generation_config_or_chat_template(refused, checkpoint):
+    with editing_json(checkpoint / "generation_config.json") as generation:
+        generation.update(do_sample=True, temperature=-1.0)
+    assert "generation_config.json" in refused("generate", checkpoint, "--prompt", "a")
+    (checkpoint / "chat_template.jinja").write_text("{% if")
+    assert "chat template fails" in refused("generate", checkpoint, "--prompt", "a")
+
+
 def test_a_missing_tokenizer(refused, checkpoint):
     (checkpoint / "tokenizer.json").unlink()
     assert "has no tokenizer" in refused("generate", checkpoint, "--prompt", "a")

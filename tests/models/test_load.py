@@ -76,8 +76,9 @@ def test_every_spelling_loads(checkpoint, settings, expected):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_from_a_windows_editor_loads(checkpoint, encoding, expected):
-    for path in (checkpoint / "config.json", checkpoint / "generation_config.json"):
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    edited = checkpoint.glob("*.json" if encoding == "utf-8-sig" else "[cg]*config.json")
+    for path in edited:
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
     model = load(checkpoint)
     assert torch.equal(logits(model), expected)
     assert model.model.generation_config.eos_token_id == 2

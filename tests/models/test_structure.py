@@ -73,7 +73,8 @@ def test_replaying_the_blocks_gives_the_models_hidden_states():
     hidden, calls = chain.record(input_ids)
     for block, call in zip(chain.blocks.values(), calls, strict=True):
         hidden = call(block, hidden)
-    torch.testing.assert_close(model.model.norm(hidden), model.model(input_ids).last_hidden_state)
+    expected = torch.cat([model.model(row[None]).last_hidden_state for row in input_ids])
+    torch.testing.assert_close(model.model.norm(hidden), expected)
 
 
 class FutureBlock(nn.Module):
@@ -96,7 +97,7 @@ class FutureModel(nn.Module):
     def get_input_embeddings(self):
         return self.embedding
 
-    def forward(self, input_ids, use_cache):
+    def forward(self, input_ids, **settings):
         hidden = self.embedding(input_ids)
         for block in self.tower:
             hidden, _ = block(hidden_states=self.between(hidden), gain=2.0, novelty={"shift": torch.ones(64)})
@@ -110,6 +111,13 @@ def test_blocks_may_take_and_return_anything():
 def test_work_between_the_blocks_is_refused():
     with pytest.raises(InputError, match="plain chain"):
         BlockChain(FutureModel(between=torch.tanh))
+
+
+def test_weights_shared_between_blocks_are_refused():
+    model = tiny_model()
+    model.model.layers[1].input_layernorm = model.model.layers[0].input_layernorm
+    with pytest.raises(InputError, match="share weights"):
+        find_blocks(model)
 
 
 def test_a_layer_that_never_runs_is_refused():

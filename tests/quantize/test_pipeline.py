@@ -170,11 +170,12 @@ def test_the_predicted_size_is_the_saved_size(quantized):
     assert predicted == sum(tensor.nbytes for tensor in read_tensors(quantized).values())
 
 
-def test_the_callers_tf32_setting_changes_nothing_and_is_restored(device):
+def test_the_callers_tf32_and_autocast_change_nothing_and_are_restored(device):
     expected = quantize(tiny_model(num_hidden_layers=1), device).state_dict()
     torch.set_float32_matmul_precision("high")
     try:
-        found = quantize(tiny_model(num_hidden_layers=1), device).state_dict()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cpu"):
+            found = quantize(tiny_model(num_hidden_layers=1), device).state_dict()
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
