@@ -1,6 +1,7 @@
 awq_add_extension(_cuda
   bindings.cpp
   common/device.cu
+  gemm/decode.cu
   gemm/mma.cu
   gemm/plan.cpp
   gemm/wgmma.cu

@@ -60,15 +60,12 @@ cudaError_t count_clusters(Device& device) {
 }
 
 cudaError_t inspect(Device& device) {
-  int major, minor;
-  AWQ_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.index));
-  AWQ_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device.index));
-  AWQ_TRY(cudaDeviceGetAttribute(&device.sm_count, cudaDevAttrMultiProcessorCount, device.index));
-  AWQ_TRY(cudaDeviceGetAttribute(&device.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index));
-  AWQ_TRY(cudaDeviceGetAttribute(&device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.index));
+  const auto read = [&](int& value, cudaDeviceAttr name) { return cudaDeviceGetAttribute(&value, name, device.index); };
+  AWQ_TRY(read(device.sm_count, cudaDevAttrMultiProcessorCount));
+  AWQ_TRY(read(device.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  AWQ_TRY(read(device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
   cudaFuncAttributes code;
   AWQ_TRY(cudaFuncGetAttributes(&code, probe));
-  device.architecture = major * 10 + minor;
   device.code_architecture = code.ptxVersion;
   device.has_wgmma = code.maxThreadsPerBlock == kWgmmaProbeThreads;
   return count_clusters(device);

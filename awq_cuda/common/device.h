@@ -13,8 +13,7 @@ constexpr int kMaxClusterSize = 8;  // the largest that every card with clusters
 
 struct Device {
   int index;
-  int architecture;       // of the card: 90 for compute capability 9.0
-  int code_architecture;  // what the code that it runs was compiled for; lower if that came from older PTX
+  int code_architecture;  // what the code that it runs was compiled for: 80 for compute_80, even on a later card
   bool has_wgmma;         // whether that code is sm_90a
   int sm_count;
   int shared_bytes_per_block;
@@ -41,8 +40,8 @@ class DeviceScope {
   bool entered_ = false;
 };
 
-// Describes a row-major matrix of 16-bit values to the copy engine, which then delivers boxes of
-// `box_rows` x 64 values with the 128-byte swizzle, and zeros for whatever lies outside the matrix.
+// Describes a row-major matrix of 16-bit values to the copy engine, which then moves boxes of
+// `box_rows` x 64 values with the 128-byte swizzle, and reads zeros for whatever lies outside the matrix.
 cudaError_t describe_matrix(CUtensorMap* map, const void* matrix, int rows, int columns, int box_rows);
 
 }  // namespace awq

@@ -68,10 +68,22 @@ __device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& ma
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(done.address) : "memory");
 }
 
-// A barrier for some of the block's warps.
-template <int kThreads>
-__device__ __forceinline__ void sync_threads() {
-  asm volatile("bar.sync 1, %0;" :: "n"(kThreads) : "memory");
+// Makes this thread's writes to shared memory visible to the copy engine.
+__device__ __forceinline__ void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Whatever part of the box lies outside the matrix is dropped.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int row, int column, SharedAddress from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+               :: "l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+}
+
+// Waits until the boxes that this thread has stored may be written again.
+__device__ __forceinline__ void wait_for_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// A barrier for some of the block's warps. Number 0 belongs to __syncthreads.
+template <int kWarps>
+__device__ __forceinline__ void sync_warps(int number) {
+  asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(kWarps * kWarpSize) : "memory");
 }
 
 // Threads that have exited count as arrived.
@@ -84,12 +96,22 @@ __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Reads the shared memory of the cluster's block `rank`.
+// The same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ SharedAddress in_block(SharedAddress address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Sends 16 bytes to another block, and counts them on that block's barrier. Both addresses come from `in_block`.
+__device__ __forceinline__ void send(SharedAddress to, const float (&v)[4], Barrier done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :: "r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(done.address) : "memory");
+}
+
 __device__ __forceinline__ float4 load_from_block(SharedAddress address, int rank) {
   float4 v;
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address) : "memory");
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(in_block(address, rank)) : "memory");
   return v;
 }
 

@@ -1,9 +1,13 @@
 // Shared-memory and tensor-core instructions of Turing and later cards.
 #pragma once
 
+#include "common/integers.h"
 #include "common/numeric.cuh"
 
 namespace awq {
+
+// The shuffle tells the compiler that the value is the same in every lane.
+__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 
 using SharedAddress = uint32_t;  // bytes
 
@@ -22,6 +26,10 @@ __device__ __forceinline__ uint4 load_shared_uint4(SharedAddress address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
   return v;
+}
+
+__device__ __forceinline__ void store_shared(SharedAddress address, uint32_t v) {
+  asm volatile("st.shared.u32 [%0], %1;" :: "r"(address), "r"(v) : "memory");
 }
 
 __device__ __forceinline__ void store_shared(SharedAddress address, uint4 v) {

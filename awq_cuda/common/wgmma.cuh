@@ -36,19 +36,13 @@ __device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start) {
 __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes) { return operand + bytes / 16; }
 
 // Inline PTX takes its operands one by one, so each width is spelled out, on top of the one before.
-#define AWQ_NAMES_8 "%0,%1,%2,%3"
-#define AWQ_NAMES_16 AWQ_NAMES_8 ",%4,%5,%6,%7"
-#define AWQ_NAMES_32 AWQ_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define AWQ_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define AWQ_NAMES_48 AWQ_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define AWQ_NAMES_64 AWQ_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define AWQ_NAMES_80 AWQ_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define AWQ_NAMES_96 AWQ_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define AWQ_NAMES_128 AWQ_NAMES_96 \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define AWQ_NAMES_160 AWQ_NAMES_128 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define AWQ_NAMES_192 AWQ_NAMES_160 \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define AWQ_NAMES_96 AWQ_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define AWQ_NAMES_128 AWQ_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define AWQ_NAMES_160 AWQ_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define AWQ_NAMES_192 AWQ_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define AWQ_NAMES_256 AWQ_NAMES_192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
@@ -56,13 +50,10 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define AWQ_BLOCKS_2(i) AWQ_BLOCK(i), AWQ_BLOCK(i + 1)
 #define AWQ_BLOCKS_4(i) AWQ_BLOCKS_2(i), AWQ_BLOCKS_2(i + 2)
-#define AWQ_SUMS_8 AWQ_BLOCK(0)
-#define AWQ_SUMS_16 AWQ_SUMS_8, AWQ_BLOCK(1)
-#define AWQ_SUMS_32 AWQ_SUMS_16, AWQ_BLOCKS_2(2)
+#define AWQ_SUMS_32 AWQ_BLOCKS_4(0)
 #define AWQ_SUMS_48 AWQ_SUMS_32, AWQ_BLOCKS_2(4)
 #define AWQ_SUMS_64 AWQ_SUMS_48, AWQ_BLOCKS_2(6)
-#define AWQ_SUMS_80 AWQ_SUMS_64, AWQ_BLOCKS_2(8)
-#define AWQ_SUMS_96 AWQ_SUMS_80, AWQ_BLOCKS_2(10)
+#define AWQ_SUMS_96 AWQ_SUMS_64, AWQ_BLOCKS_4(8)
 #define AWQ_SUMS_128 AWQ_SUMS_96, AWQ_BLOCKS_4(12)
 #define AWQ_SUMS_160 AWQ_SUMS_128, AWQ_BLOCKS_4(16)
 #define AWQ_SUMS_192 AWQ_SUMS_160, AWQ_BLOCKS_4(20)
@@ -84,12 +75,9 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
     }                                                                                                   \
   }
 
-AWQ_DEFINE_WGMMA(8, "{%4,%5,%6,%7}, %8")
-AWQ_DEFINE_WGMMA(16, "{%8,%9,%10,%11}, %12")
 AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20")
 AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28")
 AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36")
-AWQ_DEFINE_WGMMA(80, "{%40,%41,%42,%43}, %44")
 AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52")
 AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68")
 AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84")

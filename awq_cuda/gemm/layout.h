@@ -1,6 +1,6 @@
 // The one layout of a 4-bit weight that serves every kernel. awq/ops/w4a16/cuda.py writes it.
 //
-//   weight   [panel][tile][strip]     a panel is 64 outputs, a tile 128 inputs, a strip 16 of the panel's outputs
+//   weight   [band][tile][strip]      a band is 32 outputs, a tile 128 inputs, and a strip 16 of the band's outputs
 //   strip    codes, then grids
 //   codes    [half][lane][step]       words; a half is 64 inputs and a step 16, the depth of one mma
 //   grids    [group][output]          words: the scale in fp32, with the zero point in its low byte
@@ -8,7 +8,7 @@
 // Weights are the A operand of the tensor cores and tokens the narrow side, so few tokens waste little work.
 // A word of codes is one lane's A fragment for one step: nibbles r and r + 4 make its register r. The lane's two
 // fragment rows stand for neighbouring outputs, 2 * (lane / 4) and the next, so it can store them as a pair.
-// Outputs and inputs are padded to whole panels and tiles, with a scale of zero.
+// Outputs and inputs are padded to whole bands and tiles, with a scale of zero.
 #pragma once
 
 #include "common/integers.h"
@@ -16,13 +16,14 @@
 namespace awq::gemm {
 
 constexpr int kStripRows = 16;
-constexpr int kPanelStrips = 4;
-constexpr int kPanelRows = kStripRows * kPanelStrips;
+constexpr int kBandStrips = 2;
+constexpr int kBandRows = kStripRows * kBandStrips;
 
 constexpr int kStepInputs = 16;
 constexpr int kHalfSteps = 4;
 constexpr int kHalfInputs = kStepInputs * kHalfSteps;
 constexpr int kTileHalves = 2;
+constexpr int kTileSteps = kHalfSteps * kTileHalves;
 constexpr int kTileInputs = kHalfInputs * kTileHalves;
 
 constexpr int kVectorBytes = 16;
@@ -32,6 +33,7 @@ constexpr int kGroupGridBytes = kStripRows * 4;
 
 // `group` is 32, 64 or 128 inputs.
 AWQ_HOST_DEVICE constexpr int strip_bytes(int group) { return kStripCodeBytes + kTileInputs / group * kGroupGridBytes; }
+AWQ_HOST_DEVICE constexpr int band_bytes(int group) { return kBandStrips * strip_bytes(group); }
 
 // In shared memory, activations lie in boxes of [token][one half's inputs]. Vector v of token t is at v ^ t % 8.
 constexpr int kValueBytes = 2;

@@ -21,14 +21,16 @@ class Output {
     }
   }
 
+  // The two columns for the first or second of this lane's tokens in a block.
+  __device__ __forceinline__ uint32_t rounded(const float (&sums)[4], int token) const {
+    return bit_cast<uint32_t>(Pair<T>::round(sums[token] + bias_.x, sums[2 + token] + bias_.y));
+  }
+
   __device__ __forceinline__ void store(int block, const float (&sums)[4]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = block * kBlockTokens + i;
-      if (token < tokens_left_) {
-        *reinterpret_cast<typename Pair<T>::Type*>(y_ + int64_t(token) * stride_) =
-            Pair<T>::round(sums[i] + bias_.x, sums[2 + i] + bias_.y);
-      }
+      if (token < tokens_left_) *reinterpret_cast<uint32_t*>(y_ + int64_t(token) * stride_) = rounded(sums, i);
     }
   }
 
@@ -40,6 +42,10 @@ class Output {
 
 __device__ __forceinline__ void store_partial_sums(SharedAddress address, const float (&sums)[4]) {
   store_shared(address, bit_cast<uint4>(make_float4(sums[0], sums[1], sums[2], sums[3])));
+}
+
+__device__ __forceinline__ float4 load_partial_sums(SharedAddress address) {
+  return bit_cast<float4>(load_shared_uint4(address));
 }
 
 __device__ __forceinline__ void add_partial_sums(float (&sums)[4], float4 part) {

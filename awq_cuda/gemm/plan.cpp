@@ -1,14 +1,162 @@
+// Chooses a kernel and its launch from the shape and the card.
 #include <algorithm>
+#include <cmath>
+#include <limits>
+#include <tuple>
 
 #include "gemm/w4a16.h"
 
 namespace awq::gemm {
+namespace {
 
-std::vector<Plan> all_plans(const Problem&, const Device&) { return {}; }
+int64_t patches(const Problem& problem, const Kernel& kernel) {
+  return int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
+}
+
+// Shared memory for one tile of inputs.
+int tile_bytes(const Problem& problem, int rows, int tokens) {
+  return rows / kBandRows * band_bytes(problem.group) + tokens * kTileInputs * kValueBytes;
+}
+
+// What a block may use so that `blocks` of them fit an SM.
+int shared_budget(const Device& device, int blocks) {
+  const int reserved = device.shared_bytes_per_sm - device.shared_bytes_per_block;
+  return device.shared_bytes_per_sm / blocks - reserved;
+}
+
+Plan mma_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
+  const int blocks = int(patches(problem, kernel));
+  const int budget = shared_budget(device, blocks > device.sm_count ? kernel.blocks_per_sm : 1);
+  const int stage_bytes = kernel.stage_tiles * tile_bytes(problem, kernel.rows, kernel.tokens);
+  const int stages = std::clamp(budget / stage_bytes, kMinStages, kMaxMmaStages);
+  return {&kernel, blocks, 1, stages, kernel.stage_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
+}
+
+// The largest patch that is not mostly padding and still gives most SMs one, or else the smallest.
+Plan choose_mma_plan(const Problem& problem, const Device& device) {
+  constexpr double kBusyShare = 0.7;
+  for (const Kernel& kernel : mma_kernels()) {
+    const bool snug = kernel.tokens < 2 * problem.tokens || kernel.tokens == kBlockTokens;
+    if (snug && patches(problem, kernel) >= kBusyShare * device.sm_count) return mma_plan(problem, device, kernel);
+  }
+  return mma_plan(problem, device, mma_kernels().back());
+}
+
+// The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
+// the next kernel, if the warps can still divide the inputs; or else an even number of times.
+Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
+  constexpr int kEnoughStages = 3;
+  const int cover = device.cluster_capacity[kDecodeSplits], most_bands = kernel.consumer_warps;
+  const int covers = 2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
+  const int bands = ceil_div(problem.bands(), covers * cover), budget = shared_budget(device, kernel.blocks_per_sm);
+  const auto stages = [&](int stage_tiles) {
+    const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * bands * stage_tiles;
+    const int stage_bytes = stage_tiles * tile_bytes(problem, bands * kBandRows, kernel.tokens);
+    return std::min((budget - kBarrierBytes - inbox_bytes) / stage_bytes, kMaxRingStages);
+  };
+  int stage_tiles = std::min(kernel.stage_tiles, most_bands / bands);
+  while (stage_tiles > 1 && stages(stage_tiles) < kEnoughStages) stage_tiles /= 2;
+  return {&kernel, covers * cover, kDecodeSplits, stages(stage_tiles), stage_tiles, budget, false};
+}
+
+// Calls `visit(plan, blocks_per_sm)` for each way to run a wgmma kernel.
+template <typename Visit>
+void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
+  constexpr int kEnoughStages = 3, kMinSplitTiles = 2;
+  const int64_t all_patches = patches(problem, kernel);
+  const int stage_bytes = tile_bytes(problem, kernel.rows, kernel.tokens);
+  const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
+  for (int blocks_per_sm = 1; blocks_per_sm <= kernel.blocks_per_sm; ++blocks_per_sm) {
+    const int budget = shared_budget(device, blocks_per_sm), ring_bytes = budget - kBarrierBytes;
+    for (int splits = 1; splits <= kMaxClusterSize; ++splits) {
+      const int clusters = int(std::min<int64_t>(all_patches, device.cluster_capacity[splits] * blocks_per_sm));
+      const bool persistent = clusters < all_patches;
+      if (splits > 1 && (persistent || problem.tiles() < kMinSplitTiles * splits || kernel.sum_bytes > ring_bytes)) break;
+      const bool staged = persistent && ring_bytes - output_bytes >= kEnoughStages * stage_bytes;
+      const int stages = std::min((ring_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxRingStages);
+      visit(Plan{&kernel, clusters, splits, stages, 1, budget, staged}, blocks_per_sm);
+#ifdef AWQ_QUICK
+      if (staged) visit(Plan{&kernel, clusters, splits, ring_bytes / stage_bytes, 1, budget, false}, blocks_per_sm);
+#endif
+    }
+  }
+}
+
+// The time of a wgmma plan in microseconds. The constants are a fit to timings of all plans on an H200; only the
+// order of the results matters.
+double estimate(const Problem& problem, const Device& device, const Plan& plan, int blocks_per_sm) {
+  constexpr double kStart = 1.51, kOverlappedStart = 1.36;
+  // One wgmma, on the tensor cores; and to dequantize and issue it, with a latency that more warps hide.
+  constexpr double kTensorPerToken = 0.285e-3, kIssue = 12.9e-3, kIssuePerToken = 0.16e-3, kLatencyByWarps = 30e-3;
+  constexpr double kPatch = 0.24, kStorePerSum = 0.049e-3, kSplit = 0.88, kSplitPerSum = 0.083e-3;
+  constexpr double kFirstReadPerByte = 0.092e-6, kCopyPerByte = 0.048e-6;
+  constexpr double kWgmmaRows = 64;
+
+  const Kernel& kernel = *plan.kernel;
+  const int64_t all_patches = patches(problem, kernel);
+  const double per_sm = double(ceil_div<int64_t>(all_patches, device.cluster_capacity[plan.splits]));
+  const double at_once = std::min<double>(per_sm, blocks_per_sm), sums = kernel.rows * kernel.tokens;
+
+  const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.tiles(), plan.splits) * kTileSteps;
+  const double issue = kIssue + kIssuePerToken * kernel.tokens + kLatencyByWarps / (kernel.consumer_warps * at_once);
+  const double patch = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) + kPatch / at_once + kStorePerSum * sums;
+  const double compute = per_sm * patch + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
+
+  const double weight_bytes = double(problem.bands()) * problem.tiles() * band_bytes(problem.group);
+  const double copied_bytes = double(all_patches) * problem.tiles() * tile_bytes(problem, kernel.rows, kernel.tokens);
+  const double memory = kFirstReadPerByte * weight_bytes + kCopyPerByte * copied_bytes;
+  return (blocks_per_sm > 1 ? kOverlappedStart : kStart) + std::hypot(compute, memory);
+}
+
+Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
+  Plan best = {};
+  double least = std::numeric_limits<double>::infinity();
+  for (const Kernel& kernel : wgmma_kernels()) {
+    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan, int blocks_per_sm) {
+      const double time = estimate(problem, device, plan, blocks_per_sm);
+      if (time < least) best = plan, least = time;
+    });
+  }
+  return best;
+}
+
+// The search costs about as much as a launch, and a model repeats a handful of shapes.
+Plan remembered_wgmma_plan(const Problem& problem, const Device& device) {
+  constexpr int kRemembered = 16;
+  using Key = std::tuple<int, int, int, int, int>;
+  thread_local std::pair<Key, Plan> recent[kRemembered];
+  thread_local int oldest = 0;
+
+  const Key key = {problem.tokens, problem.outputs, problem.inputs, problem.group, device.index};
+  for (const auto& [known, plan] : recent) {
+    if (known == key) return plan;
+  }
+  oldest = (oldest + 1) % kRemembered;
+  recent[oldest] = {key, choose_wgmma_plan(problem, device)};
+  return recent[oldest].second;
+}
+
+}  // namespace
 
 Plan choose_plan(const Problem& problem, const Device& device) {
-  const Kernel& kernel = mma_kernels()[problem.tokens <= 8 ? 0 : 5];
-  return {&kernel, 1, 2, int(kernel.patches(problem))};
+  if (!device.has_wgmma) return choose_mma_plan(problem, device);
+  for (const Kernel& kernel : decode_kernels()) {
+    if (problem.tokens <= kernel.tokens) return decode_plan(problem, device, kernel);
+  }
+  return remembered_wgmma_plan(problem, device);
+}
+
+std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
+  std::vector<Plan> plans;
+  for (const Kernel& kernel : mma_kernels()) plans.push_back(mma_plan(problem, device, kernel));
+  if (!device.has_wgmma) return plans;
+  for (const Kernel& kernel : decode_kernels()) {
+    if (problem.tokens <= kernel.tokens) plans.push_back(decode_plan(problem, device, kernel));
+  }
+  for (const Kernel& kernel : wgmma_kernels()) {
+    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan, int) { plans.push_back(plan); });
+  }
+  return plans;
 }
 
 }  // namespace awq::gemm

@@ -8,63 +8,63 @@
 
 namespace awq::gemm {
 
-constexpr int kMaxFeatures = 1 << 24;
+// Within these limits, only offsets into x, y and the weight need 64 bits.
+constexpr int kMaxFeatures = 1 << 22;
 constexpr int kMaxTokens = 1 << 30;
 
 struct Problem {
   const void* x;       // [tokens][inputs], 16-byte aligned
   const void* weight;  // see layout.h
   const void* bias;    // [outputs], or null
-  void* y;             // [tokens][outputs]
+  void* y;             // [tokens][outputs], 16-byte aligned
   int tokens;
-  int outputs;  // even
+  int outputs;  // a multiple of 8
   int inputs;   // a multiple of 8
   int group;    // 32, 64 or 128
   bool bfloat16;
 
   AWQ_HOST_DEVICE int tiles() const { return ceil_div(inputs, kTileInputs); }
-  AWQ_HOST_DEVICE int panels() const { return ceil_div(outputs, kPanelRows); }
+  AWQ_HOST_DEVICE int bands() const { return ceil_div(outputs, kBandRows); }
 };
 
 struct Kernel;
 
 struct Plan {
   const Kernel* kernel;
-  int splits;  // blocks of a cluster that share one patch's inputs
+  int clusters;
+  int splits;  // blocks in a cluster; they divide the inputs
   int stages;  // depth of the pipeline through shared memory
-  int blocks;
+  int stage_tiles;
+  int shared_bytes;
+  bool staged_output;  // whether y leaves through shared memory, while the next patch is computed
 };
 
-// A compiled kernel. Its blocks compute patches of y, each `rows` outputs by `tokens` tokens.
+// A compiled kernel. Its blocks compute patches of y, of up to `rows` outputs by `tokens` tokens.
 struct Kernel {
-  bool wgmma;
+  const char* family;
   int rows;
   int tokens;
-  int stage_tiles;  // tiles of inputs in one stage
-  int sum_bytes;    // shared memory for adding up partial sums; it reuses the stages
-  int threads;
+  int consumer_warps;
+  int stage_tiles;    // the most that a stage may hold
+  int sum_bytes;      // shared memory for adding up partial sums
+  int blocks_per_sm;  // as its registers allow
   cudaError_t (*launch)(const Problem&, const Plan&, const Device&, cudaStream_t);
-
-  int stage_bytes(int group) const {
-    return stage_tiles * (rows / kStripRows * strip_bytes(group) + tokens * kTileInputs * kValueBytes);
-  }
-  int64_t patches(const Problem& problem) const {
-    return int64_t(ceil_div(problem.outputs, rows)) * ceil_div(problem.tokens, tokens);
-  }
 };
 
 constexpr int kMinStages = 2;
 constexpr int kMaxMmaStages = 4;
-constexpr int kMaxWgmmaStages = 32;
-constexpr int kWgmmaBarrierBytes = 1024;
+constexpr int kMaxRingStages = 32;
+constexpr int kBarrierBytes = 1024;  // at the start of a Hopper kernel's shared memory
+constexpr int kDecodeSplits = 2;
 
-const std::vector<Kernel>& mma_kernels();
-const std::vector<Kernel>& wgmma_kernels();
+const std::vector<Kernel>& decode_kernels();  // Hopper, few tokens; by rising tokens
+const std::vector<Kernel>& wgmma_kernels();   // Hopper, the rest
+const std::vector<Kernel>& mma_kernels();     // every card; by falling tokens, then rows
 
-// Every plan that this card can run the problem with.
-std::vector<Plan> all_plans(const Problem& problem, const Device& device);
-
-// The one that should be fastest. It depends on the shape and the card alone, so results repeat.
+// The plan that should be fastest. It depends on the shape and the card alone, so results repeat.
 Plan choose_plan(const Problem& problem, const Device& device);
+
+// Every plan that this card can run the problem with, for tests and tuning.
+std::vector<Plan> all_plans(const Problem& problem, const Device& device);
 
 }  // namespace awq::gemm

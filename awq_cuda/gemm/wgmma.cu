@@ -1,18 +1,14 @@
-// The W4A16 matmul on Hopper, from one token to prefill.
+// The W4A16 matmul on Hopper for more than a few tokens.
 //
-// Two producer threads fill a ring of stages through the copy engine, one with weights and one with activations.
-// Weights don't depend on the previous kernel, so the ring is full of them by the time that kernel ends. Consumer
-// warpgroups dequantize one chunk into registers while the tensor cores multiply the chunk before it.
-//
+// Consumer warpgroups dequantize one chunk of weights into registers while the tensor cores multiply the one before.
 // With many patches of y, each block works through several. With few, the blocks of a cluster divide one patch's
 // inputs and add up their sums through each other's shared memory: in a fixed order, and with no workspace.
-#include <algorithm>
-
-#include "common/hopper.cuh"
 #include "common/launch.cuh"
 #include "common/wgmma.cuh"
-#include "gemm/dequantize.cuh"
+#include "gemm/dispatch.cuh"
+#include "gemm/operands.cuh"
 #include "gemm/output.cuh"
+#include "gemm/ring.cuh"
 
 namespace awq::gemm {
 namespace {
@@ -21,11 +17,12 @@ template <int kTokens_, int kWarpgroups_, int kWarpStrips_>
 struct Shape {
   static constexpr int kTokens = kTokens_, kWarpgroups = kWarpgroups_, kWarpStrips = kWarpStrips_;
 
-  static constexpr int kPanels = kWarpgroups * kWarpStrips;
-  static constexpr int kRows = kPanels * kPanelRows;
+  static constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
+  static constexpr int kRows = kConsumerWarps * kWarpStrips * kStripRows;
+  static constexpr int kBands = kRows / kBandRows;
   static constexpr int kBlocks = kTokens / kBlockTokens;
   static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
-  static constexpr int kSumBytes = kRows * kTokens * sizeof(float);
+  static constexpr int kSumBytes = kRows * kTokens * sizeof(float), kOutputBytes = kRows * kTokens * kValueBytes;
   static constexpr int kChunkSteps = kHalfSteps / kWarpStrips;
 
   // The largest patches need the producers' registers too, and only a whole warpgroup can hand those over.
@@ -33,149 +30,95 @@ struct Shape {
   static constexpr bool kMovesRegisters = kSumRegisters > 96;
   static_assert(!kMovesRegisters || kWarpgroups == 2);
 
-  static constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? kWarpgroupWarps : 2)) * kWarpSize;
-  static constexpr int kBlocksPerSm = kSumRegisters <= 32 && kPanels <= 2 ? 2 : 1;
+  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? kWarpgroupWarps : kProducerWarps)) * kWarpSize;
+  static constexpr int kBlocksPerSm = kSumRegisters <= 32 && kRows <= 128 ? 2 : 1;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+constexpr int kConsumerBarrier = 1, kFirstWarpgroupBarrier = 2;
 
-// A position in the ring. Shared memory is [barriers][stage][half][box], then [stage][panel][strip].
-template <typename S, int kGroup>
-class Ring {
- public:
-  static constexpr int kStripBytes = strip_bytes(kGroup), kPanelBytes = kPanelStrips * kStripBytes;
-  static constexpr int kWeightBytes = S::kPanels * kPanelBytes, kActivationBytes = kTileHalves * S::kBoxBytes;
-  static_assert(kMaxWgmmaStages * 2 * Barrier::kBytes <= kWgmmaBarrierBytes);
-
-  __device__ __forceinline__ Ring(SharedAddress shared, int stages) : shared_(shared), stages_(stages) {}
-
-  __device__ __forceinline__ void init_barriers() const {
-    constexpr int kProducers = 2;
-    if (threadIdx.x < stages_) {
-      barrier(threadIdx.x, 0).init(kProducers);
-      barrier(threadIdx.x, 1).init(S::kConsumerWarps);
-      publish_barriers();
-    }
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ Barrier filled() const { return barrier(slot_, 0); }
-  __device__ __forceinline__ Barrier drained() const { return barrier(slot_, 1); }
-  __device__ __forceinline__ void wait_until_filled() const { filled().wait(lap_); }
-  __device__ __forceinline__ void wait_until_drained() const { drained().wait(lap_ ^ 1); }
-
-  __device__ __forceinline__ SharedAddress start() const { return shared_ + kWgmmaBarrierBytes; }
-  __device__ __forceinline__ SharedAddress activations() const { return start() + slot_ * kActivationBytes; }
-  __device__ __forceinline__ SharedAddress weights() const {
-    return start() + stages_ * kActivationBytes + slot_ * kWeightBytes;
-  }
-
-  __device__ __forceinline__ void advance() {
-    if (++slot_ == stages_) slot_ = 0, lap_ ^= 1;
-  }
-
- private:
-  __device__ __forceinline__ Barrier barrier(int slot, int which) const {
-    return {shared_ + (2 * slot + which) * Barrier::kBytes};
-  }
-
-  SharedAddress shared_;
-  int stages_, slot_ = 0;
-  uint32_t lap_ = 0;
-};
-
-// The patches and input tiles of this block. The grid is (splits, clusters).
+// The patches of this block.
 template <typename S>
-struct Schedule {
+struct Schedule : InputSplit {
   struct Patch {
-    int first_panel, first_token;
+    int first_band, first_token;
   };
 
   __device__ __forceinline__ explicit Schedule(const Problem& problem)
-      : row_patches(ceil_div(problem.outputs, S::kRows)), token_patches(ceil_div(problem.tokens, S::kTokens)),
-        first_tile(problem.tiles() * split() / splits()), end_tile(problem.tiles() * (split() + 1) / splits()) {}
+      : InputSplit(problem), row_patches(ceil_div(problem.outputs, S::kRows)),
+        token_patches(ceil_div(problem.tokens, S::kTokens)) {}
 
-  static __device__ __forceinline__ int split() { return blockIdx.x; }
-  static __device__ __forceinline__ int splits() { return gridDim.x; }
-
-  // Patches go through all rows for one band of tokens at a time, so that the band stays in L2.
+  // Patches go through all rows for one run of tokens at a time, so that those tokens stay in L2.
   template <typename Visit>
   __device__ __forceinline__ void for_each_patch(Visit visit) const {
-    constexpr int kBandPatches = 1024 / S::kTokens;
+    constexpr int kRunTokens = 1024, kRunPatches = kRunTokens / S::kTokens;
     for (int index = blockIdx.y; index < row_patches * token_patches; index += gridDim.y) {
-      const int band_start = index / (kBandPatches * row_patches) * kBandPatches;
-      const int band_width = min(kBandPatches, token_patches - band_start), in_band = index - band_start * row_patches;
-      visit(Patch{in_band / band_width * S::kPanels, (band_start + in_band % band_width) * S::kTokens});
+      const int run_start = index / (kRunPatches * row_patches) * kRunPatches;
+      const int run_length = min(kRunPatches, token_patches - run_start), in_run = index - run_start * row_patches;
+      visit(Patch{in_run / run_length * S::kBands, (run_start + in_run % run_length) * S::kTokens});
     }
   }
 
-  int row_patches, token_patches, first_tile, end_tile;
+  int row_patches, token_patches;
 };
 
 template <typename S, int kGroup>
-__device__ __forceinline__ void produce_weights(const Problem& problem, const Schedule<S>& schedule, Ring<S, kGroup> ring) {
-  constexpr int kPanelBytes = Ring<S, kGroup>::kPanelBytes;
+__device__ __forceinline__ void produce_weights(const Problem& problem, const Schedule<S>& schedule, Ring ring) {
+  constexpr int kBytes = band_bytes(kGroup);
   const uint64_t policy = cache_policy(schedule.token_patches == 1);
+  const int64_t band_stride = int64_t(problem.tiles()) * kBytes;
   schedule.for_each_patch([&](auto patch) {
-    // Past the last panel, the last is read again and its sums are dropped.
-    const char* panels[S::kPanels];
-#pragma unroll
-    for (int p = 0; p < S::kPanels; ++p) {
-      const int64_t panel = min(patch.first_panel + p, problem.panels() - 1);
-      panels[p] = static_cast<const char*>(problem.weight) + panel * problem.tiles() * kPanelBytes;
-    }
+    // Bands past the last are left as they are: they reach only sums that are dropped.
+    const int bands = min(S::kBands, problem.bands() - patch.first_band);
+    const char* first_band = static_cast<const char*>(problem.weight) + patch.first_band * band_stride;
 #pragma unroll 1
     for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, ring.advance()) {
-      ring.wait_until_drained();
-      ring.filled().arrive_expecting(ring.kWeightBytes);
+      ring.start_filling(bands * kBytes);
 #pragma unroll
-      for (int p = 0; p < S::kPanels; ++p) {
-        copy_bulk(ring.weights() + p * kPanelBytes, panels[p] + tile * kPanelBytes, kPanelBytes, ring.filled(), policy);
+      for (int band = 0; band < S::kBands; ++band) {
+        const char* from = first_band + band * band_stride + tile * kBytes;
+        if (band < bands) copy_bulk(ring.weights() + band * kBytes, from, kBytes, ring.filled(), policy);
       }
     }
   });
 }
 
-template <typename S, int kGroup>
-__device__ __forceinline__ void produce_activations(const CUtensorMap& x, const Schedule<S>& schedule,
-                                                    Ring<S, kGroup> ring) {
+template <typename S>
+__device__ __forceinline__ void produce_activations(const CUtensorMap& x, const Schedule<S>& schedule, Ring ring) {
   prefetch_tensor_map(x);
   schedule.for_each_patch([&](auto patch) {
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, ring.advance()) {
-      ring.wait_until_drained();
-      ring.filled().arrive_expecting(ring.kActivationBytes);
-#pragma unroll
-      for (int half = 0; half < kTileHalves; ++half) {
-        const int input = tile * kTileInputs + half * kHalfInputs;
-        copy_box(ring.activations() + half * S::kBoxBytes, x, patch.first_token, input, ring.filled());
-      }
+      fill_activations<S::kTokens>(ring, x, patch.first_token, tile, 1);
     }
   });
 }
 
-// A consumer warp. It has one strip in each of its warpgroup's panels.
+// A consumer warp. Each of its strips is a quarter of one wgmma's rows.
 template <typename T, typename S, int kGroup>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const Problem& problem, const Schedule<S>& schedule, Ring<S, kGroup> ring, int warp)
+  __device__ __forceinline__ Consumer(const Problem& problem, const Schedule<S>& schedule, Ring ring, int warp)
       : problem_(problem), schedule_(schedule), ring_(ring), warp_(warp), lane_(threadIdx.x % kWarpSize) {}
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(const CUtensorMap& y, bool staged_output) {
     wait_for_previous_kernel();
+    let_next_kernel_start();  // no sooner, or its blocks would pile up on the SMs that this grid leaves free
     schedule_.for_each_patch([&](Patch patch) {
       Sums sums = {};
       accumulate(sums);
-      if (schedule_.splits() > 1) {
+      if (schedule_.count() > 1) {
         add_up_and_store(sums, patch);
+      } else if (staged_output) {
+        stage_and_store(sums, patch, y);
       } else {
         store(sums, patch);
       }
     });
+    if (staged_output && leads_warpgroup()) wait_for_stored_boxes();
   }
 
  private:
@@ -208,14 +151,14 @@ class Consumer {
   // Leaves its last chunk running. `previous_tile_done` is called once the last chunk of the call before has ended.
   template <typename Callback>
   __device__ __forceinline__ void multiply_tile(Sums& sums, Callback previous_tile_done) const {
-    constexpr int kTileSteps = kTileHalves * kHalfSteps, kGroupSteps = kGroup / kStepInputs;
+    constexpr int kGroupSteps = kGroup / kStepInputs;
     const uint64_t boxes = swizzled_operand(ring_.activations());
     SharedAddress strips[S::kWarpStrips];
     Codes codes[S::kWarpStrips][kTileHalves];
     Grid<T> grids[S::kWarpStrips];
 #pragma unroll
     for (int s = 0; s < S::kWarpStrips; ++s) {
-      strips[s] = ring_.weights() + strip(s) * ring_.kStripBytes;
+      strips[s] = ring_.weights() + strip(s) * strip_bytes(kGroup);
 #pragma unroll
       for (int half = 0; half < kTileHalves; ++half) codes[s][half] = load_codes(strips[s], half, lane_);
     }
@@ -245,8 +188,12 @@ class Consumer {
     }
   }
 
+  __device__ __forceinline__ int first_row(Patch patch, int s) const {
+    return patch.first_band * kBandRows + strip(s) * kStripRows;
+  }
+
   __device__ __forceinline__ Output<T> output(Patch patch, int s) const {
-    return Output<T>(problem_, patch.first_panel * kPanelRows + strip(s) * kStripRows, patch.first_token, lane_);
+    return Output<T>(problem_, first_row(patch, s), patch.first_token, lane_);
   }
 
   __device__ __forceinline__ void store(const Sums& sums, Patch patch) const {
@@ -258,13 +205,43 @@ class Consumer {
     }
   }
 
+  __device__ __forceinline__ bool leads_warpgroup() const { return warp_ % kWarpgroupWarps == 0 && lane_ == 0; }
+
+  // Every SM ends a patch at about the same time, and L2 takes a while over that burst. The copy engine can wait
+  // for it in place of the warps. Each wgmma's rows make one box.
+  __device__ __forceinline__ void stage_and_store(const Sums& sums, Patch patch, const CUtensorMap& y) const {
+    const int warpgroup = warp_ / kWarpgroupWarps;
+    const int byte = (warp_ % kWarpgroupWarps * kStripRows + lane_ / 4 * 2) * kValueBytes;
+    const auto box = [&](int s) { return ring_.spare() + strip(s) / kWarpgroupWarps * S::kBoxBytes; };
+    if (leads_warpgroup()) wait_for_stored_boxes();
+    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup);
+#pragma unroll
+    for (int s = 0; s < S::kWarpStrips; ++s) {
+      const Output<T> out = output(patch, s);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const SharedAddress to = box(s) + box_offset(lane_ % 4 * 2 + i, byte / kVectorBytes) + byte % kVectorBytes;
+#pragma unroll
+        for (int block = 0; block < S::kBlocks; ++block) {
+          store_shared(to + block * kBlockTokens * kBoxRowBytes, out.rounded(sums[s][block], i));
+        }
+      }
+    }
+    publish_to_copy_engine();
+    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup);
+#pragma unroll
+    for (int s = 0; s < S::kWarpStrips; ++s) {
+      if (leads_warpgroup()) store_box(y, patch.first_token, first_row(patch, s), box(s));
+    }
+  }
+
   __device__ __forceinline__ SharedAddress partial_sums(int s, int block) const {
-    return ring_.start() + (strip(s) * S::kBlocks + block) * kSumBlockBytes + lane_ * kVectorBytes;
+    return ring_.spare() + (strip(s) * S::kBlocks + block) * kSumBlockBytes + lane_ * kVectorBytes;
   }
 
   // A cluster has one patch only, so the ring is free to hold the partial sums.
   __device__ __forceinline__ void add_up_and_store(const Sums& sums, Patch patch) const {
-    sync_threads<S::kConsumerWarps * kWarpSize>();
+    sync_warps<S::kConsumerWarps>(kConsumerBarrier);
 #pragma unroll
     for (int s = 0; s < S::kWarpStrips; ++s) {
 #pragma unroll
@@ -272,11 +249,11 @@ class Consumer {
     }
     sync_cluster();
 
-    const int splits = schedule_.splits();
+    const int splits = schedule_.count();
 #pragma unroll
     for (int s = 0; s < S::kWarpStrips; ++s) {
       const Output<T> out = output(patch, s);
-      for (int block = (schedule_.split() + strip(s)) % splits; block < S::kBlocks; block += splits) {
+      for (int block = (schedule_.index() + strip(s)) % splits; block < S::kBlocks; block += splits) {
         float4 parts[kMaxClusterSize];
         float total[4] = {};
 #pragma unroll
@@ -293,7 +270,7 @@ class Consumer {
 
   const Problem& problem_;
   const Schedule<S>& schedule_;
-  Ring<S, kGroup> ring_;
+  Ring ring_;
   const int warp_, lane_;
 };
 
@@ -301,51 +278,44 @@ class Consumer {
 
 template <typename T, typename S, int kGroup>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
-wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x, int stages) {
+wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x,
+             const __grid_constant__ CUtensorMap y, int stages, bool staged_output) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_shared[];
-  let_next_kernel_start();
-  const Ring<S, kGroup> ring(shared_address(wgmma_shared), stages);
-  ring.init_barriers();
+  const Ring ring(shared_address(wgmma_shared), staged_output ? S::kOutputBytes : 0, stages, kTileHalves * S::kBoxBytes,
+                  S::kBands * band_bytes(kGroup));
+  ring.init_barriers(S::kConsumerWarps);
+  __syncthreads();
   const Schedule<S> schedule(problem);
 
-  // The shuffle tells the compiler that the value is the same in every lane.
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+  const int warp = uniform_warp_index();
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kMovesRegisters) shrink_registers<kProducerRegisters>();
-    if (warp == S::kConsumerWarps && elect_one()) produce_weights(problem, schedule, ring);
+    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(problem, schedule, ring);
     if (warp == S::kConsumerWarps + 1 && elect_one()) produce_activations(x, schedule, ring);
   } else {
     if constexpr (S::kMovesRegisters) grow_registers<kConsumerRegisters>();
-    Consumer<T, S, kGroup>(problem, schedule, ring, warp).run();
+    Consumer<T, S, kGroup>(problem, schedule, ring, warp).run(y, staged_output);
   }
 #endif
 }
 
-template <typename T, typename S>
-cudaError_t run(const Launch& launch, const Problem& problem, const CUtensorMap& x, int stages) {
-#ifndef AWQ_QUICK
-  if (problem.group == 32) return launch.run<wgmma_matmul<T, S, 32>>(problem, x, stages);
-  if (problem.group == 64) return launch.run<wgmma_matmul<T, S, 64>>(problem, x, stages);
-#endif
-  return launch.run<wgmma_matmul<T, S, 128>>(problem, x, stages);
-}
-
 template <typename S>
 cudaError_t launch(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
-  CUtensorMap x;
+  CUtensorMap x, y = {};
   AWQ_TRY(describe_matrix(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
-  const int ring_bytes = plan.stages * plan.kernel->stage_bytes(problem.group);
-  const int shared_bytes = kWgmmaBarrierBytes + std::max(ring_bytes, plan.splits > 1 ? S::kSumBytes : 0);
-  const Launch launch(device, dim3(plan.splits, plan.blocks / plan.splits), S::kThreads, shared_bytes, stream, plan.splits);
-  return problem.bfloat16 ? run<bfloat16, S>(launch, problem, x, plan.stages)
-                          : run<half, S>(launch, problem, x, plan.stages);
+  if (plan.staged_output) AWQ_TRY(describe_matrix(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
+  const Launch launch(device, dim3(plan.splits, plan.clusters), S::kThreads, plan.shared_bytes, stream, plan.splits);
+  return with_type_and_group(problem, [&](auto type, auto group) {
+    constexpr auto kKernel = wgmma_matmul<decltype(type), S, decltype(group)::value>;
+    return launch.run<kKernel>(problem, x, y, plan.stages, plan.staged_output);
+  });
 }
 
 template <int... kParameters>
 Kernel kernel() {
   using S = Shape<kParameters...>;
-  return {true, S::kRows, S::kTokens, 1, S::kSumBytes, S::kThreads, launch<S>};
+  return {"wgmma", S::kRows, S::kTokens, S::kConsumerWarps, 1, S::kSumBytes, S::kBlocksPerSm, launch<S>};
 }
 
 }  // namespace
@@ -353,12 +323,12 @@ Kernel kernel() {
 const std::vector<Kernel>& wgmma_kernels() {
   static const std::vector<Kernel> kernels = {
       // tokens, consumer warpgroups, strips a warp
-      kernel<8, 1, 1>(), kernel<8, 2, 1>(), kernel<8, 3, 1>(),kernel<8, 4, 1>(),
-      kernel<16, 1, 1>(), kernel<16, 2, 1>(), kernel<16, 4, 1>(),
-      kernel<32, 1, 1>(), kernel<32, 2, 1>(), kernel<32, 2, 2>(), kernel<32, 4, 1>(),
-      kernel<64, 1, 1>(), kernel<64, 2, 1>(), kernel<64, 3, 1>(), kernel<64, 2, 2>(), kernel<64, 4, 1>(),
+      kernel<32, 1, 1>(),  kernel<32, 2, 1>(),
+      kernel<48, 1, 1>(),  kernel<48, 2, 1>(),
+      kernel<64, 1, 1>(),  kernel<64, 2, 1>(),
+      kernel<96, 2, 1>(),  kernel<96, 3, 1>(),
       kernel<128, 2, 1>(), kernel<128, 3, 1>(), kernel<128, 2, 2>(),
-      kernel<160, 2, 2>(), kernel<192, 2, 1>(), kernel<256, 2, 1>(),
+      kernel<160, 2, 1>(), kernel<192, 2, 1>(), kernel<256, 2, 1>(),
   };
   return kernels;
 }

@@ -2,53 +2,54 @@
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from awq import _native
-from awq.errors import KernelError
+from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
+from awq.ops import cuda_support
 
 DTYPES = (torch.float16, torch.bfloat16)
 
-PANEL_ROWS = 64
+BAND_ROWS = 32
 STRIP_ROWS = 16
 TILE_INPUTS = 128
-STRIPS = PANEL_ROWS // STRIP_ROWS
+STRIPS = BAND_ROWS // STRIP_ROWS
 STRIP_CODE_WORDS = STRIP_ROWS * TILE_INPUTS // 8
 ZERO_MASK = 0xFF  # a 16-bit scale widened to fp32 leaves this byte free for the zero point
 
 VECTOR_BYTES = 16  # the kernels copy activations in pieces of this size
 VECTOR_VALUES = 8
-MAX_FEATURES = 2**24
-MAX_TOKENS = 2**30
+FASTEST = -1  # the plan that the extension picks
 
-# Bytes (two neighbouring rows each) go from (panel, strip, pair, tile, half, step, upper, quad, odd)
-# to (panel, tile, strip, half, pair, quad, step, odd, upper).
+# Bytes (two neighbouring rows each) go from (band, strip, pair, tile, half, step, upper, quad, odd)
+# to (band, tile, strip, half, pair, quad, step, odd, upper).
 _BYTE_ORDER = (0, 3, 1, 4, 2, 7, 5, 8, 6)
 _BYTE_ORDER_INVERSE = tuple(_BYTE_ORDER.index(axis) for axis in range(len(_BYTE_ORDER)))
 
 
 def packed_size(out_features: int, in_features: int, group_size: int) -> int:
-    panels, tiles = _grid(out_features, in_features)
+    bands, tiles = _grid(out_features, in_features)
     groups_per_tile = TILE_INPUTS // _tile_group(in_features, group_size)
-    return panels * tiles * STRIPS * (STRIP_CODE_WORDS + STRIP_ROWS * groups_per_tile)
+    return bands * tiles * STRIPS * (STRIP_CODE_WORDS + STRIP_ROWS * groups_per_tile)
 
 
 def pack(weight: QuantizedWeight) -> Tensor:
-    panels, tiles = _grid(weight.out_features, weight.in_features)
+    bands, tiles = _grid(weight.out_features, weight.in_features)
     tile_group = _tile_group(weight.in_features, weight.group_size)
-    rows, inputs = panels * PANEL_ROWS, tiles * TILE_INPUTS
+    rows, inputs = bands * BAND_ROWS, tiles * TILE_INPUTS
 
     q = _pad_to(weight.q, rows, inputs)
-    pairs = (q[0::2] | q[1::2] << 4).view(panels, STRIPS, 8, tiles, 2, 4, 2, 4, 2)
-    codes = pairs.permute(_BYTE_ORDER).reshape(panels, tiles, STRIPS, -1).view(torch.int32)
+    pairs = (q[0::2] | q[1::2] << 4).view(bands, STRIPS, 8, tiles, 2, 4, 2, 4, 2)
+    codes = pairs.permute(_BYTE_ORDER).reshape(bands, tiles, STRIPS, -1).view(torch.int32)
 
     grids = weight.scales.float().view(torch.int32) | weight.zeros
     grids = grids.repeat_interleave(math.ceil(weight.group_size / tile_group), dim=1)
-    grids = _pad_to(grids, rows, inputs // tile_group).reshape(panels, STRIPS, STRIP_ROWS, tiles, -1)
+    grids = _pad_to(grids, rows, inputs // tile_group).reshape(bands, STRIPS, STRIP_ROWS, tiles, -1)
     packed = torch.cat([codes, grids.permute(0, 3, 1, 4, 2).flatten(3)], dim=3).flatten()
     if packed.is_cuda and not torch.cuda.is_current_stream_capturing():
         # A matmul starts to read its weights before the kernel ahead of it in the stream has ended.
@@ -57,11 +58,11 @@ def pack(weight: QuantizedWeight) -> Tensor:
 
 
 def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int) -> QuantizedWeight:
-    panels, tiles = _grid(out_features, in_features)
-    rows = panels * PANEL_ROWS
-    strips = packed.view(panels, tiles, STRIPS, -1)
+    bands, tiles = _grid(out_features, in_features)
+    rows = bands * BAND_ROWS
+    strips = packed.view(bands, tiles, STRIPS, -1)
 
-    pairs = strips[..., :STRIP_CODE_WORDS].contiguous().view(torch.uint8).view(panels, tiles, STRIPS, 2, 8, 4, 4, 2, 2)
+    pairs = strips[..., :STRIP_CODE_WORDS].contiguous().view(torch.uint8).view(bands, tiles, STRIPS, 2, 8, 4, 4, 2, 2)
     pairs = pairs.permute(_BYTE_ORDER_INVERSE).reshape(rows // 2, -1)
     q = torch.stack([pairs & 0xF, pairs >> 4], dim=1).view(rows, -1)[:out_features, :in_features]
 
@@ -72,50 +73,58 @@ def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int)
 
 
 def kernel(
-    device: torch.device,
-    dtype: torch.dtype,
-    out_features: int,
-    in_features: int,
-    group_size: int,
-    plan: tuple[int, ...] = (),
+    device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int, plan: int = FASTEST
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """The launcher for one shape of weight. Tests and tuning pass a `plan` to overrule the choice of tile."""
-    _check_supported(device, dtype, out_features, in_features)
-    launch = _native.load("cuda").w4a16_linear
-    current_stream = torch._C._cuda_getCurrentRawStream
-    index = device.index
-    input_padding, output_padding = -in_features % VECTOR_VALUES, out_features % 2
-    outputs = out_features + output_padding
-    tile_group = _tile_group(in_features, group_size)
-    constants = (outputs, in_features + input_padding, tile_group, dtype is torch.bfloat16, index, *plan)
+    """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
+    launch = _extension(device, dtype).w4a16
+    current_stream, index = torch._C._cuda_getCurrentRawStream, device.index
+    outputs, inputs, tile_group = _launch_shape(out_features, in_features, group_size)
+    constants = (outputs, inputs, tile_group, dtype is torch.bfloat16, index, plan)
 
     def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        tokens = x.numel() // in_features
-        if input_padding:
-            x = functional.pad(x, (0, input_padding))
-        elif x.data_ptr() % VECTOR_BYTES:
+        if x.data_ptr() % VECTOR_BYTES:
             x = x.clone()
-        y = x.new_empty((*x.shape[:-1], outputs))
-        bias_pointer = 0 if bias is None else bias.data_ptr()
-        error = launch(
-            x.data_ptr(), packed.data_ptr(), bias_pointer, y.data_ptr(), current_stream(index), tokens, *constants
-        )
-        if error:
-            raise KernelError(f"The 4-bit matmul didn't launch on {device}: {error}. Run `awq doctor`.")
+        *leading, _ = x.shape
+        y = x.new_empty(*leading, outputs)
+        pointers = (x.data_ptr(), packed.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr())
+        try:
+            launch(*pointers, current_stream(index), x.numel() // inputs, *constants)
+        except ValueError as error:
+            raise InputError(f"This matmul is too large: {error}. Split it.") from None
+        except RuntimeError as error:
+            raise KernelError(f"The 4-bit matmul didn't launch on {device}: {error}. Run `awq doctor`.") from None
         return y
 
-    def run_odd(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        return run(x, packed, None if bias is None else functional.pad(bias, (0, 1)))[..., :-1].contiguous()
+    def run_padded(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else functional.pad(bias, (0, outputs - out_features))
+        return run(functional.pad(x, (0, inputs - in_features)), packed, bias)[..., :out_features].contiguous()
 
-    return run_odd if output_padding else run
+    return run if (outputs, inputs) == (out_features, in_features) else run_padded
 
 
-def _check_supported(device: torch.device, dtype: torch.dtype, out_features: int, in_features: int) -> None:
-    raise KernelError("The CUDA kernels are not built.")
+def plans(device: torch.device, tokens: int, out_features: int, in_features: int, group_size: int) -> tuple[str, ...]:
+    """Names every way that the card can run a matmul. Tests and tuning pass an index into these as `plan`."""
+    shape = _launch_shape(out_features, in_features, group_size)
+    return _extension(device, torch.float16).w4a16_plans(tokens, *shape, False, device.index)
+
+
+def _extension(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    code = cuda_support.device_code(device)
+    if dtype not in DTYPES:
+        raise KernelError(f"The CUDA kernels take fp16 or bf16 inputs, not {dtype}. Convert the model to one.")
+    if dtype is torch.bfloat16 and code == "75":
+        raise KernelError("Turing's tensor cores have no bf16. Convert the model to fp16.")
+    return _native.load("cuda")
+
+
+def _launch_shape(out_features: int, in_features: int, group_size: int) -> tuple[int, int, int]:
+    """Rows of x and y are whole vectors."""
+    outputs, inputs = (count + -count % VECTOR_VALUES for count in (out_features, in_features))
+    return outputs, inputs, _tile_group(in_features, group_size)
 
 
 def _grid(out_features: int, in_features: int) -> tuple[int, int]:
-    return math.ceil(out_features / PANEL_ROWS), math.ceil(in_features / TILE_INPUTS)
+    return math.ceil(out_features / BAND_ROWS), math.ceil(in_features / TILE_INPUTS)
 
 
 def _tile_group(in_features: int, group_size: int) -> int:

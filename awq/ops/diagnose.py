@@ -1,0 +1,105 @@
+"""Loads each backend, runs its kernels against the reference, and names the fix for what fails."""
+
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from awq import _native
+from awq.errors import AWQError, KernelError
+from awq.formats.plain import QuantizedWeight
+from awq.ops import cuda_support
+from awq.ops.w4a16 import cpu, cuda, reference
+
+Report = dict[str, Any]
+
+OUTPUTS, INPUTS, GROUP_SIZE = 96, 256, 64
+TOKEN_COUNTS = (1, 40)  # few tokens and many have different kernels
+
+
+def cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()
+
+
+def check_cpu() -> Report:
+    report: Report = {"built": _native.is_built("cpu"), "loaded": False, "ok": False, "needed": True, "problem": None}
+    try:
+        native = _native.load("cpu")
+        report.update(loaded=True, processor=cpu_name())
+        report["kernels"] = _run_kernels(cpu, torch.device("cpu"), cpu.DTYPES)
+        report.update(ok=True, instruction_set=native.instruction_set(), threading=native.threading())
+    except AWQError as error:
+        report["problem"] = str(error)
+    return report
+
+
+def check_cuda() -> Report:
+    """`needed` says whether this machine has a GPU that the kernels should run on."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    report: Report = {"built": _native.is_built("cuda"), "loaded": False, "ok": False, "needed": count > 0}
+    try:
+        native = _native.load("cuda")
+    except KernelError as error:
+        return report | {"problem": str(error)}
+    driver = native.driver_version()
+    devices = [_check_gpu(torch.device("cuda", index)) for index in range(count)]
+    problems = [device["problem"] for device in devices if device["problem"]] if devices else [_why_no_gpu(driver)]
+    return report | {
+        "loaded": True,
+        "ok": not problems,
+        "problem": " ".join(problems) or None,
+        "toolkit": cuda_support.version_text(native.TOOLKIT),
+        "architectures": native.ARCHITECTURES.split(),
+        "driver": cuda_support.version_text(driver) if driver else None,
+        "devices": devices,
+    }
+
+
+def _why_no_gpu(driver: int) -> str:
+    if not driver:
+        return "There is no NVIDIA driver. If this machine has an NVIDIA GPU, install one."
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch to use the GPU."
+    return (
+        f"torch (CUDA {torch.version.cuda}) sees no GPU with this driver (CUDA {cuda_support.version_text(driver)}). "
+        "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver is new enough for torch."
+    )
+
+
+def _check_gpu(device: torch.device) -> Report:
+    capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
+    report: Report = {"name": torch.cuda.get_device_name(device), "capability": capability, "problem": None}
+    try:
+        report["code"] = cuda_support.device_code(device)
+        report["kernels"] = _run_kernels(cuda, device, [torch.float16] if report["code"] == "75" else cuda.DTYPES)
+    except AWQError as error:
+        report["problem"] = str(error)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        report["problem"] = f"torch can't use {device}: {cause}. Install a torch that supports this card."
+    return report
+
+
+def _run_kernels(backend: ModuleType, device: torch.device, dtypes: Iterable[torch.dtype]) -> list[str]:
+    """Goes to the backend itself, as the op would hide a failure behind its fallback."""
+    weight = QuantizedWeight.random(OUTPUTS, INPUTS, GROUP_SIZE)
+    packed = backend.pack(weight.to(device))
+    names = []
+    for dtype in dtypes:
+        name = f"w4a16 {str(dtype).removeprefix('torch.')}"
+        kernel = backend.kernel(device, dtype, OUTPUTS, INPUTS, GROUP_SIZE)
+        for tokens in TOKEN_COUNTS:
+            x = torch.randn(tokens, INPUTS, generator=torch.Generator().manual_seed(0)).to(dtype)
+            error = reference.relative_error(kernel(x.to(device), packed, None).cpu(), reference.linear(x, weight))
+            if not error <= reference.TOLERANCE[dtype]:
+                raise KernelError(f"{name} on {device} is off by {error:.1e}. Reinstall awq; if it stays, report it.")
+        names.append(name)
+    return names
