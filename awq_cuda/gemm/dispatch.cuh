@@ -16,10 +16,8 @@ cudaError_t with_type(const Problem& problem, Function function) {
 template <typename Function>
 cudaError_t with_type_and_group(const Problem& problem, Function function) {
   return with_type(problem, [&](auto type) {
-#ifndef AWQ_QUICK
     if (problem.group == 32) return function(type, std::integral_constant<int, 32>{});
     if (problem.group == 64) return function(type, std::integral_constant<int, 64>{});
-#endif
     return function(type, std::integral_constant<int, 128>{});
   });
 }

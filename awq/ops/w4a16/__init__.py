@@ -23,6 +23,7 @@ __all__ = ["linear", "pack", "unpack"]
 logger = logging.getLogger(__name__)
 
 GROUP_MULTIPLE = 32  # the kernels change scales only at multiples of this many inputs
+PACKED_ALIGNMENT = 16  # bytes
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -55,7 +56,9 @@ def linear(
     return _run(x, packed, bias, out_features, in_features, group_size)
 
 
-def _run(x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int) -> Tensor:
+def _run(
+    x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
+) -> Tensor:
     device, dtype = x.device, x.dtype
     kernel, packed_size = _select(device, dtype, out_features, in_features, group_size)
     shape = x.shape
@@ -63,7 +66,8 @@ def _run(x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_f
         raise InputError(f"This layer takes {in_features} inputs, and the input has the shape {list(shape)}.")
     if packed.device != device:
         raise InputError(f"The input is on {device} and the layer on {packed.device}. Move one with `.to(...)`.")
-    if packed.dtype is not torch.int32 or packed.numel() != packed_size or not packed.is_contiguous():
+    whole = packed.dtype is torch.int32 and packed.numel() == packed_size and packed.is_contiguous()
+    if not whole or packed.data_ptr() % PACKED_ALIGNMENT:
         raise InputError(f"The weight wasn't packed on {device} as {out_features} x {in_features}, group {group_size}.")
     if bias is not None:
         if bias.shape != (out_features,) or bias.device != device:
@@ -125,7 +129,9 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def _fake(x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int) -> Tensor:
+def _fake(
+    x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], out_features))
 
 

@@ -1,0 +1,1 @@
+"""One harness for timing every op beside its peers."""

@@ -1,0 +1,118 @@
+"""Checks each provider against the reference, then times those that are right."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from awq.bench import timing
+from awq.bench.spec import Call, Op, Point, Settings, Unavailable, Workload
+from awq.errors import InputError
+from awq.messages import listing, summary
+from awq.ops.w4a16.reference import relative_error
+from awq.progress import progress
+
+SUM = "sum"  # the label of the rows that add up all workloads
+
+
+@dataclass(frozen=True)
+class Row:
+    """Times are microseconds. A provider that wasn't timed has a `note` in their place."""
+
+    workload: str
+    tokens: int
+    provider: str
+    floor: float | None  # the roofline, where the clock is the device's
+    p10: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    error: float | None = None
+    note: str | None = None
+
+    @property
+    def roofline_share(self) -> float | None:
+        return self.floor / self.p50 if self.floor and self.p50 else None
+
+
+def run(
+    op: Op, settings: Settings, tokens: Sequence[int], roofline: timing.Roofline, only: Collection[str] = ()
+) -> list[Row]:
+    """A row for each workload, token count and provider, then their sums over the workloads."""
+    rows: list[Row] = []
+    with torch.no_grad(), progress("Timing", len(settings.shapes) * len(tokens), "case") as bar:
+        for workload in op.workloads(settings):
+            for case in _time_workload(op, workload, settings.device, tokens, roofline, only):
+                rows += case
+                bar.update()
+    cases = dict.fromkeys((row.tokens, row.provider) for row in rows)
+    return rows + [_add_up([row for row in rows if (row.tokens, row.provider) == case]) for case in cases]
+
+
+def _time_workload(
+    op: Op,
+    workload: Workload,
+    device: torch.device,
+    token_counts: Sequence[int],
+    roofline: timing.Roofline,
+    only: Collection[str],
+) -> Iterator[list[Row]]:
+    if unknown := set(only) - set(workload.providers):
+        raise InputError(f"There is no provider {listing(sorted(unknown))}. Use {listing(workload.providers)}.")
+    names = [name for name in workload.providers if not only or name in only]
+    ready: dict[str, list[Call]] = {}
+    setup_notes: dict[str, str] = {}
+    for name in names:
+        with _noting_failure(setup_notes, name):
+            ready[name] = workload.providers[name]()
+
+    for tokens in token_counts:
+        point = workload.point(tokens)
+        notes, errors = dict(setup_notes), {}
+        for name, calls in ready.items():
+            with _noting_failure(notes, name):
+                errors[name] = _check(calls[0], point, workload.tolerance)
+        jobs = {name: [functools.partial(call, point.x) for call in ready[name]] for name in errors}
+        samples = timing.compare(jobs, op.clock, device)
+        floor = roofline.floor(point.flops, point.bytes_moved) if op.clock == "device" else None
+        row = functools.partial(Row, workload.label, tokens)
+        yield [
+            row(name, floor, *_percentiles(samples[name]), errors[name]) if name in samples
+            else row(name, floor, note=notes[name])
+            for name in names
+        ]  # fmt: skip
+
+
+def _check(call: Call, point: Point, tolerance: float) -> float:
+    error = relative_error(call(point.x), point.expected)
+    if not error <= tolerance:
+        raise Unavailable(f"wrong result: off by {error:.1e}")
+    return error
+
+
+@contextlib.contextmanager
+def _noting_failure(notes: dict[str, str], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as reason:
+        notes[name] = str(reason)
+    except Exception as error:  # a peer may raise anything, and the others' rows are still wanted
+        notes[name] = f"failed: {summary(error)}"
+
+
+def _percentiles(samples: list[float]) -> tuple[float, float, float]:
+    deciles = statistics.quantiles(samples, n=10, method="inclusive")
+    return deciles[0], deciles[4], deciles[8]
+
+
+def _add_up(rows: list[Row]) -> Row:
+    def total(field: str) -> float | None:
+        values = [getattr(row, field) for row in rows]
+        return None if None in values else sum(values)
+
+    note = next((row.note for row in rows if row.note), None)
+    error = None if note else max(row.error or 0.0 for row in rows)
+    first = rows[0]
+    return Row(SUM, first.tokens, first.provider, total("floor"), total("p10"), total("p50"), total("p90"), error, note)

@@ -1,0 +1,59 @@
+"""A run's results as one JSON-ready object, and as a table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+import awq
+from awq.bench.harness import SUM, Row
+from awq.bench.spec import OURS, Settings
+from awq.bench.timing import Roofline
+from awq.ops.diagnose import cpu_name
+
+Report = dict[str, Any]
+
+
+def build(settings: Settings, roofline: Roofline, results: Mapping[str, list[Row]]) -> Report:
+    on_gpu = settings.device.type == "cuda"
+    cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
+    return {
+        "awq": awq.__version__,
+        "torch": torch.__version__,
+        "device": torch.cuda.get_device_name(settings.device) if on_gpu else cpu,
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "group_size": settings.group_size,
+        "shapes": settings.shapes,
+        "roofline": asdict(roofline),
+        "ops": {
+            name: [asdict(row) | {"roofline_share": row.roofline_share} for row in rows]
+            for name, rows in results.items()
+        },
+    }
+
+
+def sums(report: Report, op: str) -> list[dict[str, Any]]:
+    return [row for row in report["ops"][op] if row["workload"] == SUM]
+
+
+def table(report: Report) -> Iterator[str]:
+    roofline = report["roofline"]
+    yield f"{report['device']}; {report['dtype']}, group {report['group_size']}; torch {report['torch']}"
+    yield f"Roofline: {roofline['bytes_per_second'] / 1e9:.0f} GB/s, {roofline['flops_per_second'] / 1e12:.3g} TFLOP/s"
+    for op in report["ops"]:
+        yield f"\n{op}: microseconds, summed over {', '.join(f'{k}x{n}' for k, n in report['shapes'])}"
+        yield f"{'tokens':>6}  {'provider':<12}{'p10':>12}{'p50':>12}{'p90':>12}{'roofline':>10}{'awq / this':>12}"
+        rows = sums(report, op)
+        ours = {row["tokens"]: row["p50"] for row in rows if row["provider"] == OURS}
+        for row in rows:
+            yield f"{row['tokens']:>6}  {row['provider']:<12}" + _cells(row, ours.get(row["tokens"]))
+
+
+def _cells(row: dict[str, Any], ours: float | None) -> str:
+    if row["note"]:
+        return f"  {row['note']}"
+    times = "".join(f"{row[name]:>12.1f}" for name in ("p10", "p50", "p90"))
+    share = f"{row['roofline_share']:.0%}" if row["roofline_share"] else ""
+    ratio = f"{ours / row['p50']:.2f}" if ours and row["provider"] != OURS else ""
+    return f"{times}{share:>10}{ratio:>12}".rstrip()

@@ -1,0 +1,67 @@
+"""Time awq's kernels beside their peers, on this machine."""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+from pathlib import Path
+
+from awq.cli.arguments import at_least
+from awq.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ops", metavar="OP", nargs="*", help="w4a16 (the default), w4a16-call or w4a16-load")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--model", default="llama-3-8b", help="a config.json, its folder, or a preset (default: %(default)s)")
+    source("--shape", metavar="KxN", type=_shape, nargs="+", help="inputs x outputs of each matmul")
+    add("--tokens", metavar="N", type=at_least(1), nargs="+", help="(default: a range that suits the device)")
+    add("--group-size", metavar="G", type=int, choices=(32, 64, 128, -1), default=128, help="(default: %(default)s)")
+    add("--dtype", help="float16, bfloat16 or float32 (default: float16 on a GPU, float32 on a CPU)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--providers", metavar="NAME", nargs="+", default=(), help="time only these (default: all)")
+    add("--json", action="store_true", help="print one JSON object, which has each shape's times too")
+    add("--plot", metavar="FILE", type=Path, help="draw w4a16's speed into a .png, .svg or .pdf file")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from awq.bench import harness, plot, report, shapes
+    from awq.bench.spec import OURS, Settings
+    from awq.bench.timing import Roofline
+    from awq.bench.w4a16 import OPS
+    from awq.models.devices import resolve_device, resolve_dtype, running_dtype
+
+    device = resolve_device(args.device)
+    dtype = resolve_dtype(args.dtype) or running_dtype(torch.float16, device)
+    settings = Settings(device, dtype, tuple(args.shape or shapes.of_model(args.model)), args.group_size)
+    names = list(dict.fromkeys(args.ops or ["w4a16"]))
+    offered = {name: op for name, op in OPS.items() if device.type in op.tokens}
+    if unknown := [name for name in names if name not in offered]:
+        choices = "; ".join(f"{name} ({op.purpose})" for name, op in offered.items())
+        raise InputError(f"There is no benchmark {unknown[0]!r} on {device.type}. Use {choices}.")
+    if args.plot:
+        if plot.OP not in names:
+            raise InputError(f"--plot draws {plot.OP}. Add it to the ops.")
+        plot.check_can_draw(args.plot)
+
+    results = {}
+    with torch.cuda.device(device.index if device.type == "cuda" else -1), contextlib.redirect_stdout(sys.stderr):
+        roofline = Roofline.measure(device, dtype)
+        for name in names:
+            tokens = sorted(set(args.tokens or OPS[name].tokens[device.type]))
+            results[name] = harness.run(OPS[name], settings, tokens, roofline, args.providers)
+    result = report.build(settings, roofline, results)
+    sys.stdout.write((json.dumps(result) if args.json else "\n".join(report.table(result))) + "\n")
+    if args.plot:
+        plot.draw(result, args.plot)
+    return int(any(row.note for rows in results.values() for row in rows if row.provider == OURS))
+
+
+def _shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"write a shape as INPUTSxOUTPUTS, such as 4096x14336, not {text!r}")
+    return int(match[1]), int(match[2])
