@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from awq.errors import CheckpointError
+from awq.errors import AWQError, CheckpointError
 from awq.messages import summary
 from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint, read_json
 
@@ -19,6 +19,11 @@ MAX_BLOCKS = 1024  # far beyond any model; a larger count would only fill the me
 
 
 def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
+    if not transformers.is_torch_available():  # pip pairs any torch with the newest transformers
+        raise AWQError(
+            f"transformers {transformers.__version__} doesn't support torch {torch.__version__}. "
+            "Run `pip install 'transformers<5'`, or upgrade torch."
+        )
     model_type = checkpoint.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise CheckpointError(

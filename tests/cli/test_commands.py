@@ -11,7 +11,7 @@ from support.checkpoints import contents, editing_json, load
 from support.tiny import tiny_tokenizer
 
 from awq.cli import main
-from awq.models import save
+from awq.models import save, skeleton
 from awq.quantize import pipeline
 
 SMALL = ["--samples", 4, "--seq-len", 32]
@@ -108,6 +108,11 @@ def test_a_missing_model(refused, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", not_found)
     assert "the hub gave no model of that name (404" in refused("quantize", "owner/nothing", tmp_path / "out")
+
+
+def test_a_transformers_that_refuses_this_torch(refused, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(skeleton.transformers, "is_torch_available", lambda: False)
+    assert "doesn't support torch" in refused("quantize", source, tmp_path / "out")
 
 
 def test_an_empty_calibration_file(refused, source, tmp_path, no_work):
