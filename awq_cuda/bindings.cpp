@@ -26,7 +26,9 @@ PyObject* raise(cudaError_t error) {
 // Fills in all but the pointers, from (tokens, outputs, inputs, group, bfloat16).
 bool read_shape(const int64_t* values, gemm::Problem& problem) {
   const int64_t tokens = values[0], outputs = values[1], inputs = values[2], group = values[3];
-  const auto allowed = [](int64_t features) { return features > 0 && features <= gemm::kMaxFeatures && features % 8 == 0; };
+  const auto allowed = [](int64_t features) {
+    return features > 0 && features <= gemm::kMaxFeatures && features % 8 == 0;
+  };
   if (!allowed(outputs) || !allowed(inputs) || (group != 32 && group != 64 && group != 128) || tokens < 1 ||
       tokens > gemm::kMaxTokens) {
     PyErr_Format(PyExc_ValueError, "the kernels take up to %d tokens and %d features, not %lld tokens of %lld x %lld",
@@ -41,7 +43,9 @@ bool read_shape(const int64_t* values, gemm::Problem& problem) {
 cudaError_t launch_w4a16(const gemm::Problem& problem, int device, int64_t plan_index, cudaStream_t stream) {
   const DeviceScope scope(device);
   if (scope.status() != cudaSuccess) return scope.status();
-  const auto launch = [&](const gemm::Plan& plan) { return plan.kernel->launch(problem, plan, scope.device(), stream); };
+  const auto launch = [&](const gemm::Plan& plan) {
+    return plan.kernel->launch(problem, plan, scope.device(), stream);
+  };
   if (plan_index < 0) return launch(gemm::choose_plan(problem, scope.device()));
   const std::vector<gemm::Plan> plans = gemm::all_plans(problem, scope.device());
   return plan_index < int64_t(plans.size()) ? launch(plans[plan_index]) : cudaErrorInvalidValue;
@@ -56,7 +60,8 @@ PyObject* w4a16(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   if (!read_shape(&values[kShape], problem)) return nullptr;
 
   cudaError_t error;
-  Py_BEGIN_ALLOW_THREADS  // a launch blocks while the stream's queue is full
+  // A launch blocks while the stream's queue is full.
+  Py_BEGIN_ALLOW_THREADS
   error = launch_w4a16(problem, int(values[kDevice]), values[kPlan], static_cast<cudaStream_t>(pointer(kStream)));
   Py_END_ALLOW_THREADS
   if (error != cudaSuccess) return raise(error);
@@ -109,7 +114,8 @@ PyMethodDef methods[] = {
     {"w4a16_plans", method(w4a16_plans), METH_FASTCALL,
      "w4a16_plans(tokens, outputs, inputs, group, bfloat16, device)\nNames every way to run that matmul."},
     {"device_code", device_code, METH_O, "The architecture of the code that a device runs, such as '80' or '90a'."},
-    {"driver_version", driver_version, METH_NOARGS, "The newest CUDA that the driver runs, as TOOLKIT is written, or 0."},
+    {"driver_version", driver_version, METH_NOARGS,
+     "The newest CUDA that the driver runs, as TOOLKIT is written, or 0."},
     {},
 };
 

@@ -13,15 +13,15 @@ struct Barrier {
   SharedAddress address;
 
   __device__ __forceinline__ void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
   __device__ __forceinline__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
@@ -32,11 +32,15 @@ struct Barrier {
         "retry:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra retry;\n"
-        "}" :: "r"(address), "r"(parity) : "memory");
+        "}" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
 };
 
-__device__ __forceinline__ void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // True in one lane. Unlike after a test of the lane's number, the compiler knows that only one goes on.
 __device__ __forceinline__ bool elect_one() {
@@ -53,37 +57,50 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   return read_once ? once : normal;
 }
 
-__device__ __forceinline__ void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier done, uint64_t policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%0], [%1], %2, [%3], %4;"
-               :: "r"(to), "l"(from), "r"(bytes), "r"(done.address), "l"(policy) : "memory");
+__device__ __forceinline__ void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier done,
+                                          uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address), "l"(policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 __device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& map, int row, int column, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(done.address) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(column), "r"(row), "r"(done.address)
+      : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to the copy engine.
-__device__ __forceinline__ void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Whatever part of the box lies outside the matrix is dropped.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int row, int column, SharedAddress from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
-               :: "l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
 }
 
 // Waits until the boxes that this thread has stored may be written again.
-__device__ __forceinline__ void wait_for_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // A barrier for some of the block's warps. Number 0 belongs to __syncthreads.
 template <int kWarps>
 __device__ __forceinline__ void sync_warps(int number) {
-  asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(kWarps * kWarpSize) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpSize) : "memory");
 }
 
 // Threads that have exited count as arrived.
@@ -104,25 +121,19 @@ __device__ __forceinline__ SharedAddress in_block(SharedAddress address, int ran
 
 // Sends 16 bytes to another block, and counts them on that block's barrier. Both addresses come from `in_block`.
 __device__ __forceinline__ void send(SharedAddress to, const float (&v)[4], Barrier done) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               :: "r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(done.address) : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(done.address)
+      : "memory");
 }
 
 __device__ __forceinline__ float4 load_from_block(SharedAddress address, int rank) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(in_block(address, rank)) : "memory");
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(in_block(address, rank))
+               : "memory");
   return v;
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters));
 }
 
 }  // namespace awq

@@ -5,8 +5,8 @@
 
 #include "common/device.h"
 
-#define AWQ_TRY(call)                                                      \
-  do {                                                                     \
+#define AWQ_TRY(call)                                                         \
+  do {                                                                        \
     if (const cudaError_t error = (call); error != cudaSuccess) return error; \
   } while (false)
 

@@ -14,12 +14,12 @@ __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_grou
 
 template <int kPendingGroups>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPendingGroups) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
 }
 
 // Keeps the compiler from moving a register's reads and writes across a fence or a wait.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value) :: "memory"); }
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <typename Element, int kCount>
 __device__ __forceinline__ void pin(Element (&array)[kCount]) {
@@ -36,6 +36,7 @@ __device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start) {
 __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes) { return operand + bytes / 16; }
 
 // Inline PTX takes its operands one by one, so each width is spelled out, on top of the one before.
+// clang-format off
 #define AWQ_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define AWQ_NAMES_48 AWQ_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define AWQ_NAMES_64 AWQ_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
@@ -43,9 +44,6 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_NAMES_128 AWQ_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define AWQ_NAMES_160 AWQ_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define AWQ_NAMES_192 AWQ_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define AWQ_NAMES_256 AWQ_NAMES_192 \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define AWQ_BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define AWQ_BLOCKS_2(i) AWQ_BLOCK(i), AWQ_BLOCK(i + 1)
@@ -57,7 +55,6 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_SUMS_128 AWQ_SUMS_96, AWQ_BLOCKS_4(12)
 #define AWQ_SUMS_160 AWQ_SUMS_128, AWQ_BLOCKS_4(16)
 #define AWQ_SUMS_192 AWQ_SUMS_160, AWQ_BLOCKS_4(20)
-#define AWQ_SUMS_256 AWQ_SUMS_192, AWQ_BLOCKS_4(24), AWQ_BLOCKS_4(28)
 
 #define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
@@ -82,6 +79,6 @@ AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52")
 AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68")
 AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84")
 AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100")
-AWQ_DEFINE_WGMMA(256, "{%128,%129,%130,%131}, %132")
+// clang-format on
 
 }  // namespace awq

@@ -21,7 +21,7 @@ template <int kTokens_>
 struct Shape {
   static constexpr int kTokens = kTokens_;
   static constexpr int kBlocks = kTokens / kBlockTokens;
-  static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
+  [[maybe_unused]] static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
   static constexpr int kStripSumBytes = kBlocks * kSumBlockBytes, kWarpSumBytes = kBandStrips * kStripSumBytes;
 };
 
@@ -29,7 +29,8 @@ struct Shape {
 
 // This block's work. A stage's weights are [band][tile].
 struct Share : InputSplit {
-  __device__ __forceinline__ Share(const Problem& problem, int stage_tiles) : InputSplit(problem), stage_tiles(stage_tiles) {
+  __device__ __forceinline__ Share(const Problem& problem, int stage_tiles)
+      : InputSplit(problem), stage_tiles(stage_tiles) {
     const int fewest = problem.bands() / gridDim.y, with_one_more = problem.bands() % gridDim.y;
     first_band = blockIdx.y * fewest + min(int(blockIdx.y), with_one_more);
     bands = fewest + (blockIdx.y < with_one_more);
@@ -82,8 +83,7 @@ class Consumer {
     for (int tile = share_.first_tile + phase_; tile < share_.end_tile; tile += share_.stage_tiles, ring_.advance()) {
       ring_.wait_until_filled();
       multiply(ring_.weights() + warp_ * band_bytes(kGroup), ring_.activations() + phase_ * kTileHalves * S::kBoxBytes);
-      __syncwarp();
-      if (lane_ == 0) ring_.drained().arrive();
+      ring_.release();
     }
     add_up_and_store(output);
   }
@@ -96,8 +96,8 @@ class Consumer {
     uint32_t b[S::kBlocks][2 * kMatrixSteps];
 #pragma unroll
     for (int first = 0; first < kTileSteps; first += kGroupSteps) {
-      const Grid<T> grids[kBandStrips] = {{band, first / kGroupSteps, lane_},
-                                          {band + strip_bytes(kGroup), first / kGroupSteps, lane_}};
+      const Scaling<T> scalings[kBandStrips] = {{band, first / kGroupSteps, lane_},
+                                                {band + strip_bytes(kGroup), first / kGroupSteps, lane_}};
       float unscaled[kBandStrips][S::kBlocks][4] = {};
 #pragma unroll
       for (int step = first; step < first + kGroupSteps; ++step) {
@@ -110,7 +110,7 @@ class Consumer {
         for (int s = 0; s < kBandStrips; ++s) {
           if (in_half == 0) codes[s] = load_codes(band + s * strip_bytes(kGroup), half, lane_);
           uint32_t a[4];
-          grids[s].centre(a, codes[s].step[in_half]);
+          scalings[s].centre(a, codes[s].step[in_half]);
 #pragma unroll
           for (int block = 0; block < S::kBlocks; ++block) {
             mma<T>(unscaled[s][block], a, b[block][2 * in_b], b[block][2 * in_b + 1]);
@@ -120,7 +120,7 @@ class Consumer {
 #pragma unroll
       for (int s = 0; s < kBandStrips; ++s) {
 #pragma unroll
-        for (int block = 0; block < S::kBlocks; ++block) grids[s].add_scaled(sums_[s][block], unscaled[s][block]);
+        for (int block = 0; block < S::kBlocks; ++block) scalings[s].add_scaled(sums_[s][block], unscaled[s][block]);
       }
     }
   }
@@ -165,7 +165,8 @@ class Consumer {
 
 template <typename T, typename S, int kGroup>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-decode_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x, int stages, int stage_tiles) {
+    decode_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x, int stages,
+                  int stage_tiles) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char decode_shared[];
   let_next_kernel_start();
@@ -179,10 +180,10 @@ decode_matmul(const __grid_constant__ Problem problem, const __grid_constant__ C
   ring.init_barriers(busy_warps);
   if (threadIdx.x == 0) {
     ring.spare_barrier().init(1);
-    ring.spare_barrier().arrive_expecting(inbox_bytes);
     publish_barriers();
   }
   __syncthreads();
+  if (threadIdx.x == 0) ring.spare_barrier().arrive_expecting(inbox_bytes);
   meet_cluster();  // the other block's inbox must be ready
 
   const int warp = uniform_warp_index();
@@ -202,7 +203,8 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   AWQ_TRY(describe_matrix(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
   const Launch launch(device, dim3(plan.splits, plan.clusters), kThreads, plan.shared_bytes, stream, plan.splits);
   return with_type_and_group(problem, [&](auto type, auto group) {
-    return launch.run<decode_matmul<decltype(type), S, decltype(group)::value>>(problem, x, plan.stages, plan.stage_tiles);
+    return launch.run<decode_matmul<decltype(type), S, decltype(group)::value>>(problem, x, plan.stages,
+                                                                                plan.stage_tiles);
   });
 }
 

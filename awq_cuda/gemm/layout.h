@@ -1,9 +1,9 @@
 // The one layout of a 4-bit weight that serves every kernel. awq/ops/w4a16/cuda.py writes it.
 //
 //   weight   [band][tile][strip]      a band is 32 outputs, a tile 128 inputs, and a strip 16 of the band's outputs
-//   strip    codes, then grids
+//   strip    codes, then scales
 //   codes    [half][lane][step]       words; a half is 64 inputs and a step 16, the depth of one mma
-//   grids    [group][output]          words: the scale in fp32, with the zero point in its low byte
+//   scales   [group][output]          words: the scale in fp32, with the zero point in its low byte
 //
 // Weights are the A operand of the tensor cores and tokens the narrow side, so few tokens waste little work.
 // A word of codes is one lane's A fragment for one step: nibbles r and r + 4 make its register r. The lane's two
@@ -29,10 +29,12 @@ constexpr int kTileInputs = kHalfInputs * kTileHalves;
 constexpr int kVectorBytes = 16;
 constexpr int kHalfCodeBytes = kWarpSize * kVectorBytes;
 constexpr int kStripCodeBytes = kTileHalves * kHalfCodeBytes;
-constexpr int kGroupGridBytes = kStripRows * 4;
+constexpr int kGroupScaleBytes = kStripRows * 4;
 
 // `group` is 32, 64 or 128 inputs.
-AWQ_HOST_DEVICE constexpr int strip_bytes(int group) { return kStripCodeBytes + kTileInputs / group * kGroupGridBytes; }
+AWQ_HOST_DEVICE constexpr int strip_bytes(int group) {
+  return kStripCodeBytes + kTileInputs / group * kGroupScaleBytes;
+}
 AWQ_HOST_DEVICE constexpr int band_bytes(int group) { return kBandStrips * strip_bytes(group); }
 
 // In shared memory, activations lie in boxes of [token][one half's inputs]. Vector v of token t is at v ^ t % 8.

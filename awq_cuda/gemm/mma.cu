@@ -123,7 +123,7 @@ class Block {
     const SharedAddress box = stage + half * S::kBoxBytes;
     SharedAddress strips[kBandStrips];
     Codes codes[kBandStrips];
-    Grid<T> grids[kBandStrips];
+    Scaling<T> scalings[kBandStrips];
 #pragma unroll
     for (int s = 0; s < kBandStrips; ++s) {
       strips[s] = stage + S::kWeightOffset + (half / kTileHalves * S::kStrips + warp_strip(s)) * strip_bytes_;
@@ -136,11 +136,11 @@ class Block {
       for (int s = 0; s < kBandStrips; ++s) {
         if (chunk == 0 || problem_.group == kChunkInputs) {
           const int input = half % kTileHalves * kHalfInputs + chunk * kChunkInputs;
-          grids[s] = Grid<T>(strips[s], input >> group_shift, lane());
+          scalings[s] = Scaling<T>(strips[s], input >> group_shift, lane());
         }
 #pragma unroll
         for (int step = 0; step < kChunkSteps; ++step) {
-          grids[s].dequantize(a[s][step], codes[s].step[chunk * kChunkSteps + step]);
+          scalings[s].dequantize(a[s][step], codes[s].step[chunk * kChunkSteps + step]);
         }
       }
 #pragma unroll
@@ -193,7 +193,8 @@ class Block {
 };
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(S::kThreads, kBlocksPerSm) mma_matmul(const __grid_constant__ Problem problem, int stages) {
+__global__ void __launch_bounds__(S::kThreads, kBlocksPerSm)
+    mma_matmul(const __grid_constant__ Problem problem, int stages) {
   extern __shared__ __align__(128) char mma_shared[];
   if constexpr (kHasTensorCores<T>) Block<T, S>(problem, stages, shared_address(mma_shared)).run();
 }
@@ -215,10 +216,8 @@ Kernel kernel() {
 const std::vector<Kernel>& mma_kernels() {
   static const std::vector<Kernel> kernels = {
       // tokens, warps along the rows, warps along the inputs, tiles a stage
-      kernel<64, 4, 2, 1>(), kernel<64, 2, 2, 1>(),
-      kernel<32, 4, 2, 1>(), kernel<32, 1, 4, 2>(),
-      kernel<16, 4, 2, 2>(), kernel<16, 1, 8, 4>(),
-      kernel<8, 4, 2, 2>(),  kernel<8, 1, 8, 4>(),
+      kernel<64, 4, 2, 1>(), kernel<64, 2, 2, 1>(), kernel<32, 4, 2, 1>(), kernel<32, 1, 4, 2>(),
+      kernel<16, 4, 2, 2>(), kernel<16, 1, 8, 4>(), kernel<8, 4, 2, 2>(),  kernel<8, 1, 8, 4>(),
   };
   return kernels;
 }

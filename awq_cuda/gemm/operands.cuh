@@ -20,12 +20,12 @@ __device__ __forceinline__ Codes load_codes(SharedAddress strip, int half, int l
 //
 // A code dropped into the mantissa of a constant is that constant plus the code, so no conversion is needed.
 template <typename T>
-class Grid {
+class Scaling {
  public:
-  Grid() = default;
+  Scaling() = default;
 
-  __device__ __forceinline__ Grid(SharedAddress strip, int group_index, int lane) {
-    const uint2 words = load_shared_uint2(strip + kStripCodeBytes + group_index * kGroupGridBytes + lane / 4 * 8);
+  __device__ __forceinline__ Scaling(SharedAddress strip, int group_index, int lane) {
+    const uint2 words = load_shared_uint2(strip + kStripCodeBytes + group_index * kGroupScaleBytes + lane / 4 * 8);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
@@ -69,7 +69,7 @@ class Grid {
   using Values = typename Pair<T>::Type;
   static constexpr uint32_t kLowNibbles = 0x000F000F;
   static constexpr uint32_t kBias = kIsHalf<T> ? 0x64006400 : 0x43004300;  // 1024 or 128: where the last place is 1
-  static constexpr uint32_t kZeroUnderBiasTwice = 0x5050;                   // selects bytes
+  static constexpr uint32_t kZeroUnderBiasTwice = 0x5050;                  // selects bytes
 
   float wide_scale_[2];
   Values scale_[2], offset_[2];

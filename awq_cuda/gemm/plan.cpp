@@ -9,6 +9,8 @@
 namespace awq::gemm {
 namespace {
 
+constexpr int kEnoughStages = 3;  // one being read, one about to be, and one on its way
+
 int64_t patches(const Problem& problem, const Kernel& kernel) {
   return int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
 }
@@ -45,9 +47,9 @@ Plan choose_mma_plan(const Problem& problem, const Device& device) {
 // The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
 // the next kernel, if the warps can still divide the inputs; or else an even number of times.
 Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
-  constexpr int kEnoughStages = 3;
   const int cover = device.cluster_capacity[kDecodeSplits], most_bands = kernel.consumer_warps;
-  const int covers = 2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
+  const int covers =
+      2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
   const int bands = ceil_div(problem.bands(), covers * cover), budget = shared_budget(device, kernel.blocks_per_sm);
   const auto stages = [&](int stage_tiles) {
     const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * bands * stage_tiles;
@@ -62,7 +64,7 @@ Plan decode_plan(const Problem& problem, const Device& device, const Kernel& ker
 // Calls `visit(plan, blocks_per_sm)` for each way to run a wgmma kernel.
 template <typename Visit>
 void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
-  constexpr int kEnoughStages = 3, kMinSplitTiles = 2;
+  constexpr int kMinSplitTiles = 2;
   const int64_t all_patches = patches(problem, kernel);
   const int stage_bytes = tile_bytes(problem, kernel.rows, kernel.tokens);
   const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
@@ -71,13 +73,11 @@ void for_each_wgmma_plan(const Problem& problem, const Device& device, const Ker
     for (int splits = 1; splits <= kMaxClusterSize; ++splits) {
       const int clusters = int(std::min<int64_t>(all_patches, device.cluster_capacity[splits] * blocks_per_sm));
       const bool persistent = clusters < all_patches;
-      if (splits > 1 && (persistent || problem.tiles() < kMinSplitTiles * splits || kernel.sum_bytes > ring_bytes)) break;
+      if (splits > 1 && (persistent || problem.tiles() < kMinSplitTiles * splits || kernel.sum_bytes > ring_bytes))
+        break;
       const bool staged = persistent && ring_bytes - output_bytes >= kEnoughStages * stage_bytes;
       const int stages = std::min((ring_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxRingStages);
       visit(Plan{&kernel, clusters, splits, stages, 1, budget, staged}, blocks_per_sm);
-#ifdef AWQ_QUICK
-      if (staged) visit(Plan{&kernel, clusters, splits, ring_bytes / stage_bytes, 1, budget, false}, blocks_per_sm);
-#endif
     }
   }
 }
@@ -88,7 +88,9 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan, 
   constexpr double kStart = 1.51, kOverlappedStart = 1.36;
   // One wgmma, on the tensor cores; and to dequantize and issue it, with a latency that more warps hide.
   constexpr double kTensorPerToken = 0.285e-3, kIssue = 12.9e-3, kIssuePerToken = 0.16e-3, kLatencyByWarps = 30e-3;
-  constexpr double kPatch = 0.24, kStorePerSum = 0.049e-3, kSplit = 0.88, kSplitPerSum = 0.083e-3;
+  constexpr double kPatch = 0.24, kStorePerSum = 0.049e-3, kStagePerSum = 0.01e-3;
+  constexpr double kSplit = 0.88, kSplitPerSum = 0.083e-3;
+  constexpr double kShallowRingSlowdown = 1.03;
   constexpr double kFirstReadPerByte = 0.092e-6, kCopyPerByte = 0.048e-6;
   constexpr double kWgmmaRows = 64;
 
@@ -99,8 +101,10 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan, 
 
   const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.tiles(), plan.splits) * kTileSteps;
   const double issue = kIssue + kIssuePerToken * kernel.tokens + kLatencyByWarps / (kernel.consumer_warps * at_once);
-  const double patch = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) + kPatch / at_once + kStorePerSum * sums;
-  const double compute = per_sm * patch + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
+  const double slowdown = plan.stages <= kEnoughStages ? kShallowRingSlowdown : 1;
+  const double patch = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) * slowdown + kPatch / at_once;
+  const double stores = sums * (kStorePerSum + (per_sm - 1) * (plan.staged_output ? kStagePerSum : kStorePerSum));
+  const double compute = per_sm * patch + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
 
   const double weight_bytes = double(problem.bands()) * problem.tiles() * band_bytes(problem.group);
   const double copied_bytes = double(all_patches) * problem.tiles() * tile_bytes(problem, kernel.rows, kernel.tokens);

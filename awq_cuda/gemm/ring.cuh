@@ -15,7 +15,8 @@ constexpr int kProducerWarps = 2;
 // stages' activations, then their weights. All but the weights come in multiples of 1024 bytes, as the swizzle needs.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(SharedAddress shared, int spare_bytes, int stages, int activation_bytes, int weight_bytes)
+  __device__ __forceinline__ Ring(SharedAddress shared, int spare_bytes, int stages, int activation_bytes,
+                                  int weight_bytes)
       : shared_(shared), start_(spare() + spare_bytes), stages_(stages), activation_bytes_(activation_bytes),
         weight_bytes_(weight_bytes) {}
 
@@ -24,13 +25,12 @@ class Ring {
     static_assert((kMaxRingStages + 1) * 2 * Barrier::kBytes <= kBarrierBytes);
     if (threadIdx.x < stages_) {
       barrier(threadIdx.x, 0).init(kProducerWarps);
-      barrier(threadIdx.x, 1).init(consumer_warps);
+      barrier(threadIdx.x, 1).init(consumer_warps * kWarpSize);
       publish_barriers();
     }
   }
 
   __device__ __forceinline__ Barrier filled() const { return barrier(slot_, 0); }
-  __device__ __forceinline__ Barrier drained() const { return barrier(slot_, 1); }
   __device__ __forceinline__ Barrier spare_barrier() const { return barrier(kMaxRingStages, 0); }
   __device__ __forceinline__ void wait_until_filled() const { filled().wait(lap_); }
 
@@ -39,6 +39,9 @@ class Ring {
     drained().wait(lap_ ^ 1);
     filled().arrive_expecting(bytes);
   }
+
+  // Every consumer thread says for itself that it has read the stage, so that racecheck can follow.
+  __device__ __forceinline__ void release() const { drained().arrive(); }
 
   __device__ __forceinline__ void advance() {
     if (++slot_ == stages_) slot_ = 0, lap_ ^= 1;
@@ -51,6 +54,7 @@ class Ring {
   }
 
  private:
+  __device__ __forceinline__ Barrier drained() const { return barrier(slot_, 1); }
   __device__ __forceinline__ Barrier barrier(int slot, int which) const {
     return {shared_ + (2 * slot + which) * Barrier::kBytes};
   }
@@ -63,8 +67,8 @@ class Ring {
 
 // Copies `tiles` tiles of activations to the ring's stage, as [tile][half][box].
 template <int kTokens>
-__device__ __forceinline__ void fill_activations(const Ring& ring, const CUtensorMap& x, int first_token, int first_tile,
-                                                 int tiles) {
+__device__ __forceinline__ void fill_activations(const Ring& ring, const CUtensorMap& x, int first_token,
+                                                 int first_tile, int tiles) {
   constexpr int kBoxBytes = kTokens * kBoxRowBytes;
   ring.start_filling(tiles * kTileHalves * kBoxBytes);
   for (int half = 0; half < tiles * kTileHalves; ++half) {

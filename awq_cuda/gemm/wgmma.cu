@@ -1,6 +1,6 @@
 // The W4A16 matmul on Hopper for more than a few tokens.
 //
-// Consumer warpgroups dequantize one chunk of weights into registers while the tensor cores multiply the one before.
+// Consumer warpgroups dequantize one half of a tile into registers while the tensor cores multiply the one before.
 // With many patches of y, each block works through several. With few, the blocks of a cluster divide one patch's
 // inputs and add up their sums through each other's shared memory: in a fixed order, and with no workspace.
 #include "common/launch.cuh"
@@ -13,30 +13,20 @@
 namespace awq::gemm {
 namespace {
 
-template <int kTokens_, int kWarpgroups_, int kWarpStrips_>
+template <int kRows_, int kTokens_>
 struct Shape {
-  static constexpr int kTokens = kTokens_, kWarpgroups = kWarpgroups_, kWarpStrips = kWarpStrips_;
-
-  static constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
-  static constexpr int kRows = kConsumerWarps * kWarpStrips * kStripRows;
-  static constexpr int kBands = kRows / kBandRows;
+  static constexpr int kRows = kRows_, kTokens = kTokens_;
+  static constexpr int kBands = kRows / kBandRows, kConsumerWarps = kRows / kStripRows;
   static constexpr int kBlocks = kTokens / kBlockTokens;
   static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
   static constexpr int kSumBytes = kRows * kTokens * sizeof(float), kOutputBytes = kRows * kTokens * kValueBytes;
-  static constexpr int kChunkSteps = kHalfSteps / kWarpStrips;
-
-  // The largest patches need the producers' registers too, and only a whole warpgroup can hand those over.
-  static constexpr int kSumRegisters = kWarpStrips * kBlocks * 4;
-  static constexpr bool kMovesRegisters = kSumRegisters > 96;
-  static_assert(!kMovesRegisters || kWarpgroups == 2);
-
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? kWarpgroupWarps : kProducerWarps)) * kWarpSize;
-  static constexpr int kBlocksPerSm = kSumRegisters <= 32 && kRows <= 128 ? 2 : 1;
+  static constexpr int kThreads = (kConsumerWarps + kProducerWarps) * kWarpSize;
+  static constexpr int kBlocksPerSm = kTokens <= 64 ? 2 : 1;
+  static_assert(kConsumerWarps % kWarpgroupWarps == 0);
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 constexpr int kConsumerBarrier = 1, kFirstWarpgroupBarrier = 2;
 
 // The patches of this block.
@@ -97,7 +87,7 @@ __device__ __forceinline__ void produce_activations(const CUtensorMap& x, const 
   });
 }
 
-// A consumer warp. Each of its strips is a quarter of one wgmma's rows.
+// A consumer warp. It has one strip of each patch, which is a quarter of its warpgroup's wgmma.
 template <typename T, typename S, int kGroup>
 class Consumer {
  public:
@@ -107,163 +97,110 @@ class Consumer {
   __device__ __forceinline__ void run(const CUtensorMap& y, bool staged_output) {
     wait_for_previous_kernel();
     let_next_kernel_start();  // no sooner, or its blocks would pile up on the SMs that this grid leaves free
-    schedule_.for_each_patch([&](Patch patch) {
+    schedule_.for_each_patch([&](auto patch) {
+      const int first_row = patch.first_band * kBandRows + warp_ * kStripRows;
       Sums sums = {};
       accumulate(sums);
+      const Output<T> output(problem_, first_row, patch.first_token, lane_);
       if (schedule_.count() > 1) {
-        add_up_and_store(sums, patch);
+        add_up_and_store(sums, output);
       } else if (staged_output) {
-        stage_and_store(sums, patch, y);
+        stage(sums, output);
+        if (leads_warpgroup()) store_box(y, patch.first_token, first_row, output_box());
       } else {
-        store(sums, patch);
+#pragma unroll
+        for (int block = 0; block < S::kBlocks; ++block) output.store(block, sums[block]);
       }
     });
     if (staged_output && leads_warpgroup()) wait_for_stored_boxes();
   }
 
  private:
-  using Patch = typename Schedule<S>::Patch;
-  using Sums = float[S::kWarpStrips][S::kBlocks][4];
+  using Sums = float[S::kBlocks][4];
 
-  // The place of this warp's strip `s` among the patch's strips.
-  __device__ __forceinline__ int strip(int s) const { return s * S::kConsumerWarps + warp_; }
-
-  __device__ __forceinline__ void release(Barrier drained) const {
-    if (lane_ == 0) drained.arrive();
-  }
-
+  // One half is always running, so a stage is released only once the next one's first half has been started.
   __device__ __forceinline__ void accumulate(Sums& sums) {
-    Barrier previous = {};
+    Ring previous = ring_;
     pin(sums);
 #pragma unroll 1
-    for (int tile = schedule_.first_tile; tile < schedule_.end_tile; ++tile, ring_.advance()) {
+    for (int tile = schedule_.first_tile; tile < schedule_.end_tile; ++tile, previous = ring_, ring_.advance()) {
       ring_.wait_until_filled();
-      multiply_tile(sums, [&] {
-        if (tile > schedule_.first_tile) release(previous);
-      });
-      previous = ring_.drained();
+      const SharedAddress strip = ring_.weights() + warp_ * strip_bytes(kGroup);
+      const Codes codes[kTileHalves] = {load_codes(strip, 0, lane_), load_codes(strip, 1, lane_)};
+      Scaling<T> scalings[kTileInputs / kGroup];
+#pragma unroll
+      for (int group = 0; group < kTileInputs / kGroup; ++group) scalings[group] = Scaling<T>(strip, group, lane_);
+#pragma unroll
+      for (int half = 0; half < kTileHalves; ++half) {
+        uint32_t a[kHalfSteps][4];
+#pragma unroll
+        for (int step = 0; step < kHalfSteps; ++step) {
+          scalings[(half * kHalfInputs + step * kStepInputs) / kGroup].dequantize(a[step], codes[half].step[step]);
+        }
+        start_half(sums, a, half);
+        wgmma_wait<1>();
+        if (half == 0 && tile > schedule_.first_tile) previous.release();
+      }
     }
     wgmma_wait<0>();
     pin(sums);
-    release(previous);
+    previous.release();
   }
 
-  // Leaves its last chunk running. `previous_tile_done` is called once the last chunk of the call before has ended.
-  template <typename Callback>
-  __device__ __forceinline__ void multiply_tile(Sums& sums, Callback previous_tile_done) const {
-    constexpr int kGroupSteps = kGroup / kStepInputs;
+  __device__ __forceinline__ void start_half(Sums& sums, uint32_t (&a)[kHalfSteps][4], int half) const {
     const uint64_t boxes = swizzled_operand(ring_.activations());
-    SharedAddress strips[S::kWarpStrips];
-    Codes codes[S::kWarpStrips][kTileHalves];
-    Grid<T> grids[S::kWarpStrips];
+    pin(a);
+    wgmma_fence();
 #pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-      strips[s] = ring_.weights() + strip(s) * strip_bytes(kGroup);
-#pragma unroll
-      for (int half = 0; half < kTileHalves; ++half) codes[s][half] = load_codes(strips[s], half, lane_);
+    for (int step = 0; step < kHalfSteps; ++step) {
+      wgmma<T>(sums, a[step], advance_operand(boxes, half * S::kBoxBytes + step * kStepInputs * kValueBytes));
     }
-
-#pragma unroll
-    for (int first = 0; first < kTileSteps; first += S::kChunkSteps) {
-      uint32_t a[S::kChunkSteps][S::kWarpStrips][4];
-#pragma unroll
-      for (int step = first; step < first + S::kChunkSteps; ++step) {
-#pragma unroll
-        for (int s = 0; s < S::kWarpStrips; ++s) {
-          if (step % kGroupSteps == 0) grids[s] = Grid<T>(strips[s], step / kGroupSteps, lane_);
-          grids[s].dequantize(a[step - first][s], codes[s][step / kHalfSteps].step[step % kHalfSteps]);
-        }
-      }
-      pin(a);
-      wgmma_fence();
-#pragma unroll
-      for (int step = first; step < first + S::kChunkSteps; ++step) {
-        const int offset = step / kHalfSteps * S::kBoxBytes + step % kHalfSteps * kStepInputs * kValueBytes;
-#pragma unroll
-        for (int s = 0; s < S::kWarpStrips; ++s) wgmma<T>(sums[s], a[step - first][s], advance_operand(boxes, offset));
-      }
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (first == 0) previous_tile_done();
-    }
+    wgmma_commit();
   }
 
-  __device__ __forceinline__ int first_row(Patch patch, int s) const {
-    return patch.first_band * kBandRows + strip(s) * kStripRows;
-  }
-
-  __device__ __forceinline__ Output<T> output(Patch patch, int s) const {
-    return Output<T>(problem_, first_row(patch, s), patch.first_token, lane_);
-  }
-
-  __device__ __forceinline__ void store(const Sums& sums, Patch patch) const {
-#pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-      const Output<T> out = output(patch, s);
-#pragma unroll
-      for (int block = 0; block < S::kBlocks; ++block) out.store(block, sums[s][block]);
-    }
-  }
-
+  __device__ __forceinline__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
   __device__ __forceinline__ bool leads_warpgroup() const { return warp_ % kWarpgroupWarps == 0 && lane_ == 0; }
+  __device__ __forceinline__ SharedAddress output_box() const { return ring_.spare() + warpgroup() * S::kBoxBytes; }
 
-  // Every SM ends a patch at about the same time, and L2 takes a while over that burst. The copy engine can wait
-  // for it in place of the warps. Each wgmma's rows make one box.
-  __device__ __forceinline__ void stage_and_store(const Sums& sums, Patch patch, const CUtensorMap& y) const {
-    const int warpgroup = warp_ / kWarpgroupWarps;
+  // Every SM ends a patch at about the same time, and L2 takes a while over that burst. With the warpgroup's
+  // results in a box, the copy engine can wait for it in place of the warps.
+  __device__ __forceinline__ void stage(const Sums& sums, const Output<T>& output) const {
     const int byte = (warp_ % kWarpgroupWarps * kStripRows + lane_ / 4 * 2) * kValueBytes;
-    const auto box = [&](int s) { return ring_.spare() + strip(s) / kWarpgroupWarps * S::kBoxBytes; };
     if (leads_warpgroup()) wait_for_stored_boxes();
-    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup);
+    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup());
 #pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-      const Output<T> out = output(patch, s);
+    for (int i = 0; i < 2; ++i) {
+      const SharedAddress to = output_box() + box_offset(lane_ % 4 * 2 + i, byte / kVectorBytes) + byte % kVectorBytes;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const SharedAddress to = box(s) + box_offset(lane_ % 4 * 2 + i, byte / kVectorBytes) + byte % kVectorBytes;
-#pragma unroll
-        for (int block = 0; block < S::kBlocks; ++block) {
-          store_shared(to + block * kBlockTokens * kBoxRowBytes, out.rounded(sums[s][block], i));
-        }
+      for (int block = 0; block < S::kBlocks; ++block) {
+        store_shared(to + block * kBlockTokens * kBoxRowBytes, output.rounded(sums[block], i));
       }
     }
     publish_to_copy_engine();
-    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup);
-#pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-      if (leads_warpgroup()) store_box(y, patch.first_token, first_row(patch, s), box(s));
-    }
-  }
-
-  __device__ __forceinline__ SharedAddress partial_sums(int s, int block) const {
-    return ring_.spare() + (strip(s) * S::kBlocks + block) * kSumBlockBytes + lane_ * kVectorBytes;
+    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup());
   }
 
   // A cluster has one patch only, so the ring is free to hold the partial sums.
-  __device__ __forceinline__ void add_up_and_store(const Sums& sums, Patch patch) const {
+  __device__ __forceinline__ void add_up_and_store(const Sums& sums, const Output<T>& output) const {
+    const SharedAddress partial_sums = ring_.spare() + warp_ * S::kBlocks * kSumBlockBytes + lane_ * kVectorBytes;
     sync_warps<S::kConsumerWarps>(kConsumerBarrier);
 #pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-#pragma unroll
-      for (int block = 0; block < S::kBlocks; ++block) store_partial_sums(partial_sums(s, block), sums[s][block]);
+    for (int block = 0; block < S::kBlocks; ++block) {
+      store_partial_sums(partial_sums + block * kSumBlockBytes, sums[block]);
     }
     sync_cluster();
 
     const int splits = schedule_.count();
+    for (int block = (schedule_.index() + warp_) % splits; block < S::kBlocks; block += splits) {
+      float4 parts[kMaxClusterSize];
+      float total[4] = {};
 #pragma unroll
-    for (int s = 0; s < S::kWarpStrips; ++s) {
-      const Output<T> out = output(patch, s);
-      for (int block = (schedule_.index() + strip(s)) % splits; block < S::kBlocks; block += splits) {
-        float4 parts[kMaxClusterSize];
-        float total[4] = {};
-#pragma unroll
-        for (int split = 0; split < kMaxClusterSize; ++split) {
-          parts[split] = split < splits ? load_from_block(partial_sums(s, block), split) : float4{};
-        }
-#pragma unroll
-        for (const float4& part : parts) add_partial_sums(total, part);
-        out.store(block, total);
+      for (int split = 0; split < kMaxClusterSize; ++split) {
+        parts[split] = split < splits ? load_from_block(partial_sums + block * kSumBlockBytes, split) : float4{};
       }
+#pragma unroll
+      for (const float4& part : parts) add_partial_sums(total, part);
+      output.store(block, total);
     }
     meet_cluster();  // a block must outlive the reads of its shared memory
   }
@@ -278,8 +215,8 @@ class Consumer {
 
 template <typename T, typename S, int kGroup>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
-wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x,
-             const __grid_constant__ CUtensorMap y, int stages, bool staged_output) {
+    wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CUtensorMap x,
+                 const __grid_constant__ CUtensorMap y, int stages, bool staged_output) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_shared[];
   const Ring ring(shared_address(wgmma_shared), staged_output ? S::kOutputBytes : 0, stages, kTileHalves * S::kBoxBytes,
@@ -289,13 +226,12 @@ wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ CU
   const Schedule<S> schedule(problem);
 
   const int warp = uniform_warp_index();
-  if (warp >= S::kConsumerWarps) {
-    if constexpr (S::kMovesRegisters) shrink_registers<kProducerRegisters>();
-    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(problem, schedule, ring);
-    if (warp == S::kConsumerWarps + 1 && elect_one()) produce_activations(x, schedule, ring);
-  } else {
-    if constexpr (S::kMovesRegisters) grow_registers<kConsumerRegisters>();
+  if (warp < S::kConsumerWarps) {
     Consumer<T, S, kGroup>(problem, schedule, ring, warp).run(y, staged_output);
+  } else if (warp == S::kConsumerWarps) {
+    if (elect_one()) produce_weights<S, kGroup>(problem, schedule, ring);
+  } else {
+    if (elect_one()) produce_activations(x, schedule, ring);
   }
 #endif
 }
@@ -312,9 +248,9 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   });
 }
 
-template <int... kParameters>
+template <int kRows, int kTokens>
 Kernel kernel() {
-  using S = Shape<kParameters...>;
+  using S = Shape<kRows, kTokens>;
   return {"wgmma", S::kRows, S::kTokens, S::kConsumerWarps, 1, S::kSumBytes, S::kBlocksPerSm, launch<S>};
 }
 
@@ -322,13 +258,9 @@ Kernel kernel() {
 
 const std::vector<Kernel>& wgmma_kernels() {
   static const std::vector<Kernel> kernels = {
-      // tokens, consumer warpgroups, strips a warp
-      kernel<32, 1, 1>(),  kernel<32, 2, 1>(),
-      kernel<48, 1, 1>(),  kernel<48, 2, 1>(),
-      kernel<64, 1, 1>(),  kernel<64, 2, 1>(),
-      kernel<96, 2, 1>(),  kernel<96, 3, 1>(),
-      kernel<128, 2, 1>(), kernel<128, 3, 1>(), kernel<128, 2, 2>(),
-      kernel<160, 2, 1>(), kernel<192, 2, 1>(), kernel<256, 2, 1>(),
+      kernel<64, 32>(),   kernel<64, 48>(),   kernel<64, 64>(),  kernel<128, 32>(),
+      kernel<128, 48>(),  kernel<128, 64>(),  kernel<128, 96>(), kernel<128, 128>(),
+      kernel<128, 160>(), kernel<128, 192>(), kernel<192, 96>(), kernel<192, 128>(),
   };
   return kernels;
 }

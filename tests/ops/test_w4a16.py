@@ -10,14 +10,14 @@ from support.matmuls import assert_close, assert_same_weight, normal
 from awq import _native
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
-from awq.ops import cuda_support, w4a16
+from awq.ops import cuda_support, dispatch, w4a16
 
 
 @pytest.fixture(autouse=True)
 def first_call():
     """Kernels and warnings are remembered, and each test should meet them anew."""
     w4a16._select.cache_clear()
-    w4a16._warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     yield
     w4a16._select.cache_clear()
 

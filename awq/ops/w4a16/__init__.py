@@ -5,7 +5,6 @@ may change between releases, so it is never stored.
 """
 
 import functools
-import logging
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,11 +15,10 @@ from torch.nn import functional
 
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
+from awq.ops.dispatch import needs_dispatcher, warn_of_slow_path, warn_once
 from awq.ops.w4a16 import cpu, cuda, reference
 
 __all__ = ["linear", "pack", "unpack"]
-
-logger = logging.getLogger(__name__)
 
 GROUP_MULTIPLE = 32  # the kernels change scales only at multiples of this many inputs
 PACKED_ALIGNMENT = 16  # bytes
@@ -50,8 +48,7 @@ def linear(
 ) -> Tensor:
     """Maps x [..., in_features] to [..., out_features] in the same dtype, accumulating in fp32."""
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    # The dispatcher costs more than the launch, so plain eager inference goes around it.
-    if torch.compiler.is_compiling() or needs_grad or type(x) is not Tensor or torch._C._len_torch_dispatch_stack():
+    if needs_grad or needs_dispatcher(x):
         return torch.ops.awq.w4a16_linear(x, packed, bias, out_features, in_features, group_size)
     return _run(x, packed, bias, out_features, in_features, group_size)
 
@@ -93,7 +90,7 @@ def _select(
     try:
         kernel: Kernel = backend.kernel(device, dtype, *shape)
     except KernelError as error:
-        _warn_once(f"{error} Until then, 4-bit layers run on a much slower PyTorch path.")
+        warn_of_slow_path(str(error))
 
         def kernel(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
             return reference.linear(x, backend.unpack(packed, *shape), bias).to(dtype)
@@ -101,7 +98,7 @@ def _select(
     padding = _group_padding(in_features, group_size)
     if not padding:
         return kernel, backend.packed_size(*shape)
-    _warn_once(f"Groups of {group_size} are padded on each call, which is slower. Use a multiple of {GROUP_MULTIPLE}.")
+    warn_once(f"Groups of {group_size} are padded on each call, which is slower. Use a multiple of {GROUP_MULTIPLE}.")
     return lambda x, *rest: kernel(_pad_groups(x, group_size, padding), *rest), backend.packed_size(*shape)
 
 
@@ -122,11 +119,6 @@ def _padded(in_features: int, group_size: int) -> tuple[int, int]:
 
 def _pad_groups(tensor: Tensor, group_size: int, padding: int) -> Tensor:
     return functional.pad(tensor.unflatten(-1, (-1, group_size)), (0, padding)).flatten(-2)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 def _fake(

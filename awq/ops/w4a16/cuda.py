@@ -47,10 +47,10 @@ def pack(weight: QuantizedWeight) -> Tensor:
     pairs = (q[0::2] | q[1::2] << 4).view(bands, STRIPS, 8, tiles, 2, 4, 2, 4, 2)
     codes = pairs.permute(_BYTE_ORDER).reshape(bands, tiles, STRIPS, -1).view(torch.int32)
 
-    grids = weight.scales.float().view(torch.int32) | weight.zeros
-    grids = grids.repeat_interleave(math.ceil(weight.group_size / tile_group), dim=1)
-    grids = _pad_to(grids, rows, inputs // tile_group).reshape(bands, STRIPS, STRIP_ROWS, tiles, -1)
-    packed = torch.cat([codes, grids.permute(0, 3, 1, 4, 2).flatten(3)], dim=3).flatten()
+    scales = weight.scales.float().view(torch.int32) | weight.zeros
+    scales = scales.repeat_interleave(math.ceil(weight.group_size / tile_group), dim=1)
+    scales = _pad_to(scales, rows, inputs // tile_group).reshape(bands, STRIPS, STRIP_ROWS, tiles, -1)
+    packed = torch.cat([codes, scales.permute(0, 3, 1, 4, 2).flatten(3)], dim=3).flatten()
     if packed.is_cuda and not torch.cuda.is_current_stream_capturing():
         # A matmul starts to read its weights before the kernel ahead of it in the stream has ended.
         torch.cuda.current_stream(packed.device).synchronize()
@@ -66,10 +66,10 @@ def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int)
     pairs = pairs.permute(_BYTE_ORDER_INVERSE).reshape(rows // 2, -1)
     q = torch.stack([pairs & 0xF, pairs >> 4], dim=1).view(rows, -1)[:out_features, :in_features]
 
-    grids = strips[..., STRIP_CODE_WORDS:].unflatten(3, (-1, STRIP_ROWS)).permute(0, 2, 4, 1, 3).reshape(rows, -1)
+    scales = strips[..., STRIP_CODE_WORDS:].unflatten(3, (-1, STRIP_ROWS)).permute(0, 2, 4, 1, 3).reshape(rows, -1)
     repeats = math.ceil(group_size / _tile_group(in_features, group_size))
-    grids = grids[:out_features, ::repeats][:, : in_features // group_size].contiguous()
-    return QuantizedWeight(q, (grids & ZERO_MASK).to(torch.uint8), (grids & ~ZERO_MASK).view(torch.float32))
+    scales = scales[:out_features, ::repeats][:, : in_features // group_size].contiguous()
+    return QuantizedWeight(q, (scales & ZERO_MASK).to(torch.uint8), (scales & ~ZERO_MASK).view(torch.float32))
 
 
 def kernel(

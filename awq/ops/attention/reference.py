@@ -1,0 +1,39 @@
+"""Attention in plain PyTorch, one sequence at a time."""
+
+import torch
+from torch import Tensor
+
+QUERIES_AT_ONCE = 512  # bounds the memory of the scores
+
+
+def cached_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+    max_queries: int,
+    causal: bool,
+    window: int,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+    bounds = query_starts.clamp(0, len(q)).tolist()
+    for start, end, first_key, length in zip(
+        bounds, bounds[1:], key_starts.tolist(), key_lengths.tolist(), strict=False
+    ):
+        first_key = min(max(first_key, 0), len(keys))
+        k, v = (cache[first_key : first_key + max(length, 0)].float() for cache in (keys, values))
+        key_positions = torch.arange(len(k), device=q.device)
+        for first in range(start, end, QUERIES_AT_ONCE):
+            rows = slice(first, min(first + QUERIES_AT_ONCE, end))
+            behind = (torch.arange(rows.start, rows.stop, device=q.device) + len(k) - end)[:, None] - key_positions
+            visible = ((behind >= 0) | (not causal)) & ((behind.abs() < window) | (window == 0))
+            scores = torch.einsum("qhgd,khd->hgqk", q[rows].float().unflatten(1, (k.shape[1], -1)), k) * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)
+            out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+    return out

@@ -1,0 +1,75 @@
+"""What the ops share: registration with torch, the choice of kernel, and the fallback."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from awq.errors import InputError, KernelError
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[..., Tensor]
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether a call is being traced. The dispatcher costs more than a launch, so other calls go around it."""
+    return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+
+
+def register(name: str, schema: str, run: Function, fake: Function, mutates: Sequence[str] = ()) -> Function:
+    """Declares `torch.ops.awq.<name>` for inference, and returns the way to call it."""
+    torch.library.custom_op(f"awq::{name}", run, mutates_args=mutates, schema=schema).register_fake(fake)
+    op = getattr(torch.ops.awq, name).default
+
+    def call(x: Tensor, *arguments: Any) -> Tensor:
+        if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in (x, *arguments)):
+            raise InputError(f"awq's {name} has no gradient. Call it under torch.no_grad().")
+        return op(x, *arguments) if needs_dispatcher(x) else run(x, *arguments)
+
+    return call
+
+
+def run_kernel(reference: Function, x: Tensor, *arguments: Any) -> Tensor:
+    """Calls the reference's namesake in the `cpu` or `cuda` module beside it; or, if that declines, the reference.
+
+    A kernel declines by raising KernelError before it has done anything.
+    """
+    try:
+        return _kernel(reference, x.device.type)(x, *arguments)
+    except KernelError as reason:
+        warn_of_slow_path(str(reason))
+        return reference(x, *arguments)
+
+
+def warn_of_slow_path(reason: str) -> None:
+    warn_once(f"{reason} Until then, awq takes a much slower PyTorch path.")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def check_tensor(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    if tensor.shape != tuple(shape) or tensor.dtype is not dtype or tensor.device != device:
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise InputError(f"`{name}` must be {dtype} {list(shape)} on {device}, not {found}.")
+
+
+def check_floats(name: str, tensor: Tensor, axes: str) -> None:
+    """`axes` names them, as in "tokens, features". Only the first may be empty."""
+    if tensor.dim() != axes.count(",") + 1 or not tensor.is_floating_point() or 0 in tensor.shape[1:]:
+        raise InputError(f"`{name}` must be floats [{axes}], not {tensor.dtype} {list(tensor.shape)}.")
+
+
+@functools.cache
+def _kernel(reference: Function, device_type: str) -> Function:
+    package = reference.__module__.rpartition(".")[0]
+    return getattr(
+        importlib.import_module(f"{package}.{'cpu' if device_type == 'cpu' else 'cuda'}"), reference.__name__
+    )

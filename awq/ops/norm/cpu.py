@@ -1,0 +1,3 @@
+from awq.ops.norm.reference import rms_norm
+
+__all__ = ["rms_norm"]

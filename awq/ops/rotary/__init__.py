@@ -1,0 +1,85 @@
+"""Everything between the q/k/v matmul and attention, as one op."""
+
+import torch
+from torch import Tensor
+
+from awq.errors import InputError
+from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
+from awq.ops.rotary import reference
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    interleaved: bool = False,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """Rotates queries and keys, writes keys and values to the cache, and returns the queries [tokens, heads, D].
+
+    qkv          [tokens, (heads + 2 * key heads) * D]
+    positions    int32 [tokens], rows of `cos_sin`; one outside it is clamped, and its token is not cached
+    slots        int32 [tokens], rows of the cache; a token whose slot lies outside it is not cached
+    cos_sin      fp32 [positions, R], R / 2 cosines and then the sines; a head's last D - R values don't turn
+    keys, values [slots, key heads, D], with any strides but the last
+    interleaved  whether value i turns with its neighbour, rather than with value i + R / 2
+    *_norm       fp32 [D], the weights of an RMSNorm over each head, which comes first
+    """
+    return _rotate_and_cache(qkv, positions, slots, cos_sin, keys, values, interleaved, query_norm, key_norm, eps)
+
+
+def _run(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    interleaved: bool,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    device = qkv.device
+    check_floats("qkv", qkv, "tokens, features")
+    check_floats("keys", keys, "slots, key heads, head size")
+    check_floats("cos_sin", cos_sin, "positions, rotated values")
+    _, key_heads, head_size = keys.shape
+    for name, cache in (("keys", keys), ("values", values)):
+        check_tensor(name, cache, keys.shape, qkv.dtype, device)
+        if cache.stride(2) != 1:
+            raise InputError(f"`{name}` is written in place, so its last axis must be contiguous.")
+    for name, index in (("positions", positions), ("slots", slots)):
+        check_tensor(name, index, qkv.shape[:1], torch.int32, device)
+    for name, norm in (("query_norm", query_norm), ("key_norm", key_norm)):
+        if norm is not None:
+            check_tensor(name, norm, [head_size], torch.float32, device)
+    check_tensor("cos_sin", cos_sin, cos_sin.shape, torch.float32, device)
+    if len(cos_sin) == 0 or cos_sin.shape[1] % 2 or cos_sin.shape[1] > head_size:
+        raise InputError(f"`cos_sin` needs rows of an even length up to {head_size}, not {list(cos_sin.shape)}.")
+    if qkv.shape[1] % head_size or qkv.shape[1] <= 2 * key_heads * head_size:
+        raise InputError(f"{qkv.shape[1]} features aren't queries and twice {key_heads} heads of {head_size}.")
+    if len(qkv) == 0:
+        return _fake(qkv, positions, slots, cos_sin, keys)
+    inputs = (tensor.contiguous() for tensor in (qkv, positions, slots, cos_sin))
+    norms = (None if norm is None else norm.contiguous() for norm in (query_norm, key_norm))
+    return run_kernel(reference.rotate_and_cache, *inputs, keys, values, interleaved, *norms, eps)
+
+
+def _fake(qkv: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor, keys: Tensor, *_: object) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], qkv.shape[1] // keys.shape[2] - 2 * keys.shape[1], keys.shape[2])
+
+
+_rotate_and_cache = register(
+    "rotate_and_cache",
+    "(Tensor qkv, Tensor positions, Tensor slots, Tensor cos_sin, Tensor(a!) keys, Tensor(b!) values, "
+    "bool interleaved, Tensor? query_norm, Tensor? key_norm, float eps) -> Tensor",
+    _run,
+    _fake,
+    ["keys", "values"],
+)
