@@ -1,4 +1,5 @@
-awq_add_extension(_cpu bindings.cpp dispatch.cpp common/openmp_library.cpp common/threads.cpp isa/portable.cpp)
+awq_add_extension(_cpu bindings.cpp dispatch.cpp launches.cpp common/openmp_library.cpp common/threads.cpp
+                  isa/portable.cpp)
 target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
 
 # Only the file of an instruction set gets its flags. All else must run on any CPU of the architecture.

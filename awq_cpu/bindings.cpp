@@ -7,7 +7,7 @@
 
 #include "common/threads.h"
 #include "dispatch.h"
-#include "gemm/layout.h"
+#include "launches.h"
 
 namespace awq {
 namespace {
@@ -72,46 +72,30 @@ PyObject* threading(PyObject*, PyObject*) {
     return PyUnicode_FromFormat("torch's OpenMP runtime (%s)", slash ? slash + 1 : path);
 }
 
-bool is_valid(const Matmul& m) {
-    if (m.tokens < 1 || m.outputs < 1 || m.inputs < 1 || m.group_size < 1) return false;
-    const bool grouped = m.group_size == m.inputs || (m.group_size % kChunk == 0 && m.inputs % m.group_size == 0);
-    return grouped && m.x && m.weight && m.y && m.dtype >= DType::kFloat32 && m.dtype <= DType::kFloat16;
-}
-
-PyObject* w4a16(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-    enum { kX, kWeight, kBias, kY, kTokens, kOutputs, kInputs, kGroupSize, kDType, kThreads, kCount };
-    if (count != kCount) return PyErr_Format(PyExc_TypeError, "w4a16 takes %d arguments, not %zd.", kCount, count);
-    const auto address = [&](int i) { return PyErr_Occurred() ? nullptr : PyLong_AsVoidPtr(arguments[i]); };
-    const auto number = [&](int i) -> int64_t { return PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[i]); };
-    const Matmul matmul{address(kX),
-                        static_cast<const int32_t*>(address(kWeight)),
-                        address(kBias),
-                        address(kY),
-                        number(kTokens),
-                        number(kOutputs),
-                        number(kInputs),
-                        number(kGroupSize),
-                        static_cast<DType>(number(kDType))};
-    const int threads = static_cast<int>(number(kThreads));
-    if (PyErr_Occurred()) return nullptr;
-    if (!is_valid(matmul) || threads < 1) {
-        return PyErr_Format(PyExc_ValueError, "w4a16 got a null address, or a size or dtype that it doesn't take.");
-    }
-    const InstructionSet* set = in_use();
+PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "run takes 2 arguments, not %zd.", count);
+    char* launches;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(arguments[0], &launches, &size) < 0) return nullptr;
+    const int threads = static_cast<int>(PyLong_AsLong(arguments[1]));
+    const InstructionSet* set = PyErr_Occurred() ? nullptr : in_use();
     if (!set) return nullptr;
 
     PyThreadState* state = PyEval_SaveThread();
-    const Status status = set->kernels->w4a16(matmul, threads);
+    const Status status = run_launches(*set->kernels, launches, static_cast<size_t>(size), threads);
     PyEval_RestoreThread(state);
     if (status == Status::kOutOfMemory) {
         return PyErr_Format(PyExc_MemoryError, "The CPU kernel is out of working memory. Free some and try again.");
+    }
+    if (status == Status::kInvalid) {
+        return PyErr_Format(PyExc_ValueError, "A kernel got a null address, or a size or dtype that it doesn't take.");
     }
     Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
-    {"w4a16", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(w4a16)), METH_FASTCALL,
-     "w4a16(x, weight, bias, y, tokens, outputs, inputs, group_size, dtype, threads): y = x @ weight.T + bias."},
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL,
+     "run(launches, threads): runs the kernels that the bytes describe, in order, without the GIL."},
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
     {"use_instruction_set", use_instruction_set, METH_O, "Switch to one of instruction_sets(), for tests."},

@@ -1,15 +1,18 @@
 // What the dispatcher and the instruction sets' files say to each other. Plain data only: see common/compiler.h.
+//
+// Python writes these structs (awq/ops/cpu_support.py), so every field takes 8 bytes, and the addresses come first.
+// Tensors are contiguous unless they have strides here, and aligned to their element only. awq/ops says what they mean.
 #pragma once
 
 #include <cstdint>
 
 namespace awq {
 
-enum class DType { kFloat32, kBFloat16, kFloat16 };  // in the order of DTYPES in awq/ops/w4a16/cpu.py
+enum class DType : int64_t { kFloat32, kBFloat16, kFloat16 };  // in the order of DTYPES in awq/ops/cpu_support.py
 
-enum class Status { kOk, kOutOfMemory };
+enum class Status { kOk, kOutOfMemory, kInvalid };
 
-// y = x w' + bias. All are contiguous, and aligned to their element only.
+// y = x w' + bias
 struct Matmul {
     const void* x;          // [tokens, inputs]
     const int32_t* weight;  // see gemm/layout.h
@@ -22,8 +25,108 @@ struct Matmul {
     DType dtype;  // of x, bias and y
 };
 
+struct Norm {
+    const void* x;        // [tokens, features]
+    void* residual;       // the same, or null
+    const float* weight;  // [features]
+    void* y;
+    int64_t tokens;
+    int64_t features;
+    DType dtype;
+    double eps;
+};
+
+struct Activation {
+    enum class Kind : int64_t { kSilu, kGeluTanh };
+
+    const void* gate_up;  // [tokens, 2, features]
+    void* y;              // [tokens, features]
+    int64_t tokens;
+    int64_t features;
+    Kind kind;
+    DType dtype;
+};
+
+// Of keys or values [slots, key heads, head size], in elements.
+struct Strides {
+    int64_t slot;
+    int64_t head;
+};
+
+struct Heads {
+    int64_t queries;
+    int64_t keys;
+    int64_t size;
+    int64_t slots;
+    Strides key_strides;
+    Strides value_strides;
+};
+
+struct Rotary {
+    const void* qkv;           // [tokens, query heads + 2 * key heads, head size]
+    const int32_t* positions;  // [tokens]
+    const int32_t* slots;      // [tokens]
+    const float* cos_sin;      // [known_positions, rotated]
+    void* keys;
+    void* values;
+    const float* query_norm;  // [head size], or null
+    const float* key_norm;
+    void* q;  // [tokens, query heads, head size]
+    int64_t tokens;
+    Heads heads;
+    int64_t known_positions;
+    int64_t rotated;
+    int64_t interleaved;
+    DType dtype;
+    double eps;
+};
+
+struct Attention {
+    const void* q;  // [tokens, query heads, head size]
+    const void* keys;
+    const void* values;
+    const int32_t* query_starts;  // [sequences + 1]
+    const int32_t* key_starts;    // [sequences]
+    const int32_t* key_lengths;   // [sequences]
+    void* y;                      // as q
+    int64_t tokens;
+    Heads heads;
+    int64_t sequences;
+    int64_t max_queries;
+    int64_t causal;
+    int64_t window;
+    DType dtype;
+    double scale;
+    double softcap;
+};
+
+// An output head and its int8 copy, which head/screen.h describes.
+struct Screen {
+    const void* weight;  // [outputs, inputs]
+    void* rows;
+    int64_t outputs;
+    int64_t inputs;
+    DType dtype;
+};
+
+// y = x w', where all but each token's `top` largest may be minus infinity.
+struct Logits {
+    const void* x;  // [tokens, inputs]
+    float* y;       // [tokens, outputs]
+    Screen head;    // needs no rows if `top` is 0, which means all
+    int64_t tokens;
+    int64_t top;
+    DType dtype;  // of x
+};
+
 struct Kernels {
-    Status (*w4a16)(const Matmul& matmul, int threads);
+    Status (*w4a16)(const Matmul&, int threads);
+    Status (*rms_norm)(const Norm&, int threads);
+    Status (*gated_activation)(const Activation&, int threads);
+    Status (*rotate_and_cache)(const Rotary&, int threads);
+    Status (*cached_attention)(const Attention&, int threads);
+    Status (*build_screen)(const Screen&, int threads);
+    Status (*logits)(const Logits&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

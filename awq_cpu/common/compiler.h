@@ -41,6 +41,7 @@ constexpr int64_t kCacheLine = 64;  // bytes
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t clamp(int64_t a, int64_t low, int64_t high) { return greater(low, lesser(a, high)); }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -68,6 +69,10 @@ AWQ_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
 #else
     _mm_prefetch(address, _MM_HINT_T0);
 #endif
+}
+
+AWQ_INLINE void prefetch_run(const void* base, int64_t bytes_ahead, int64_t bytes) {
+    for (int64_t done = 0; done < bytes; done += kCacheLine) prefetch(base, bytes_ahead + done);
 }
 
 // Uninitialized memory for one call, aligned to a cache line. False when the allocation failed.

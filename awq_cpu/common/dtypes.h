@@ -58,6 +58,8 @@ AWQ_INLINE uint16_t to_float16(float value) {
     return static_cast<uint16_t>(bits | (bit_cast<uint32_t>(value) >> 16 & 0x8000));
 }
 
+constexpr int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 // Reads `count` elements from `offset` on, and fills `floats` with zeros from there up to `padded_count`.
 inline void read_floats(DType dtype, const void* tensor, int64_t offset, int64_t count, int64_t padded_count,
                         float* __restrict floats) {
@@ -69,6 +71,14 @@ inline void read_floats(DType dtype, const void* tensor, int64_t offset, int64_t
         for (int64_t i = 0; i < count; ++i) floats[i] = from_float16(halves[i]);
     }
     for (int64_t i = count; i < padded_count; ++i) floats[i] = 0;
+}
+
+// As read_floats, but returns the tensor's own memory where that will do, and otherwise `buffer`.
+AWQ_INLINE const float* view_floats(DType dtype, const void* tensor, int64_t offset, int64_t count,
+                                    int64_t padded_count, float* buffer) {
+    if (dtype == DType::kFloat32 && count == padded_count) return static_cast<const float*>(tensor) + offset;
+    read_floats(dtype, tensor, offset, count, padded_count, buffer);
+    return buffer;
 }
 
 AWQ_INLINE void write_floats(DType dtype, void* tensor, int64_t offset, int64_t count, const float* __restrict floats) {

@@ -1,7 +1,8 @@
 // Runs tasks on the OpenMP runtime that torch has loaded. None is linked: two pools of spinning threads ruin both.
 #pragma once
 
-#include <cstdint>
+#include "common/compiler.h"
+#include "kernels.h"
 
 namespace awq {
 
@@ -23,6 +24,27 @@ void parallel_for(int64_t count, int threads, const Body& body) {
         (*static_cast<const Body*>(context))(task, worker);
     };
     run_tasks(count, threads, call, &body);
+}
+
+// Calls body(task, scratch), where the scratch is that many floats of the thread's own.
+template <class Body>
+Status parallel_for(int64_t count, int threads, int64_t scratch_floats, const Body& body) {
+    scratch_floats = round_up(scratch_floats, kCacheLine / sizeof(float));
+    const Scratch<float> scratch(lesser(threads, count) * scratch_floats);
+    if (!scratch) return Status::kOutOfMemory;
+    float* const floats = scratch.data();
+    parallel_for(count, threads, [&](int64_t task, int worker) { body(task, floats + worker * scratch_floats); });
+    return Status::kOk;
+}
+
+// Calls body(row, scratch) for each row of `width` elements, in runs long enough to be worth a thread.
+template <class Body>
+Status for_each_row(int64_t rows, int64_t width, int threads, int64_t scratch_floats, const Body& body) {
+    constexpr int64_t kRunElements = 1 << 15;
+    const int64_t run = ceil_div(kRunElements, width);
+    return parallel_for(ceil_div(rows, run), threads, scratch_floats, [&](int64_t task, float* scratch) {
+        for (int64_t row = task * run, end = lesser(row + run, rows); row < end; ++row) body(row, scratch);
+    });
 }
 
 }  // namespace

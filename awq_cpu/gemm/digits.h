@@ -5,7 +5,7 @@
 // then becomes a further term, and so on, until the step is small against the token's typical value.
 #pragma once
 
-#include "common/dtypes.h"
+#include "common/math.h"
 #include "gemm/layout.h"
 
 namespace awq {
@@ -42,12 +42,6 @@ inline int64_t term_capacity(const Layout& layout) {
 
 AWQ_INLINE float power_of_two(int exponent) { return bit_cast<float>(exponent << kMantissaBits); }
 
-inline int largest_exponent(const float* x, int64_t count) {
-    int32_t largest = 0;
-    for (int64_t i = 0; i < count; ++i) largest = magnitude_bits(x[i]) > largest ? magnitude_bits(x[i]) : largest;
-    return largest >> kMantissaBits;
-}
-
 // That of the geometric mean of the values other than zero, which outliers hardly move.
 inline int typical_exponent(const float* x, int64_t count) {
     constexpr int64_t kRun = 1 << 16;  // short enough for 32-bit sums, which vectorize better
@@ -66,13 +60,12 @@ inline int typical_exponent(const float* x, int64_t count) {
 
 // Rounds the block to multiples of the step, writes those as digits, and leaves the exact remainders in `x`.
 inline void take_digits(float* __restrict x, int exponent, Term& __restrict term) {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the mantissa
     const float step = power_of_two(exponent);
     const float inverse_step = power_of_two(2 * kExponentBias - exponent);
     int32_t sum = 0, high_sum = 0;
     for (int chunk = 0, chunks = term.chunks; chunk < chunks; ++chunk, x += kChunk) {
         for (int i = 0; i < kChunk; ++i) {
-            const int32_t whole = bit_cast<int32_t>(x[i] * inverse_step + kRounder) - bit_cast<int32_t>(kRounder);
+            const int32_t whole = nearest_integer(x[i] * inverse_step);
             const int32_t middle = (whole + 128) >> kDigitBits;  // a digit over 127 turns negative and carries
             const int32_t high = (middle + 128) >> kDigitBits;
             term.digits[chunk][0][i] = static_cast<int8_t>(whole);
@@ -98,7 +91,7 @@ inline Term* split_into_terms(float* x, DType dtype, const Layout& layout, Term*
         for (int64_t chunk = 0; chunk < layout.group_chunks; chunk += kBlockChunks) {
             const int64_t chunks = lesser(kBlockChunks, layout.group_chunks - chunk);
             for (int step = fine_enough + 1; step > fine_enough;) {
-                const int largest = largest_exponent(x, chunks * kChunk);
+                const int largest = largest_magnitude_bits(x, chunks * kChunk) >> kMantissaBits;
                 if (largest < kLeastExponent) break;
                 if (largest == kInfinity >> kMantissaBits || terms == limit) return nullptr;
                 const int digit_count = dtype != DType::kFloat32 && step_exponent(largest, 2) <= fine_enough ? 2 : 3;

@@ -22,13 +22,8 @@ public:
     static Status run(const Matmul& m, int threads) {
         if (m.tokens * m.outputs * m.inputs < kMinThreadedProducts) threads = 1;
         const Tiled plan(m, threads);
-        const int64_t tasks = plan.blocks_ * plan.strips_;
-        const Scratch<float> scratch(lesser(threads, tasks) * plan.scratch_floats());
-        if (!scratch) return Status::kOutOfMemory;
-        parallel_for(tasks, threads, [&](int64_t task, int worker) {
-            plan.run_task(task, scratch.data() + worker * plan.scratch_floats());
-        });
-        return Status::kOk;
+        return parallel_for(plan.blocks_ * plan.strips_, threads, plan.scratch_floats(),
+                            [&](int64_t task, float* scratch) { plan.run_task(task, scratch); });
     }
 
 private:

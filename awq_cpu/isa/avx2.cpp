@@ -19,14 +19,24 @@ struct Avx2 {
     static AWQ_INLINE Floats splat(float a) { return _mm256_set1_ps(a); }
     static AWQ_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
     static AWQ_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+    static AWQ_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
     static AWQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
     static AWQ_INLINE Floats fnma(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
+    static AWQ_INLINE float sum(Floats a) {
+        const __m128 four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+        const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+    }
 
     static AWQ_INLINE Words load(const int32_t* p) { return _mm256_loadu_si256(reinterpret_cast<const Words*>(p)); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return _mm256_and_si256(a, _mm256_set1_epi32(bits)); }
     static AWQ_INLINE Words shift_right(Words a, int bits) { return bits ? _mm256_srli_epi32(a, bits) : a; }
     static AWQ_INLINE Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a); }
     static AWQ_INLINE Floats as_floats(Words a) { return _mm256_castsi256_ps(a); }
+    static AWQ_INLINE Words add_products(Words sums, const int8_t* a, const int16_t* b) {
+        const Words wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(a)));
+        return _mm256_add_epi32(sums, _mm256_madd_epi16(wide, _mm256_loadu_si256(reinterpret_cast<const Words*>(b))));
+    }
 
     // Dots are pairs of int16: 8 calls reach 8 * 2 * 15 * 128 = 30,720 at most.
     static AWQ_INLINE Words splat_bytes(const int8_t* p) { return _mm256_set1_epi32(load_word(p)); }

@@ -25,14 +25,20 @@ struct Avx512 {
     static AWQ_INLINE Floats splat(float a) { return _mm512_set1_ps(a); }
     static AWQ_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
     static AWQ_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+    static AWQ_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
     static AWQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
     static AWQ_INLINE Floats fnma(Floats a, Floats b, Floats c) { return _mm512_fnmadd_ps(a, b, c); }
+    static AWQ_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a); }
 
     static AWQ_INLINE Words load(const int32_t* p) { return _mm512_loadu_si512(p); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return _mm512_and_si512(a, _mm512_set1_epi32(bits)); }
     static AWQ_INLINE Words shift_right(Words a, int bits) { return bits ? _mm512_srli_epi32(a, bits) : a; }
     static AWQ_INLINE Floats to_floats(Words a) { return _mm512_cvtepi32_ps(a); }
     static AWQ_INLINE Floats as_floats(Words a) { return _mm512_castsi512_ps(a); }
+    static AWQ_INLINE Words add_products(Words sums, const int8_t* a, const int16_t* b) {
+        const Words wide = _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(a)));
+        return _mm512_add_epi32(sums, _mm512_madd_epi16(wide, _mm512_loadu_si512(b)));
+    }
 
     // Dots are pairs of int16: 8 calls reach 8 * 2 * 15 * 128 = 30,720 at most.
     static AWQ_INLINE Words splat_bytes(const int8_t* p) { return _mm512_set1_epi32(load_word(p)); }

@@ -21,8 +21,10 @@ struct Neon {
     static AWQ_INLINE Floats splat(float a) { return vdupq_n_f32(a); }
     static AWQ_INLINE Floats add(Floats a, Floats b) { return vaddq_f32(a, b); }
     static AWQ_INLINE Floats mul(Floats a, Floats b) { return vmulq_f32(a, b); }
+    static AWQ_INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
     static AWQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
     static AWQ_INLINE Floats fnma(Floats a, Floats b, Floats c) { return vfmsq_f32(c, a, b); }
+    static AWQ_INLINE float sum(Floats a) { return vaddvq_f32(a); }
 
     static AWQ_INLINE Words load(const int32_t* p) { return vld1q_s32(p); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return vandq_s32(a, vdupq_n_s32(bits)); }
@@ -31,6 +33,10 @@ struct Neon {
     }
     static AWQ_INLINE Floats to_floats(Words a) { return vcvtq_f32_s32(a); }
     static AWQ_INLINE Floats as_floats(Words a) { return vreinterpretq_f32_s32(a); }
+    static AWQ_INLINE Words add_products(Words sums, const int8_t* a, const int16_t* b) {
+        const int16x8_t wide = vmovl_s8(vld1_s8(a)), shorts = vld1q_s16(b);
+        return vaddq_s32(sums, vmlal_high_s16(vmull_s16(vget_low_s16(wide), vget_low_s16(shorts)), wide, shorts));
+    }
 };
 
 }  // namespace

@@ -1,22 +1,26 @@
 // Usage: runner [INSTRUCTION_SET]. Prints the instruction set, by default the one that the dispatcher picks, on one
-// line. Then it answers requests from stdin, each a Request followed by x, the packed weight and the bias, with y.
+// line. Then it answers requests from stdin. A request is the number of threads, that of the tensors, one launch, and
+// its tensors. Each of these blocks of bytes starts with its size. The answer is the tensors' bytes after the launch.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "dispatch.h"
+#include "launches.h"
 
 namespace {
 
-struct Request {
-    int64_t tokens, outputs, inputs, group_size, dtype, threads;
-    int64_t x_bytes, weight_bytes, bias_bytes, y_bytes;
-};
+int64_t read_number() {
+    int64_t number;
+    if (std::fread(&number, sizeof(number), 1, stdin) != 1) std::exit(0);
+    return number;
+}
 
-// Exactly that long, so that ASan sees a read past the end. Empty if the input ends first.
-std::vector<char> read_bytes(int64_t count) {
-    std::vector<char> bytes(count);
-    if (count > 0 && std::fread(bytes.data(), count, 1, stdin) != 1) return {};
+// Exactly that long, so that ASan sees an access past the end.
+std::vector<char> read_block() {
+    std::vector<char> bytes(read_number());
+    if (!bytes.empty() && std::fread(bytes.data(), bytes.size(), 1, stdin) != 1) std::exit(1);
     return bytes;
 }
 
@@ -29,22 +33,20 @@ int main(int argc, char** argv) {
     }
     std::puts(chosen->name);
 
-    for (Request r; std::fflush(stdout) == 0 && std::fread(&r, sizeof(r), 1, stdin) == 1;) {
-        const std::vector<char> x = read_bytes(r.x_bytes);
-        const std::vector<char> weight = read_bytes(r.weight_bytes);
-        const std::vector<char> bias = read_bytes(r.bias_bytes);
-        std::vector<char> y(r.y_bytes, '\xFF');  // NaN, where the kernel fails to write
-        const awq::Matmul matmul{x.data(),
-                                 reinterpret_cast<const int32_t*>(weight.data()),
-                                 bias.empty() ? nullptr : bias.data(),
-                                 y.data(),
-                                 r.tokens,
-                                 r.outputs,
-                                 r.inputs,
-                                 r.group_size,
-                                 static_cast<awq::DType>(r.dtype)};
-        if (chosen->kernels->w4a16(matmul, static_cast<int>(r.threads)) != awq::Status::kOk) return 1;
-        std::fwrite(y.data(), y.size(), 1, stdout);
+    while (std::fflush(stdout) == 0) {
+        const int threads = static_cast<int>(read_number());
+        std::vector<std::vector<char>> tensors(read_number());
+        std::vector<char> launch = read_block();
+        char* field = launch.data();
+        for (std::vector<char>& tensor : tensors) {
+            tensor = read_block();
+            const void* address = tensor.empty() ? nullptr : tensor.data();
+            std::memcpy(field += sizeof(address), &address, sizeof(address));  // they follow the kernel's number
+        }
+        if (awq::run_launches(*chosen->kernels, launch.data(), launch.size(), threads) != awq::Status::kOk) return 1;
+        for (const std::vector<char>& tensor : tensors) {
+            if (!tensor.empty()) std::fwrite(tensor.data(), tensor.size(), 1, stdout);
+        }
     }
-    return 0;
+    return 1;
 }

@@ -7,14 +7,17 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from support.cpu_checks import CHECKS, random_shapes
+from support import cpu_checks, cpu_engine_checks
+from support.cpu_checks import poisoned_outputs
 
 from awq import _native
-from awq.ops.w4a16 import cpu
+from awq.ops import cpu_support
 
+CHECKS = cpu_checks.CHECKS + cpu_engine_checks.CHECKS
 HERE = Path(__file__).resolve().parent
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
@@ -56,22 +59,32 @@ def build(tmp_path_factory):
     return build
 
 
+def memory_of(tensor):
+    """The bytes from a tensor's first element to its last."""
+    if tensor is None or tensor.numel() == 0:
+        return torch.empty(0, dtype=torch.uint8).numpy()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([span], [1]).view(torch.uint8).numpy()
+
+
 def run_check(check, command, instruction_set):
+    """Runs the check with each launch sent to the runner."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as runner:
 
-        def matmul(x, weight, bias=None, threads=1):
-            tensors = x, cpu.pack(weight), torch.empty(0) if bias is None else bias
-            y = x.new_empty(len(x), weight.out_features)
-            request = (*y.shape, weight.in_features, weight.group_size, cpu.DTYPES.index(x.dtype), threads)
-            runner.stdin.write(struct.pack("10q", *request, *(tensor.nbytes for tensor in (*tensors, y))))
-            for tensor in tensors:
-                runner.stdin.write(tensor.flatten().view(torch.uint8).numpy())
+        def send(launch, tensors):
+            blocks = [memory_of(tensor) for tensor in tensors]
+            runner.stdin.write(struct.pack("2q", torch.get_num_threads(), len(blocks)))
+            for block in (launch, *blocks):
+                runner.stdin.write(struct.pack("q", len(block)))
+                runner.stdin.write(block)
             runner.stdin.flush()
-            assert runner.stdout.readinto(y.view(torch.uint8).numpy()) == y.nbytes, "the runner died"
-            return y
+            for block in blocks:
+                assert runner.stdout.readinto(block) == len(block), "the runner died"
 
         assert runner.stdout.readline().decode().strip() == instruction_set
-        check(matmul)
+        with mock.patch.object(cpu_support, "run", side_effect=send) as sent, poisoned_outputs():
+            check()
+    assert sent.called
     assert runner.returncode == 0
 
 
@@ -96,7 +109,8 @@ def test_arm(build, processor, instruction_set, check):
 )
 def test_an_older_x86_meets_no_instruction_that_it_lacks(build, processor, instruction_set):
     qemu = need("qemu-x86_64", "qemu-user")
-    run_check(random_shapes, [qemu, "-cpu", processor, build("x86_64")], instruction_set)
+    for check in (cpu_checks.random_shapes, cpu_engine_checks.norms):
+        run_check(check, [qemu, "-cpu", processor, build("x86_64")], instruction_set)
 
 
 def test_an_instruction_sets_file_exports_nothing_but_its_table(build):

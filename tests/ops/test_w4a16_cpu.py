@@ -1,48 +1,24 @@
 import ctypes.util
 import os
-import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.cpu_checks import CHECKS, TOKENS, assert_matches, assert_same, normal
+from support.cpu_checks import CHECKS, INSTRUCTION_SETS, TOKENS, assert_matches, assert_same, kernel_for, matmul, normal
 
 from awq import _native
 from awq.errors import KernelError
 from awq.formats.plain import QuantizedWeight
+from awq.ops.cpu_support import launcher
 from awq.ops.w4a16 import cpu
 
 native = _native.load("cpu")
 
-ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
-INSTRUCTION_SETS = ("portable", "neon", "neon-dotprod") if ON_ARM else ("portable", "avx2", "avx512", "avx512-vnni")
-
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-@contextmanager
-def torch_threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def kernel_for(weight, dtype):
-    return cpu.kernel(torch.device("cpu"), dtype, weight.out_features, weight.in_features, weight.group_size)
-
-
-def matmul(x, weight, bias=None, threads=1):
-    packed = cpu.pack(weight)
-    with torch_threads(threads):
-        return kernel_for(weight, x.dtype)(x, packed, bias)
 
 
 def run_python(code, **environment):
@@ -59,20 +35,9 @@ native = util.module_from_spec(util.spec_from_file_location("_cpu", {native.__fi
 """
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
-def instruction_set(request):
-    if request.param not in native.instruction_sets():
-        pytest.skip(f"this CPU lacks {request.param}")
-    before = native.instruction_set()
-    native.use_instruction_set(request.param)
-    assert native.instruction_set() == request.param
-    yield
-    native.use_instruction_set(before)
-
-
 @pytest.mark.parametrize("check", CHECKS)
 def test_kernel(instruction_set, check):
-    check(matmul)
+    check()
 
 
 @pytest.mark.parametrize("dtype", cpu.DTYPES)
@@ -92,7 +57,7 @@ def test_a_layer_of_real_size(instruction_set):
     weight = QuantizedWeight.random(1024, 14336, 128)
     gated = torch.nn.functional.silu(normal(13, 14336)) * normal(13, 14336, seed=1)
     for x in (gated[:1], gated[:1].bfloat16(), gated):
-        assert_matches(matmul, x, weight, threads=2)
+        assert_matches(x, weight, threads=2)
 
 
 def test_python_threads_may_call_at_once():
@@ -139,26 +104,30 @@ def test_another_dtype_is_refused():
         kernel_for(QuantizedWeight.random(16, 32, 32), torch.float64)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"x": 0}, {"tokens": 0}, {"inputs": -64}, {"group_size": 0}, {"group_size": 16}, {"dtype": 3}, {"threads": 0}],
-    ids=str,
-)
+@pytest.mark.parametrize("change", [{"tokens": 0}, {"inputs": -64}, {"group": 0}, {"group": 16}, {"dtype": 3}], ids=str)
 def test_the_extension_refuses_bad_arguments(change):
-    x, packed, y = torch.ones(64), cpu.pack(QuantizedWeight.random(16, 64, 32)), torch.empty(16)
-    arguments = {"x": x.data_ptr(), "weight": packed.data_ptr(), "bias": 0, "y": y.data_ptr()}
-    arguments |= {"tokens": 1, "outputs": 16, "inputs": 64, "group_size": 32, "dtype": 0, "threads": 1}
-    native.w4a16(*arguments.values())
+    launch, tensors = launcher("w4a16"), (torch.ones(64), cpu.pack(QuantizedWeight.random(16, 64, 32)), None)
+    numbers = {"tokens": 1, "outputs": 16, "inputs": 64, "group": 32, "dtype": 0}
+    launch((*tensors, torch.empty(16)), *numbers.values())
     with pytest.raises(ValueError, match="doesn't take"):
-        native.w4a16(*(arguments | change).values())
+        launch((*tensors, torch.empty(16)), *(numbers | change).values())
+    with pytest.raises(ValueError, match="null address"):
+        launch((*tensors, None), *numbers.values())
+
+
+def test_the_extension_refuses_what_is_no_launch():
+    for launches, threads in [(b"", 0), (bytes(3), 1), (bytes(16), 1), (b"\xff" * 800, 1)]:
+        with pytest.raises(ValueError, match="doesn't take"):
+            native.run(launches, threads)
     with pytest.raises(TypeError):
-        native.w4a16(*(arguments | {"tokens": "one"}).values())
+        native.run("text", 1)
 
 
-def test_running_out_of_memory_is_an_error():
-    address = torch.ones(1).data_ptr()  # never read: the working memory, over a petabyte, is asked for first
+def test_running_out_of_memory_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2**31 - 1)
+    x = torch.ones(1)  # never read: the working memory, over a petabyte, is asked for first
     with pytest.raises(MemoryError, match="working memory"):
-        native.w4a16(address, address, 0, address, 192, 2**40, 32, 32, 0, 2**31 - 1)
+        launcher("w4a16")((x, x, None, x), 192, 2**40, 32, 32, 0)
 
 
 def test_the_instruction_sets_are_known_and_in_order():
@@ -232,10 +201,10 @@ threading = native.threading()  # before torch has brought a runtime in
 
 import logging, sys, torch
 from awq.formats.plain import QuantizedWeight
-from awq.ops import w4a16
+from awq.ops import cpu_support, w4a16
 
 native.is_threaded, native.threading = lambda: False, lambda: threading
-w4a16.cpu._native.load = lambda backend: native
+cpu_support._native.load = lambda backend: native
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 torch.set_num_threads(2)
 for outputs in (512, 528):

@@ -1,15 +1,18 @@
-"""What every instruction set of the CPU kernel must get right, whether it runs in this process or in an emulator.
-
-Each check takes `matmul(x, weight, bias=None, threads=1)`.
-"""
+"""What every instruction set of the CPU matmul must get right, whether it runs in this process or in an emulator."""
 
 import math
+import platform
 import random
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
 from awq.formats.plain import MAX_CODE, QuantizedWeight
 from awq.ops.w4a16 import cpu, reference
+
+ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
+INSTRUCTION_SETS = ("portable", "neon", "neon-dotprod") if ON_ARM else ("portable", "avx2", "avx512", "avx512-vnni")
 
 TOKENS = (1, 3, 13)  # the last is past the decode kernel on every instruction set
 # Of a token's outputs' RMS, on top of one rounding to the dtype.
@@ -23,11 +26,42 @@ def check(function):
     return function
 
 
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def poisoned_outputs():
+    """Fills new tensors with NaNs, or else a kernel that leaves one unwritten might find the last result in it."""
+    new_empty = torch.Tensor.new_empty
+
+    def new_poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(math.nan if tensor.is_floating_point() else 85)
+
+    return mock.patch.object(torch.Tensor, "new_empty", new_poisoned)
+
+
+def kernel_for(weight, dtype):
+    return cpu.kernel(torch.device("cpu"), dtype, weight.out_features, weight.in_features, weight.group_size)
+
+
+def matmul(x, weight, bias=None, threads=1):
+    packed = cpu.pack(weight)
+    with torch_threads(threads):
+        return kernel_for(weight, x.dtype)(x, packed, bias)
+
+
 def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def assert_matches(matmul, x, weight, bias=None, threads=1):
+def assert_matches(x, weight, bias=None, threads=1):
     actual, expected = matmul(x, weight, bias, threads), reference.linear(x, weight, bias).double()
     assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
     rounding = expected.abs() * torch.finfo(x.dtype).eps / 2
@@ -51,7 +85,7 @@ def uniform_weight(outputs, inputs, code, zero, scale=1.0, dtype=torch.float16):
 
 
 @check
-def random_shapes(matmul):
+def random_shapes():
     rng = random.Random(0)
     for seed in range(60):
         group_size = rng.choice([32, 64, 96, 128, 160, 256, None])
@@ -60,24 +94,24 @@ def random_shapes(matmul):
         tokens, dtype = rng.choice([1, rng.randint(2, 8), rng.randint(9, 30)]), rng.choice(cpu.DTYPES)
         weight = QuantizedWeight.random(outputs, inputs, group_size or inputs, seed=seed)
         bias = normal(outputs, dtype=dtype, seed=seed) * 0.01 if rng.random() < 0.5 else None
-        assert_matches(matmul, normal(tokens, inputs, dtype=dtype, seed=seed), weight, bias, rng.randint(1, 2))
+        assert_matches(normal(tokens, inputs, dtype=dtype, seed=seed), weight, bias, rng.randint(1, 2))
 
 
 @check
-def every_token_count_of_a_register_tile(matmul):
+def every_token_count_of_a_register_tile():
     weight = QuantizedWeight.random(40, 64, 32)
     for tokens in range(1, 51):
-        assert_matches(matmul, normal(tokens, 64), weight)
+        assert_matches(normal(tokens, 64), weight)
 
 
 @check
-def several_blocks_strips_and_slices(matmul):
+def several_blocks_strips_and_slices():
     for tokens, outputs, inputs in [(401, 20, 288), (14, 1090, 288), (195, 530, 32), (2, 20, 70_016)]:
-        assert_matches(matmul, normal(tokens, inputs), QuantizedWeight.random(outputs, inputs, 32), normal(outputs))
+        assert_matches(normal(tokens, inputs), QuantizedWeight.random(outputs, inputs, 32), normal(outputs))
 
 
 @check
-def same_bits_for_any_thread_count(matmul):
+def same_bits_for_any_thread_count():
     weight, bias = QuantizedWeight.random(300, 384, 64), normal(300)
     for tokens in TOKENS:
         x = normal(tokens, 384)
@@ -87,7 +121,7 @@ def same_bits_for_any_thread_count(matmul):
 
 
 @check
-def every_code_and_zero_point_is_exact(matmul):
+def every_code_and_zero_point_is_exact():
     weight = QuantizedWeight.random(48, 64, 32)
     for scales in (weight.scales, -weight.scales.bfloat16() * 1e-20, weight.scales * 1e-3):
         scaled = QuantizedWeight(weight.q, weight.zeros, scales)
@@ -97,7 +131,7 @@ def every_code_and_zero_point_is_exact(matmul):
 
 
 @check
-def outliers(matmul):
+def outliers():
     """They may dominate the output, or meet a weight of zero and leave all of it to their neighbours."""
     weight = QuantizedWeight.random(64, 512, 128)
     channels = torch.tensor([5, 130, 131, 300, 511])
@@ -108,12 +142,12 @@ def outliers(matmul):
             for tokens in TOKENS if size < torch.finfo(dtype).max else ():
                 x = normal(tokens, 512)
                 x[:, channels] = size * (1 + x[:, channels].tanh() / 2) * x[:, channels].sign()
-                assert_matches(matmul, x.to(dtype), weight)
-                assert_matches(matmul, x.to(dtype), silenced)
+                assert_matches(x.to(dtype), weight)
+                assert_matches(x.to(dtype), silenced)
 
 
 @check
-def any_magnitude(matmul):
+def any_magnitude():
     weight = QuantizedWeight.random(32, 256, 64)
     for dtype in (torch.float32, torch.bfloat16):
         for tokens in TOKENS:
@@ -121,23 +155,23 @@ def any_magnitude(matmul):
             spread = torch.logspace(-35, 35, 256)[torch.arange(256) * 37 % 256]
             sparse = x * (normal(tokens, 256, seed=1) > 1.5)
             for values in (x * 1e-35, x * 1e-30, x * 1e6, x * 1e37, x * spread, x.abs() + 100, sparse):
-                assert_matches(matmul, values.to(dtype), weight)
+                assert_matches(values.to(dtype), weight)
             x[:, 0] = torch.finfo(dtype).max
-            assert_matches(matmul, x.to(dtype), weight)
+            assert_matches(x.to(dtype), weight)
 
 
 @check
-def integer_sums_do_not_overflow(matmul):
+def integer_sums_do_not_overflow():
     extremes = [2 - 2**-23, 1 + 0x7F7F * 2**-21, 1 + 0x8080 * 2**-21, 1 + 2**-6]
     for dtype in cpu.DTYPES:
         for code, zero in [(MAX_CODE, 0), (0, MAX_CODE)]:
             for value in extremes:
                 x = torch.tensor([[value], [-value]]).expand(2, 1024).to(dtype).contiguous()
-                assert_matches(matmul, x, uniform_weight(16, 1024, code, zero))
+                assert_matches(x, uniform_weight(16, 1024, code, zero))
 
 
 @check
-def infinities_and_nans_stay_in_their_token(matmul):
+def infinities_and_nans_stay_in_their_token():
     weight = QuantizedWeight.random(20, 64, 32)
     for dtype in cpu.DTYPES:
         for tokens in TOKENS:
@@ -150,7 +184,7 @@ def infinities_and_nans_stay_in_their_token(matmul):
 
 
 @check
-def zero_input_gives_the_bias(matmul):
+def zero_input_gives_the_bias():
     weight = QuantizedWeight.random(20, 64, 32)
     for dtype in cpu.DTYPES:
         for tokens in TOKENS:
@@ -159,7 +193,7 @@ def zero_input_gives_the_bias(matmul):
 
 
 @check
-def every_16_bit_value_converts_and_rounds_as_in_torch(matmul):
+def every_16_bit_value_converts_and_rounds_as_in_torch():
     for dtype in (torch.float16, torch.bfloat16):
         x = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
         for scale in (1.0, 1.5, 0.37):  # exact; with ties; down into the subnormals

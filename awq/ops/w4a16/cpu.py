@@ -1,26 +1,22 @@
 """The W4A16 matmul on the CPU. awq_cpu/gemm/layout.h describes the packed weight."""
 
-import functools
-import logging
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from awq import _native
-from awq.errors import InputError, KernelError
 from awq.formats.plain import MAX_CODE, QuantizedWeight
+from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher
 
-logger = logging.getLogger(__name__)
-
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+__all__ = ["DTYPES", "kernel", "pack", "packed_size", "unpack"]
 
 _PANEL = 16  # outputs that are stored side by side
 _CHUNK = 32  # a group's inputs are padded to a multiple of this
 _LINE_INPUTS = 8  # codes in a word
 _NIBBLES = 0x0F0F0F0F
 _SLAB_CODES = 1 << 20  # converted at a time, so that the temporaries are small and stay in cache
+
+_launch = launcher("w4a16")
 
 
 def packed_size(out_features: int, in_features: int, group_size: int) -> int:
@@ -58,32 +54,16 @@ def kernel(
     device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
-    if dtype not in DTYPES:
-        raise KernelError(f"The CPU kernels take fp32, bf16 or fp16 inputs, not {dtype}. Convert the model to one.")
-    launch = _extension().w4a16
-    constants = (out_features, in_features, group_size, DTYPES.index(dtype))
+    constants = (out_features, in_features, group_size, dtype_number(dtype))
+    extension()  # a missing one is reported here, where the caller can still take the slow path
 
     def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         *leading, _ = x.shape
         y = x.new_empty(*leading, out_features)  # faster than slicing the shape or passing a tuple
-        bias_pointer = 0 if bias is None else bias.data_ptr()
-        tokens = x.numel() // in_features
-        launch(x.data_ptr(), packed.data_ptr(), bias_pointer, y.data_ptr(), tokens, *constants, torch.get_num_threads())
+        _launch((x, packed, bias, y), x.numel() // in_features, *constants)
         return y
 
     return run
-
-
-@functools.cache
-def _extension() -> ModuleType:
-    native = _native.load("cpu")
-    try:
-        native.instruction_set()
-    except ValueError as error:
-        raise InputError(str(error)) from None  # not a KernelError, which would only lead to the slow path
-    if not native.is_threaded():
-        logger.warning("The CPU kernels run on %s. Install a torch that was built with OpenMP.", native.threading())
-    return native
 
 
 def _packed_shape(out_features: int, in_features: int, group_size: int) -> torch.Size:

@@ -18,3 +18,12 @@ static __m512 _mm512_cvtepi32_ps(__m512i vector) {
     return _mm512_loadu_ps(floats);
 }
 #endif
+
+#if !defined(_mm512_reduce_add_ps)  // and this
+static float _mm512_reduce_add_ps(__m512 vector) {
+    float floats[16], sum = 0;
+    _mm512_storeu_ps(floats, vector);
+    for (const float lane : floats) sum += lane;
+    return sum;
+}
+#endif

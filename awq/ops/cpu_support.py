@@ -1,0 +1,80 @@
+"""How the ops call the CPU extension: each call is packed into bytes, which a tape can keep and run again."""
+
+import functools
+import logging
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from awq import _native
+from awq.errors import InputError, KernelError
+
+logger = logging.getLogger(__name__)
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Tensors = Sequence[Tensor | None]
+
+# The structs of awq_cpu/kernels.h, in the order of its Kernels: addresses, integers and doubles.
+_FIELDS = {
+    "w4a16": "4P5q",
+    "rms_norm": "4P3qd",
+    "gated_activation": "2P4q",
+    "rotate_and_cache": "9P13qd",
+    "cached_attention": "7P14q2d",
+    "build_screen": "2P3q",
+    "logits": "4P6q",
+}
+
+
+class _Listener(threading.local):
+    on_launch: Callable[[bytes, Tensors], None] | None = None
+
+
+listener = _Listener()
+
+
+def launcher(kernel: str) -> Callable[..., None]:
+    """A function of the kernel's tensors, as one sequence, and then of its numbers."""
+    pack = functools.partial(struct.Struct("q" + _FIELDS[kernel]).pack, list(_FIELDS).index(kernel))
+
+    def launch(tensors: Tensors, *numbers: float) -> None:
+        call = pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors], *numbers)
+        run(call, tensors)
+        if listener.on_launch:
+            listener.on_launch(call, tensors)
+
+    return launch
+
+
+def run(launches: bytes, tensors: Tensors) -> None:
+    """`tensors` are those whose addresses the launches hold, which must outlive the call."""
+    extension().run(launches, torch.get_num_threads())
+
+
+def dtype_number(dtype: torch.dtype) -> int:
+    if dtype not in DTYPES:
+        raise KernelError(f"The CPU kernels take fp32, bf16 or fp16 inputs, not {dtype}. Convert the model to one.")
+    return DTYPES.index(dtype)
+
+
+def heads(q: Tensor, keys: Tensor, values: Tensor) -> tuple[int, ...]:
+    """The struct Heads."""
+    slots, key_heads, head_size = keys.shape
+    return q.shape[1], key_heads, head_size, slots, *keys.stride()[:2], *values.stride()[:2]
+
+
+@functools.cache
+def extension() -> ModuleType:
+    native = _native.load("cpu")
+    try:
+        native.instruction_set()
+    except ValueError as error:
+        raise InputError(str(error)) from None  # not a KernelError, which would only lead to the slow path
+    if not native.is_threaded():
+        logger.warning("The CPU kernels run on %s. Install a torch that was built with OpenMP.", native.threading())
+    return native

@@ -1,0 +1,77 @@
+// What the two attention kernels share: which keys each query sees, and how the cache is read.
+#pragma once
+
+#include "common/math.h"
+#include "common/threads.h"
+
+namespace awq {
+namespace {
+
+constexpr int64_t kMinThreadedScores = 1 << 14;  // times the head size; fewer are done before a second thread starts
+
+// The slots that a token's queries see. They lie within the cache, whatever the index tensors hold.
+struct Span {
+    int64_t sequence;
+    int64_t first;
+    int64_t end;  // never below `first`
+};
+
+// The query heads that share a key head.
+inline int64_t group_of(const Attention& a) { return a.heads.queries / a.heads.keys; }
+
+// The only reader of the index tensors. Fills spans [tokens].
+inline void find_spans(const Attention& a, Span* spans) {
+    for (int64_t token = 0; token < a.tokens; ++token) spans[token] = {-1, 0, 0};
+    for (int64_t sequence = 0; sequence < a.sequences; ++sequence) {
+        const int64_t end_token = clamp(a.query_starts[sequence + 1], 0, a.tokens);
+        const int64_t base = clamp(a.key_starts[sequence], 0, a.heads.slots);
+        const int64_t length = clamp(a.key_lengths[sequence], 0, a.heads.slots - base);
+        for (int64_t token = clamp(a.query_starts[sequence], 0, a.tokens); token < end_token; ++token) {
+            const int64_t position = length - (end_token - token);
+            const int64_t first = a.window ? clamp(position - a.window + 1, 0, length) : 0;
+            const int64_t end = a.causal ? position + 1 : a.window ? position + a.window : length;
+            spans[token] = {sequence, base + first, base + clamp(end, first, length)};
+        }
+    }
+}
+
+inline int threads_for(const Attention& a, const Span* spans, int threads) {
+    int64_t keys = 0;
+    for (int64_t token = 0; token < a.tokens; ++token) keys += spans[token].end - spans[token].first;
+    return keys < kMinThreadedScores / (a.heads.queries * a.heads.size) ? 1 : threads;
+}
+
+struct Rows {
+    const float* data;
+    int64_t stride;
+};
+
+// One head's keys or values in `count` slots, as floats: in the cache itself, or in `buffer` [count, padded size].
+inline Rows view_rows(const Attention& a, const void* cache, Strides strides, int64_t head, int64_t slot, int64_t count,
+                      int64_t padded_size, float* buffer) {
+    const int64_t offset = slot * strides.slot + head * strides.head;
+    if (a.dtype == DType::kFloat32 && a.heads.size == padded_size) {
+        return {static_cast<const float*>(cache) + offset, strides.slot};
+    }
+    for (int64_t i = 0; i < count; ++i) {
+        read_floats(a.dtype, cache, offset + i * strides.slot, a.heads.size, padded_size, buffer + i * padded_size);
+    }
+    return {buffer, padded_size};
+}
+
+// Turns products of queries and keys into scores.
+inline void scale_scores(const Attention& a, float* scores, int64_t count) {
+    if (a.softcap > 0) {
+        const float inner = static_cast<float>(a.scale / a.softcap), cap = static_cast<float>(a.softcap);
+        for (int64_t i = 0; i < count; ++i) scores[i] = cap * hyperbolic_tangent(scores[i] * inner);
+    } else {
+        const float scale = static_cast<float>(a.scale);
+        for (int64_t i = 0; i < count; ++i) scores[i] *= scale;
+    }
+}
+
+// A query that sees no key has a total weight of 0, and gives zeros.
+AWQ_INLINE float inverse_total(float total) { return total == 0 ? 0 : 1 / total; }
+
+}  // namespace
+}  // namespace awq

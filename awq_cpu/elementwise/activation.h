@@ -1,0 +1,32 @@
+// The activation of a gated MLP. Both kinds are the gate times a sigmoid.
+#pragma once
+
+#include "common/math.h"
+#include "common/threads.h"
+
+namespace awq {
+namespace {
+
+AWQ_INLINE float silu(float x) { return x * sigmoid(x); }
+
+AWQ_INLINE float gelu_tanh(float x) {
+    constexpr float kTwiceRootTwoOverPi = 1.59576912f, kCubic = 0.044715f;
+    return x * sigmoid(kTwiceRootTwoOverPi * (x + kCubic * x * x * x));
+}
+
+inline Status gated_activation(const Activation& a, int threads) {
+    const int64_t width = a.features;
+    return for_each_row(a.tokens, width, threads, 3 * width, [&](int64_t token, float* __restrict y) {
+        const float* gate = view_floats(a.dtype, a.gate_up, token * 2 * width, 2 * width, 2 * width, y + width);
+        const float* up = gate + width;
+        if (a.kind == Activation::Kind::kSilu) {
+            for (int64_t i = 0; i < width; ++i) y[i] = silu(gate[i]) * up[i];
+        } else {
+            for (int64_t i = 0; i < width; ++i) y[i] = gelu_tanh(gate[i]) * up[i];
+        }
+        write_floats(a.dtype, a.y, token * width, width, y);
+    });
+}
+
+}  // namespace
+}  // namespace awq

@@ -1,0 +1,36 @@
+// RMSNorm, with the residual add.
+#pragma once
+
+#include "common/math.h"
+#include "common/threads.h"
+
+namespace awq {
+namespace {
+
+// In place. `x` is padded with zeros to whole vectors.
+template <class Isa>
+void normalize(float* __restrict x, int64_t count, const float* weight, double eps) {
+    const float mean_square = dot<Isa>(x, x, round_up(count, Isa::kLanes)) / static_cast<float>(count);
+    const float factor = 1 / square_root(mean_square + static_cast<float>(eps));
+    for (int64_t i = 0; i < count; ++i) x[i] = x[i] * factor * weight[i];
+}
+
+template <class Isa>
+Status rms_norm(const Norm& n, int threads) {
+    const int64_t width = n.features, padded = round_up(width, Isa::kLanes);
+    return for_each_row(n.tokens, width, threads, 2 * padded, [&](int64_t token, float* x) {
+        const int64_t offset = token * width;
+        read_floats(n.dtype, n.x, offset, width, padded, x);
+        if (n.residual) {
+            const float* residual = view_floats(n.dtype, n.residual, offset, width, width, x + padded);
+            for (int64_t i = 0; i < width; ++i) x[i] += residual[i];
+            write_floats(n.dtype, n.residual, offset, width, x);
+            read_floats(n.dtype, n.residual, offset, width, width, x);  // the norm is of the sum as it was rounded
+        }
+        normalize<Isa>(x, width, n.weight, n.eps);
+        write_floats(n.dtype, n.y, offset, width, x);
+    });
+}
+
+}  // namespace
+}  // namespace awq

@@ -1,0 +1,203 @@
+"""What every instruction set must get right in the kernels around the matmul. See cpu_checks.py."""
+
+import math
+import random
+
+import torch
+from support.cpu_checks import assert_same, normal, torch_threads
+
+from awq.ops import activation, attention, norm, rotary
+from awq.ops.cpu_support import DTYPES
+from awq.ops.head import Head
+
+CHECKS = []
+INT32 = torch.iinfo(torch.int32)
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def assert_close(actual, expected, atol=1e-5):
+    """To one rounding, and what fp32 sums lose on values near 1."""
+    rtol = torch.finfo(actual.dtype).eps + 2e-6
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def cache(slots, heads, size, dtype, seed):
+    """Slot by slot, head by head, or with gaps, by the seed."""
+    if seed % 3 == 0:
+        return normal(slots, heads, size, dtype=dtype, seed=seed)
+    if seed % 3 == 1:
+        return normal(heads, slots, size, dtype=dtype, seed=seed).transpose(0, 1)
+    return normal(slots, heads + 1, size + 3, dtype=dtype, seed=seed)[:, 1:, 1:-2]
+
+
+@check
+def norms():
+    for dtype in DTYPES:
+        for tokens, features in [(1, 1), (3, 7), (2, 64), (5, 577), (40, 2051)]:
+            x, weight = normal(tokens, features, dtype=dtype), normal(features, seed=1)
+            assert_close(norm.rms_norm(x, weight, 0.1), norm.reference.rms_norm(x, None, weight, 0.1))
+            residual, expected = (normal(tokens, features, dtype=dtype, seed=2) * 300 for _ in range(2))
+            y = norm.add_rms_norm(x, residual, weight, 1e-6)
+            assert_close(y, norm.reference.rms_norm(x, expected, weight, 1e-6))
+            assert_same(residual, expected)
+
+
+@check
+def activations_over_the_whole_range():
+    extremes = torch.tensor([0.0, -0.0, 86.5, -86.5, 1e4, -1e4, 1e30, -1e30, math.inf, math.nan])
+    gate = torch.cat([torch.linspace(-100, 100, 2001), normal(500), extremes])
+    for dtype in DTYPES:
+        gate_up = torch.cat([gate.expand(15, -1), normal(15, len(gate))], dim=1).to(dtype)
+        for kind in activation.reference.KINDS:
+            expected = activation.reference.gated_activation(gate_up, kind)
+            finite = gate_up[0, : len(gate)] < math.inf  # torch's own kernels disagree on infinities
+            actual = activation.gated_activation(gate_up, kind)
+            assert_close(actual[:, finite], expected[:, finite], atol=2e-6)
+            assert not actual[:, ~finite].isfinite().any()
+
+
+@check
+def rotations_with_any_indices():
+    rng = random.Random(0)
+    for seed in range(40):
+        dtype, size, key_heads = rng.choice(DTYPES), rng.choice([2, 6, 32, 64, 81]), rng.randint(1, 3)
+        tokens, heads = rng.choice([1, 5, 90]), rng.randint(1, 9)
+        qkv = normal(tokens, (heads + 2 * key_heads) * size, dtype=dtype, seed=seed)
+        positions = ints(*rng.choices([*range(-1, 12), INT32.min, INT32.max], k=tokens))
+        slots = ints(*rng.sample([*range(-3, 93), INT32.min, INT32.max], k=tokens))
+        cos_sin = normal(11, 2 * rng.choice([size // 2, rng.randint(1, size // 2)]), seed=seed)
+        settings = (rng.random() < 0.5, *(rng.choice([None, normal(size, seed=i)]) for i in (1, 2)), 1e-3)
+        results = []
+        for function in (rotary.rotate_and_cache, rotary.reference.rotate_and_cache):
+            caches = [cache(90, key_heads, size, dtype, seed + i) for i in (0, 1)]
+            results.append((function(qkv, positions, slots, cos_sin, *caches, *settings), *caches))
+        for actual, expected in zip(*results, strict=True):
+            assert_close(actual, expected)
+
+
+def assert_attends(*arguments):
+    assert_close(attention.cached_attention(*arguments), attention.reference.cached_attention(*arguments))
+
+
+@check
+def attention_of_random_shapes():
+    rng = random.Random(0)
+    for seed in range(50):
+        dtype, size = rng.choice(DTYPES), rng.choice([1, 7, 32, 64, 80, 136])
+        key_heads, group = rng.randint(1, 2), rng.choice([1, 3, 4, 7])
+        most = rng.choice([1, 1, 3, 40])
+        queries = [rng.randint(0, most) for _ in range(rng.randint(0, 2))] + [most]
+        lengths = [rng.choice([0, count, count + rng.randint(0, 70), 300]) for count in queries]
+        q = normal(sum(queries), key_heads * group, size, dtype=dtype, seed=seed)
+        caches = [cache(sum(lengths) + 1, key_heads, size, dtype, seed + i) for i in (1, 2)]
+        query_starts, key_starts = (ints(0, *counts).cumsum(0).int() for counts in (queries, lengths[:-1]))
+        settings = (rng.random() < 0.7, rng.choice([0, 0, 1, 9, 100]), size**-0.5, rng.choice([0.0, 2.0, 1e4]))
+        assert_attends(q, *caches, query_starts, key_starts, ints(*lengths), most, *settings)
+
+
+@check
+def attention_with_any_indices():
+    rng = random.Random(0)
+    q, keys, values = normal(20, 4, 16), normal(50, 2, 16, seed=1), normal(50, 2, 16, seed=2)
+    for _ in range(30):
+        starts, firsts, lengths = (
+            ints(*(rng.choice([INT32.min, INT32.max, *rng.choices(range(-5, end + 5), k=8)]) for _ in range(count)))
+            for count, end in [(21, 20), (20, 50), (20, 50)]
+        )
+        assert_attends(q, keys, values, starts, firsts, lengths, rng.choice([1, 20]), rng.random() < 0.5, 7, 0.3, 0.0)
+
+
+@check
+def attention_reads_no_slot_of_another_sequence():
+    keys, values = normal(400, 1, 32, seed=1), normal(400, 1, 32, seed=2)
+    for unused in (slice(0, 3), slice(40, 90), slice(390, 400)):
+        keys[unused] = values[unused] = math.nan
+    for most in (1, 21):
+        arguments = (keys, values, ints(0, most, 2 * most), ints(3, 90), ints(37, 300), most, True, 0, 0.2, 0.0)
+        assert attention.cached_attention(normal(2 * most, 3, 32), *arguments).isfinite().all()
+
+
+@check
+def attention_with_scores_far_apart():
+    keys, values = normal(2100, 1, 16, seed=1).round(), normal(2100, 1, 16, seed=2)
+    keys[:, :, 0] = -100  # far below 0, where a softmax that doesn't shift gives 0 / 0
+    for most in (1, 18):
+        q = (normal(most, 2, 16) * 20).round()
+        q[:, :, 0] = 50
+        assert_attends(q, keys, values, ints(0, most), ints(0), ints(2100), most, True, 0, 1.0, 0.0)
+
+
+@check
+def same_bits_for_any_thread_count():
+    keys, values = normal(600, 3, 32, seed=1), normal(600, 3, 32, seed=2)
+    head = Head(normal(5000, 256))
+
+    def results():
+        for most in (1, 20):
+            yield attention.cached_attention(normal(most, 6, 32), keys, values, ints(0, most), ints(0), ints(600), most)
+        yield head(normal(2, 256), top=3)
+
+    with torch_threads(1):
+        expected = list(results())
+    with torch_threads(3):
+        assert_same(list(results()), expected)
+
+
+def assert_keeps_the_top(head, x, top):
+    """Returns the share of the logits that were computed."""
+    full, screened = head(x), head(x, top)
+    cutoff = full.nan_to_num(-math.inf, math.inf, -math.inf).topk(top).values[:, -1:]
+    dropped = (screened == -math.inf) & (full < cutoff)
+    assert_same(screened, full.masked_fill(dropped, -math.inf))
+    return 1 - dropped.float().mean()
+
+
+@check
+def heads_of_any_shape():
+    for dtype in DTYPES:
+        for tokens, vocabulary, features in [(1, 1, 1), (2, 200, 5), (3, 900, 97), (1, 1500, 576)]:
+            weight = normal(vocabulary, features, dtype=dtype) * features**-0.5
+            head, x = Head(weight), normal(tokens, features, dtype=DTYPES[tokens - 1], seed=1)
+            assert_close(head(x), (x.double() @ weight.double().T).float())
+            for top in (1, 2, 11) if vocabulary > 1 else ():
+                assert assert_keeps_the_top(head, x, top) < 0.1
+
+
+@check
+def the_screen_keeps_a_winner_that_rounding_hides():
+    """The winner's rounding errors all point along x and its rivals' all against it, which is the bound's own case."""
+    x = normal(1, 64).sign()
+    x[0, 0] = 0
+    weight = torch.zeros(64, 64)
+    weight[:] = -0.499 * x
+    weight[:, 1:63] += x[0, 1:63]  # the codes put these 62 ahead
+    weight[37] = 0.499 * x
+    weight[:, 0] = 127  # so the step is 1
+    assert Head(weight)(x, top=1).argmax() == Head(weight)(x).argmax() == 37
+
+
+@check
+def the_screen_is_sound_at_any_magnitude():
+    weight, x = normal(320, 40), normal(6, 40, seed=1)
+    weight[:100] *= torch.logspace(-42, 37, 100)[:, None]
+    weight[100], weight[101, 3], weight[102, 3], weight[103:110] = 0, math.nan, math.inf, weight[110]
+    x[1], x[2, 0], x[3, 5], x[4, 5] = 0, 1e6, math.nan, -math.inf
+    for rows in (weight, weight[:52], weight[103:], weight[110] + weight[110:] * 1e-6):
+        for scale in (1e-40, 1e-20, 1e-8, 1.0, 1e8, 1e30):
+            for top in (1, 3):
+                assert_keeps_the_top(Head(rows), x * scale, top)
+
+
+@check
+def the_screens_sums_do_not_overflow():
+    weight = torch.linspace(0.5, 1, 16)[:, None].expand(16, 40_000)
+    assert assert_keeps_the_top(Head(weight), torch.ones(1, 40_000), 1) < 0.5
+    assert assert_keeps_the_top(Head(weight * torch.linspace(-1, 1, 16).sign()[:, None]), -torch.ones(1, 40_000), 1) < 1
