@@ -1,7 +1,7 @@
 """The Python interface: load, quantize, save and run a causal language model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.config import QuantConfig
+from awq.engine.generate import Engine
 from awq.errors import AWQError, CheckpointError, InputError
 from awq.models import load, save, text
 from awq.models.blocks import BlockChain, find_blocks
@@ -36,6 +37,7 @@ class AutoAWQForCausalLM(nn.Module):
         self._config_as_loaded = model.config.to_dict()
         self._quant_config = source.quant_config()
         self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._engine: Engine | None = None
         self.eval()
 
     @classmethod
@@ -59,18 +61,28 @@ class AutoAWQForCausalLM(nn.Module):
 
     @classmethod
     def from_quantized(
-        cls, quant_path: str | Path, *, device_map: DeviceLike = "auto", dtype: torch.dtype | str | None = None
+        cls,
+        quant_path: str | Path,
+        *,
+        fuse_layers: bool = True,
+        device_map: DeviceLike = "auto",
+        dtype: torch.dtype | str | None = None,
     ) -> "AutoAWQForCausalLM":
         """Load an AWQ GEMM checkpoint from a folder or a hub id.
 
         By default it runs on the GPU in 16 bits if there is one, and on the CPU in float32 if not.
+        With `fuse_layers`, `generate` runs on awq's engine wherever that gives what transformers' loop would.
         """
         device = resolve_device(device_map)
         dtype = resolve_dtype(dtype)
         source = Checkpoint(quant_path)
         if not source.is_quantized:
             raise CheckpointError(f"{quant_path} is not quantized. Run `awq quantize` on it first.")
-        return cls(load.load_model(source, device, dtype or "fastest"), source)
+        loaded = cls(load.load_model(source, device, dtype or "fastest"), source)
+        if fuse_layers:
+            loaded._engine = Engine(loaded.model)
+            loaded._engine.prepare()
+        return loaded
 
     def quantize(
         self,
@@ -120,7 +132,16 @@ class AutoAWQForCausalLM(nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with the same arguments."""
-        return cast(Any, self.model).generate(*args, **kwargs)
+        if self._engine is None:
+            return cast(Any, self.model).generate(*args, **kwargs)
+        if self._engine.model is not self.model:  # it was replaced, as by an adapter's wrapper
+            self._engine = Engine(self.model)
+        return self._engine.generate(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "AutoAWQForCausalLM":
+        if self._engine is not None:
+            self._engine.release()  # or it would hold on to the memory that `.to()` is meant to free
+        return super()._apply(fn, recurse)
 
     @property
     def config(self) -> PretrainedConfig:

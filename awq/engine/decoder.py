@@ -1,0 +1,175 @@
+"""One decoder for every family, over packed tokens. It shares its weights with the transformers model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from awq.engine.cache import Cache
+from awq.engine.families import ACTIVATIONS, Family
+from awq.engine.rotary import FULL, SLIDING, Rotary
+from awq.modules.fused import FusedLinear
+from awq.ops.activation import gated_activation
+from awq.ops.attention import cached_attention
+from awq.ops.head import Head
+from awq.ops.norm import add_rms_norm, rms_norm
+from awq.ops.rotary import rotate_and_cache
+
+MAX_CPU_HEAD_ROWS = 16  # a plain matmul is faster for more
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where T tokens of B sequences stand. The tensors are int32, on the device."""
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T]
+    query_starts: Tensor  # [B + 1]
+    key_starts: Tensor  # [B]
+    key_lengths: Tensor  # [B], these tokens included
+    max_queries: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: FusedLinear
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    layer_type: str
+    window: int
+    scale: float
+    out: FusedLinear
+    attention_output_norm: Tensor | None
+    mlp_norm: Tensor
+    gate_up: FusedLinear
+    activation: Callable[[Tensor], Tensor]
+    down: FusedLinear
+    mlp_output_norm: Tensor | None
+
+
+class Decoder:
+    def __init__(self, model: Any, family: Family) -> None:
+        config, trunk = model.config, model.model
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.rotary = Rotary(model)
+
+        self._family = family
+        self._copies: list[tuple[Tensor, Tensor]] = []  # ours, and the model's
+        self._norms: list[Tensor] = []
+        self._eps: float = config.rms_norm_eps
+        self._score_cap = (family.caps_scores and config.attn_logit_softcapping) or 0.0
+        self._logit_cap = (family.caps_logits and config.final_logit_softcapping) or 0.0
+        self._embeddings = trunk.embed_tokens.weight.detach()
+        self._embedding_scale = torch.tensor(config.hidden_size**0.5, dtype=self.dtype).item()  # rounded, as Gemma's is
+        blocks = trunk.layers[: config.num_hidden_layers]
+        self.layers = [self._layer(block, index, config) for index, block in enumerate(blocks)]
+        self._final_norm = self._norm(trunk.norm)
+        head, is_cpu = model.lm_head, self.device.type == "cpu"
+        self._head = self._linear(model, "lm_head")
+        self._cpu_head = Head(head.weight) if is_cpu and isinstance(head, nn.Linear) and head.bias is None else None
+
+        self.hidden_size: int = self._embeddings.shape[1]
+        self.vocabulary: int = head.out_features
+        self.logit_dtype = torch.float32 if is_cpu else self.dtype
+        self.key_shape: tuple[int, int] = (config.num_key_value_heads, blocks[0].self_attn.head_dim)
+
+    def refresh(self) -> None:
+        """Copies the norms and biases again: nothing would tell us of a write to the model's."""
+        torch._foreach_copy_([ours for ours, _ in self._copies], [theirs for _, theirs in self._copies])
+        if self._family.norm_offset:
+            torch._foreach_add_(self._norms, self._family.norm_offset)
+
+    def embed(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
+        hidden = torch.index_select(self._embeddings, 0, tokens, out=out)
+        return hidden.mul_(self._embedding_scale) if self._family.scales_embeddings else hidden
+
+    def forward(self, residual: Tensor, batch: Batch, cache: Cache, wanted: Tensor | None = None) -> Tensor:
+        """From embeddings [T, hidden], which it overwrites, to the head's input for the `wanted` rows or for all."""
+        eps, layers = self._eps, self.layers
+        x = rms_norm(residual, layers[0].attention_norm, eps)
+        for index, layer in enumerate(layers):
+            is_last = index == len(layers) - 1
+            x = self._attend(layer, x, batch, cache.tables[layer.layer_type], *cache.layers[index])
+            if is_last and wanted is not None:  # the other rows were needed only for their keys and values
+                x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+            x = layer.out(x)
+            if layer.attention_output_norm is not None:
+                x = rms_norm(x, layer.attention_output_norm, eps)
+            x = add_rms_norm(x, residual, layer.mlp_norm, eps)
+            x = layer.down(layer.activation(layer.gate_up(x)))
+            if layer.mlp_output_norm is not None:
+                x = rms_norm(x, layer.mlp_output_norm, eps)
+            x = add_rms_norm(x, residual, self._final_norm if is_last else layers[index + 1].attention_norm, eps)
+        return x
+
+    def logits(self, hidden: Tensor, top: int = 0) -> Tensor:
+        """With `top`, only that many of each row's largest are sure to be right; the rest may be too low."""
+        if self._cpu_head is not None and len(hidden) <= MAX_CPU_HEAD_ROWS:
+            logits = self._cpu_head(hidden, top)
+        else:
+            logits = self._head(hidden).to(self.logit_dtype)
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
+
+    def _attend(self, layer: Layer, x: Tensor, batch: Batch, cos_sin: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        norms = (layer.query_norm, layer.key_norm, self._eps)
+        q = rotate_and_cache(layer.qkv(x), batch.positions, batch.slots, cos_sin, keys, values, False, *norms)
+        sequences = (batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries)
+        heads = cached_attention(q, keys, values, *sequences, True, layer.window, layer.scale, self._score_cap)
+        return heads.flatten(1)
+
+    def _layer(self, block: Any, index: int, config: Any) -> Layer:
+        family, attention, mlp = self._family, block.self_attn, block.mlp
+        layer_type = config.layer_types[index] if family.windows == "by layer type" else FULL
+        has_window = layer_type == SLIDING or family.windows == "always"
+        sandwich = family.norms_outputs
+        return Layer(
+            attention_norm=self._norm(block.input_layernorm),
+            qkv=self._linear(attention, *family.qkv),
+            query_norm=self._norm(attention.q_norm) if family.norms_heads else None,
+            key_norm=self._norm(attention.k_norm) if family.norms_heads else None,
+            layer_type=layer_type,
+            window=(has_window and config.sliding_window) or 0,
+            scale=attention.scaling,
+            out=self._linear(attention, "o_proj"),
+            attention_output_norm=self._norm(block.post_attention_layernorm) if sandwich else None,
+            mlp_norm=self._norm(block.pre_feedforward_layernorm if sandwich else block.post_attention_layernorm),
+            gate_up=self._linear(mlp, *family.gate_up),
+            activation=_activation(getattr(mlp, family.activation)),
+            down=self._linear(mlp, "down_proj"),
+            mlp_output_norm=self._norm(block.post_feedforward_layernorm) if sandwich else None,
+        )
+
+    def _norm(self, module: Any) -> Tensor:
+        weight = torch.empty_like(module.weight, dtype=torch.float32)
+        self._copies.append((weight, module.weight))
+        self._norms.append(weight)
+        return weight
+
+    def _linear(self, parent: nn.Module, *names: str) -> FusedLinear:
+        layers = [getattr(parent, name) for name in names]
+        return FusedLinear(layers, self._bias(layers))
+
+    def _bias(self, layers: Sequence[Any]) -> Tensor | None:
+        if all(layer.bias is None for layer in layers):
+            return None
+        widths = [layer.out_features for layer in layers]
+        bias = torch.zeros(sum(widths), dtype=self.dtype, device=self.device)
+        parts = zip(bias.split(widths), (layer.bias for layer in layers), strict=True)
+        self._copies += [(ours, theirs) for ours, theirs in parts if theirs is not None]
+        return bias
+
+
+def _activation(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    if kind := ACTIVATIONS[type(module).__name__]:
+        return partial(gated_activation, kind=kind)
+
+    def in_torch(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return module.forward(gate) * up
+
+    return in_torch

@@ -1,0 +1,158 @@
+"""transformers' `generate`, on the engine where that gives the same result, and on transformers' loop where not."""
+
+import logging
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from awq.engine.decoder import Decoder
+from awq.engine.families import UnsupportedError, family_of, fingerprint
+from awq.engine.request import Request, read_request
+from awq.engine.runner import Runner
+from awq.errors import AWQError, InputError
+from awq.models.text import check_vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+class OutOfMemoryError(AWQError, torch.cuda.OutOfMemoryError):
+    """Handlers of torch's error catch this one too."""
+
+
+class Engine:
+    """Follows a transformers model through later changes to it. Calls from several threads take turns.
+
+    With `reuse_cache`, a single prompt skips the beginning that it shares with the last call's text.
+    """
+
+    def __init__(self, model: Any, reuse_cache: bool = False) -> None:
+        self.model, self._reuse_cache = model, reuse_cache
+        self._lock = threading.RLock()
+        self._is_running = False
+        self._said: set[str] = set()
+        self._fingerprint: list[Hashable] = []
+        self._decoder: Decoder | None = None
+        self._runner: Runner | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.model, self._reuse_cache)  # a copy records its own steps
+
+    def prepare(self) -> None:
+        """Joins the layers now, which the first call would otherwise do."""
+        with self._lock, suppress(UnsupportedError), _inference(self.model.device):
+            self._current_decoder()
+
+    def release(self) -> None:
+        """Frees the cache and lets go of the weights, until the next call."""
+        with self._lock:
+            self._decoder = self._runner = None
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            try:
+                if self._is_running:
+                    raise UnsupportedError("it was called from within another call")
+                with _inference(self.model.device):
+                    decoder = self._current_decoder()
+                    request = read_request(self.model, args, kwargs)
+                    longest = max(map(len, request.prompts))
+                    span = decoder.rotary.span(longest, longest + request.max_new_tokens)
+            except UnsupportedError as reason:
+                self._say_once(f"`generate` runs in transformers' slower loop: {reason}.")
+            else:
+                return self._generate(decoder, request, span)
+        return self.model.generate(*args, **kwargs)
+
+    def _current_decoder(self) -> Decoder:
+        if self._decoder is None or fingerprint(self.model) != self._fingerprint:
+            self.release()
+            decoder = Decoder(self.model, family_of(self.model))
+            self._decoder, self._fingerprint = decoder, fingerprint(self.model)
+        return self._decoder
+
+    def _generate(self, decoder: Decoder, request: Request, span: int) -> Tensor:
+        longest, context = max(map(len, request.prompts)), decoder.rotary.context
+        if longest >= context:
+            raise InputError(f"The prompt has {longest} tokens, and the model's context holds {context}. Shorten it.")
+        check_vocabulary(self.model, [pick(prompt) for prompt in request.prompts for pick in (min, max)])
+        count = min(request.max_new_tokens, context - longest)
+        if request.streamer is not None:
+            request.streamer.put(request.input_ids.cpu())
+        try:
+            self._is_running = True
+            steps, all_stopped = self._run(decoder, request, span, count)
+        finally:
+            self._is_running = False
+            if request.streamer is not None:  # after an error too, or a reader in another thread would wait for ever
+                request.streamer.end()
+        if count < request.max_new_tokens and not all_stopped:
+            logger.warning("The text has filled the model's context of %d tokens, and ends there.", context)
+        new = torch.tensor(steps, dtype=torch.int64, device=request.input_ids.device)
+        return torch.cat([request.input_ids, new.T], dim=1)
+
+    def _run(self, decoder: Decoder, request: Request, span: int, count: int) -> tuple[list[list[int]], bool]:
+        if self._runner is None or self._runner.span != span:
+            self._runner = Runner(decoder, span)
+        slot_bytes = self._runner.cache.slot_bytes
+        try:
+            with _inference(decoder.device), closing(self._runner.tokens(request, count, self._reuse_cache)) as tokens:
+                decoder.refresh()
+                return _until_stopped(tokens, request)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+        self._runner = None  # outside the handler, whose traceback would keep the cache alive
+        prompts = sum(map(len, request.prompts))
+        total = prompts + count * len(request.prompts)
+        raise OutOfMemoryError(
+            f"Generation ran out of memory on {decoder.device}. The cache takes {prompts * slot_bytes / 1e9:.2f} GB "
+            f"for the prompts, and up to {total * slot_bytes / 1e9:.2f} GB with the answers. "
+            "Use fewer or shorter prompts, or a lower max_new_tokens."
+        )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+
+def _until_stopped(stream: Iterable[list[int]], request: Request) -> tuple[list[list[int]], bool]:
+    """Each step's tokens, with padding after a sequence's stop token, and whether every sequence has one."""
+    steps = []
+    stopped: set[int] = set()
+    for tokens in stream:
+        padded = [request.pad_token if row in stopped else token for row, token in enumerate(tokens)]
+        steps.append(padded)
+        if request.streamer is not None:
+            request.streamer.put(torch.tensor(padded, device="cpu"))
+        if not request.stop_tokens.isdisjoint(padded):
+            stopped.update(row for row, token in enumerate(padded) if token in request.stop_tokens)
+            if len(stopped) == len(padded):
+                return steps, True
+    return steps, False
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    texts = ("can't allocate memory", "not enough memory")  # the CPU's allocator raises a plain RuntimeError
+    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or any(text in str(error) for text in texts)
+
+
+@contextmanager
+def _inference(device: torch.device) -> Iterator[None]:
+    """Tensors made here outlive the call, so they mustn't depend on the caller's modes or stream."""
+    is_cuda = device.type == "cuda"
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cuda" if is_cuda else "cpu", enabled=False),
+        torch.cuda.device(device.index if is_cuda else -1),
+    ):
+        try:
+            yield
+        finally:
+            if is_cuda:  # steps may have run ahead
+                torch.cuda.current_stream().synchronize()

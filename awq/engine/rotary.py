@@ -1,0 +1,58 @@
+"""Tables of cosines and sines. The model's own rotary module computes them, so every scaling is transformers'."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from awq.engine.families import UnsupportedError
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+FIXED_SCALINGS = ("default", "linear", "llama3", "yarn")
+
+
+class Rotary:
+    def __init__(self, model: Any) -> None:
+        self._trunk, self._device = model.model, model.device
+        config = model.config
+        self.context: int = config.max_position_embeddings
+        self._switch: int | None = None  # sequences longer than this have other frequencies
+        self._is_dynamic = False
+
+        settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+        for scaling in [settings[kind] for kind in (FULL, SLIDING) if settings.get(kind)] or [settings]:
+            kind = scaling.get("rope_type") or scaling.get("type") or "default"
+            original = scaling.get("original_max_position_embeddings")
+            if kind == "yarn" and original and scaling.get("factor"):  # Qwen's recipe leaves the config's context as is
+                self.context = max(self.context, int(original * scaling["factor"]))
+            elif kind == "longrope":
+                self._switch = original or getattr(config, "original_max_position_embeddings", self.context)
+            elif kind == "dynamic":
+                self._is_dynamic = True
+            elif kind not in FIXED_SCALINGS:
+                raise UnsupportedError(f"the engine doesn't know the rotary scaling {kind!r}")
+
+    def span(self, prompt: int, total: int) -> int:
+        """How many positions share their frequencies with a prompt of this length, which may grow to `total`."""
+        if self._is_dynamic and total > self.context:
+            raise UnsupportedError("dynamic rotary scaling changes with each token past the model's context")
+        if self._switch is None or prompt > self._switch:
+            return self.context
+        if min(total, self.context) - 1 > self._switch:  # the last token is never rotated
+            raise UnsupportedError(f"the text may pass {self._switch} tokens, where LongRoPE changes its frequencies")
+        return self._switch
+
+    def table(self, layer_type: str, positions: int) -> Tensor:
+        """fp32 [positions, R]: R / 2 cosines, then the sines."""
+        module = self._trunk.rotary_emb
+        if layer_type == SLIDING:
+            module = getattr(self._trunk, "rotary_emb_local", module)
+        extra = [layer_type] if "layer_type" in inspect.signature(module.forward).parameters else []
+        like = torch.empty(0, dtype=torch.float32, device=self._device)
+        indices = torch.arange(positions, device=self._device)[None]
+        if self._is_dynamic:
+            module(like, indices[:, :1], *extra)  # a short call undoes what a long one has changed
+        cos, sin = module(like, indices, *extra)
+        half = cos.shape[-1] // 2
+        return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)

@@ -1,0 +1,110 @@
+"""The decoder's logits against transformers' own, family by family."""
+
+import pytest
+import torch
+from support.checkpoints import relative_error
+from support.engines import TOLERANCE, assert_greedy, expected_logits, left_padded, prompts_of, small_model
+
+from awq.engine.decoder import Decoder
+from awq.engine.families import FAMILIES, family_of
+from awq.engine.generate import Engine
+from awq.engine.prefill import prefill, split
+from awq.engine.runner import Runner
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+ORIGINAL = {"original_max_position_embeddings": 32}
+LONGROPE = {
+    **ORIGINAL,
+    "head_dim": 32,
+    "hidden_size": 128,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.5] * 16, "long_factor": [4.0] * 16},
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+MODELS = {
+    "llama": ("llama", {}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "theta": ("llama", {"rope_theta": 50.0, "rms_norm_eps": 0.05}),
+    "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3}),
+    "dynamic": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
+    "yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}}),
+    "dense layers": ("llama", {"skip": ("0.self_attn.k_proj", "down_proj")}),
+    "odd widths": ("llama", {"head_dim": 40, "num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **MIXED}),
+    "qwen3": ("qwen3", {}),
+    "gemma": ("gemma", {}),
+    "exact gelu": ("llama", {"hidden_act": "gelu"}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, **MIXED}),
+    "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 24, "rope_local_base_freq": 50.0, **MIXED}),
+    "phi3": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75}),
+    "longrope": ("phi3", LONGROPE),
+}
+
+
+def check_against_transformers(model, said):
+    """A padded batch in small chunks, then decoding, against each sequence alone."""
+    prompts = prompts_of(19, 1, 8)
+    decoder = Decoder(model, family_of(model))
+    decoder.refresh()
+    cache = Runner(decoder, decoder.rotary.span(19, 28)).cache
+    cache.arrange([19, 1, 8], 0, [0, 0, 0])
+    found = decoder.logits(prefill(decoder, cache, prompts, [0, 0, 0], 7)).float().cpu()
+    expected = torch.cat([expected_logits(model, prompt, [0]) for prompt in prompts])
+    assert relative_error(found, expected) < TOLERANCE[model.dtype]
+
+    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, model.device), max_new_tokens=9), 9)
+    assert said() == []
+
+
+def test_every_family_is_tested():
+    assert {model_type for model_type, _ in MODELS.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_the_unfused_model(device, name, said):
+    model_type, settings = MODELS[name]
+    check_against_transformers(small_model(device, model_type, **settings), said)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+def test_bfloat16(device, name, said):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs bf16 tensor cores")
+    model_type, settings = MODELS[name]
+    check_against_transformers(small_model(device, model_type, torch.bfloat16, **settings), said)
+
+
+def test_longrope_has_the_frequencies_of_the_texts_length(device, said):
+    model = small_model(device, "phi3", **LONGROPE)
+    engine = Engine(model, reuse_cache=True)
+    for length in (40, 27, 33):  # the prompts share their beginning, which must not be reused across the switch
+        prompts = prompts_of(length)
+        assert_greedy(model, prompts, engine.generate(**left_padded(prompts, device), max_new_tokens=6), 6)
+    assert said() == []
+    engine.generate(**left_padded(prompts_of(28), device), max_new_tokens=6)
+    assert "LongRoPE" in said()[0]
+
+
+def test_yarn_extends_the_context(device, said):
+    model = small_model(device, "qwen2", max_position_embeddings=32, **MODELS["yarn"][1])
+    prompts = prompts_of(100)
+    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, device), max_new_tokens=4), 4)
+    assert said() == []
+
+
+def test_dynamic_scaling_past_the_context_goes_to_transformers_and_leaves_no_trace(device, said):
+    model = small_model(device, max_position_embeddings=16, **MODELS["dynamic"][1])
+    engine, prompts = Engine(model), prompts_of(9)
+    assert engine.generate(**left_padded(prompts_of(60), device), max_new_tokens=2).shape == (1, 62)
+    assert "dynamic" in said()[0]
+    assert_greedy(model, prompts, engine.generate(**left_padded(prompts, device), max_new_tokens=7), 7)
+    assert len(said()) == 1
+
+
+@pytest.mark.parametrize("limit", [1, 3, 4, 100])
+def test_chunks_cover_each_prompt_once_and_in_order(limit):
+    chunks = list(split([2, 0, 0], [9, 1, 4], limit))
+    tokens = [[(row, position) for row, start, end in chunk for position in range(start, end)] for chunk in chunks]
+    expected = [*((0, position) for position in range(2, 9)), (1, 0), *((2, position) for position in range(4))]
+    assert tokens == [expected[start : start + limit] for start in range(0, len(expected), limit)]
