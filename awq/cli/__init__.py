@@ -15,7 +15,7 @@ from awq.errors import AWQError
 from awq.messages import summary
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
-COMMANDS = ("quantize", "generate", "eval", "doctor", "bench")
+COMMANDS = ("quantize", "generate", "chat", "eval", "doctor", "bench")
 FAILED = 1
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
 

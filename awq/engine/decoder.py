@@ -59,8 +59,8 @@ class Decoder:
         self.rotary = Rotary(model)
 
         self._family = family
-        self._copies: list[tuple[Tensor, Tensor]] = []  # ours, and the model's
-        self._norms: list[Tensor] = []
+        self._norms: list[tuple[Tensor, Tensor]] = []  # our copies, and the model's tensors
+        self._biases: list[tuple[Tensor, Tensor]] = []
         self._eps: float = config.rms_norm_eps
         self._score_cap = (family.caps_scores and config.attn_logit_softcapping) or 0.0
         self._logit_cap = (family.caps_logits and config.final_logit_softcapping) or 0.0
@@ -79,10 +79,11 @@ class Decoder:
         self.key_shape: tuple[int, int] = (config.num_key_value_heads, blocks[0].self_attn.head_dim)
 
     def refresh(self) -> None:
-        """Copies the norms and biases again: nothing would tell us of a write to the model's."""
-        torch._foreach_copy_([ours for ours, _ in self._copies], [theirs for _, theirs in self._copies])
+        """Copies the norms and biases again: torch doesn't count a write through `.data`."""
+        for pairs in filter(None, (self._norms, self._biases)):
+            torch._foreach_copy_([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
         if self._family.norm_offset:
-            torch._foreach_add_(self._norms, self._family.norm_offset)
+            torch._foreach_add_([ours for ours, _ in self._norms], self._family.norm_offset)
 
     def embed(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         hidden = torch.index_select(self._embeddings, 0, tokens, out=out)
@@ -146,8 +147,7 @@ class Decoder:
 
     def _norm(self, module: Any) -> Tensor:
         weight = torch.empty_like(module.weight, dtype=torch.float32)
-        self._copies.append((weight, module.weight))
-        self._norms.append(weight)
+        self._norms.append((weight, module.weight))
         return weight
 
     def _linear(self, parent: nn.Module, *names: str) -> FusedLinear:
@@ -160,7 +160,7 @@ class Decoder:
         widths = [layer.out_features for layer in layers]
         bias = torch.zeros(sum(widths), dtype=self.dtype, device=self.device)
         parts = zip(bias.split(widths), (layer.bias for layer in layers), strict=True)
-        self._copies += [(ours, theirs) for ours, theirs in parts if theirs is not None]
+        self._biases += [(ours, theirs) for ours, theirs in parts if theirs is not None]
         return bias
 
 

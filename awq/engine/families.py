@@ -74,6 +74,8 @@ def family_of(model: Any) -> Family:
         raise UnsupportedError("the model's attention isn't causal")
     if any(_global_hooks()):
         raise UnsupportedError("a forward hook is set on all modules")
+    if patched := sorted(vars(model).keys() & {"generate", "prepare_inputs_for_generation"}):
+        raise UnsupportedError(f"the model has its own {patched[0]}")
     package = f"transformers.models.{config.model_type.removesuffix('_text')}."
     for name, module in model.named_modules(remove_duplicate=False):
         if not _is_stock(name, module, package):
@@ -88,7 +90,7 @@ def family_of(model: Any) -> Family:
 
 def fingerprint(model: nn.Module) -> list[Hashable]:
     """Changes with the model's settings, modules, hooks and tensors, and with any write that torch counts."""
-    marks: list[Hashable] = [repr(vars(model.config)), *_global_hooks()]
+    marks: list[Hashable] = [repr(vars(model.config)), *vars(model), *_global_hooks()]
     pending: list[Any] = [model]
     while pending:  # not `modules()`, which builds names: this runs before every call
         module = pending.pop()
@@ -122,6 +124,8 @@ def _is_stock(name: str, module: nn.Module, package: str) -> bool:
 def _is_intercepted(module: nn.Module) -> bool:
     # transformers leaves idle hooks, or the original method, on a module whose outputs it has once recorded.
     if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
+        return True
+    if not (getattr(type(module).forward, "__module__", None) or "").startswith(("torch.", "transformers.", "awq.")):
         return True
     if not module._forward_hooks and not module._forward_pre_hooks:
         return False

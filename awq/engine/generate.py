@@ -121,18 +121,25 @@ class Engine:
 
 
 def _until_stopped(stream: Iterable[list[int]], request: Request) -> tuple[list[list[int]], bool]:
-    """Each step's tokens, with padding after a sequence's stop token, and whether every sequence has one."""
-    steps = []
+    """Each step's tokens, with padding after a sequence's end, and whether every sequence has ended."""
+    steps, text = [], request.input_ids
     stopped: set[int] = set()
-    for tokens in stream:
-        padded = [request.pad_token if row in stopped else token for row, token in enumerate(tokens)]
-        steps.append(padded)
+    for chosen in stream:
+        tokens = chosen
+        if stopped and request.pad_token is not None:
+            tokens = [request.pad_token if row in stopped else token for row, token in enumerate(chosen)]
+        steps.append(tokens)
         if request.streamer is not None:
-            request.streamer.put(torch.tensor(padded, device="cpu"))
-        if not request.stop_tokens.isdisjoint(padded):
-            stopped.update(row for row, token in enumerate(padded) if token in request.stop_tokens)
-            if len(stopped) == len(padded):
-                return steps, True
+            request.streamer.put(torch.tensor(tokens, device="cpu"))
+        if not request.stop_tokens.isdisjoint(tokens):
+            stopped.update(row for row, token in enumerate(tokens) if token in request.stop_tokens)
+        if request.stopping_criteria:
+            text = torch.cat([text, torch.tensor(tokens, device=text.device)[:, None]], dim=1)
+            for criterion in request.stopping_criteria:
+                verdicts = torch.as_tensor(criterion(text, None)).expand(len(tokens)).tolist()
+                stopped.update(row for row, verdict in enumerate(verdicts) if verdict)
+        if len(stopped) == len(tokens):
+            return steps, True
     return steps, False
 
 

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 
 from awq.engine.families import UnsupportedError
 from awq.engine.sampling import Sampling
@@ -20,6 +20,7 @@ DEFAULT_NEW_TOKENS = 20
 HANDLED = {
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences", "prefill_chunk_size"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pad_token_id", "eos_token_id"),
+    *("stop_strings", "max_time"),
 }
 WITHOUT_EFFECT = {  # on the tokens, when there is a prompt and one beam
     *("use_cache", "disable_compile", "renormalize_logits", "length_penalty", "early_stopping"),
@@ -34,7 +35,8 @@ class Request:
     max_new_tokens: int
     min_new_tokens: int
     stop_tokens: frozenset[int]
-    pad_token: int
+    stopping_criteria: list[Callable[..., Any]]
+    pad_token: int | None  # follows a sequence's end; without one, the sequence goes on until all have ended
     sampling: Sampling
     chunk_tokens: int | None
     streamer: Any
@@ -47,7 +49,7 @@ def read_request(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Req
     kwargs.update(zip(("inputs", "generation_config"), args, strict=False))
     inputs = [ids for ids in (kwargs.pop("inputs", None), kwargs.pop("input_ids", None)) if ids is not None]
     given, mask, streamer = (kwargs.pop(name, None) for name in ("generation_config", "attention_mask", "streamer"))
-    kwargs.pop("tokenizer", None)  # it serves only settings that are refused below
+    tokenizer, criteria = kwargs.pop("tokenizer", None), kwargs.pop("stopping_criteria", None)
 
     config, others = model._prepare_generation_config(given, **kwargs)
     unhandled = {name for name, value in others.items() if not _is_unset(value)} | _unhandled_settings(config)
@@ -81,7 +83,8 @@ def read_request(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Req
         max_new_tokens=most,
         min_new_tokens=least,
         stop_tokens=frozenset(stop_tokens),
-        pad_token=pad_token or 0,
+        stopping_criteria=[*(criteria or ()), *_stopping_criteria(config, tokenizer)],
+        pad_token=pad_token if stop_tokens else None,
         sampling=_sampling(config, held_back=tuple(stop_tokens) if least else ()),
         chunk_tokens=_whole(config, "prefill_chunk_size", 1),
         streamer=streamer,
@@ -113,6 +116,15 @@ def _token_list(tokens: Any) -> list[int]:
         return torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten().tolist()
     except (TypeError, ValueError, RuntimeError):
         raise _bad_setting("A stop or padding token", "an id or a list of ids", tokens) from None
+
+
+def _stopping_criteria(config: Any, tokenizer: Any) -> Iterator[Callable[..., Any]]:
+    if config.max_time is not None:
+        yield MaxTimeCriteria(config.max_time)
+    if config.stop_strings is not None:
+        if tokenizer is None:
+            raise InputError("stop_strings need the model's tokenizer. Pass it to generate as `tokenizer`.")
+        yield StopStringCriteria(tokenizer, config.stop_strings)
 
 
 def _prompts(input_ids: Any, mask: Any, pad_token: int | None) -> list[list[int]]:

@@ -66,7 +66,9 @@ class TapeStep(Step):
             with tape.recording():
                 hidden = super()._forward()
             self._cache.recordings[self] = tape, hidden
-        elif tape.gap:  # a layer needs torch
+            if tape.gap:
+                warn_once(f"Decoding calls each kernel from Python, which is slower than replaying a tape. {tape.gap}")
+        elif tape.gap:
             return super()._forward()
         else:
             tape.replay()

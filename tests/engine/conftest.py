@@ -1,4 +1,5 @@
 import pytest
+from support.model_fixtures import checkpoint, quantized, source, text_file  # noqa: F401
 
 
 @pytest.fixture

@@ -1,0 +1,122 @@
+"""Talk with a quantized model."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from awq.cli import answers
+from awq.cli.arguments import at_least
+from awq.errors import CheckpointError, InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+ANSWER_SHARE = 4  # old turns are dropped to leave the answer at least a quarter of the context, if it may need that
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("--max-new-tokens", metavar="N", type=at_least(1), default=1024, help="of each answer (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from awq.models.checkpoint import Checkpoint
+    from awq.models.load import load_tokenizer
+
+    tokenizer = load_tokenizer(Checkpoint(args.model))
+    if not tokenizer.chat_template:
+        raise CheckpointError(f"{args.model} has no chat template. Use an instruction-tuned model, or `awq generate`.")
+    chat = Chat(args.model, tokenizer, args.max_new_tokens)
+    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+        if line == "/exit":
+            break
+        if line == "/clear":
+            chat.messages.clear()
+        elif line:
+            _reply(chat, line)
+    return 0
+
+
+class Chat:
+    """The engine keeps the cache of the turns so far, and runs only what the template adds to them or changes."""
+
+    def __init__(self, path: str, tokenizer: "PreTrainedTokenizerBase", max_new_tokens: int) -> None:
+        import torch
+
+        from awq.auto import AutoAWQForCausalLM
+        from awq.engine.generate import Engine
+        from awq.models.text import context_length
+
+        self.messages: answers.Messages = []
+        self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
+        self._engine = Engine(AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model, reuse_cache=True)
+        self._context = context_length(self._engine.model.config) or sys.maxsize
+        # Some chat models name the token that ends a turn only in their tokenizer.
+        stops = (self._engine.model.generation_config.eos_token_id, tokenizer.eos_token_id)
+        self._stop_tokens = [int(token) for ids in stops if ids is not None for token in torch.tensor(ids).flatten()]
+
+    def reply(self, line: str) -> None:
+        """An answer that is interrupted stays in the chat as far as it got."""
+        from awq.models.text import check_vocabulary
+
+        answers.check_text(line)
+        messages, tokens = self._fitting([*self.messages, {"role": "user", "content": line}])
+        check_vocabulary(self._engine.model, tokens)
+        printer = answers.Printer(self._tokenizer)
+        count = min(self._max_new_tokens, self._context - len(tokens))
+        settings = {"max_new_tokens": count, "eos_token_id": self._stop_tokens or None}
+        try:
+            answers.answer(self._engine.generate, self._engine.model.device, tokens, printer, **settings)
+        except KeyboardInterrupt:
+            printer.end()
+            if not sys.stdin.isatty():
+                raise
+        self.messages = [*messages, {"role": "assistant", "content": printer.text}]
+
+    def _fitting(self, messages: answers.Messages) -> tuple[answers.Messages, list[int]]:
+        limit = self._context - max(1, min(self._max_new_tokens, self._context // ANSWER_SHARE))
+        first = 0
+        while len(tokens := answers.encode(self._tokenizer, messages[first:])) > limit and first + 1 < len(messages):
+            first += 2
+        if len(tokens) >= self._context:
+            raise InputError(
+                f"The message has {len(tokens)} tokens, and the model's context holds {self._context}. Shorten it."
+            )
+        if first:
+            logger.warning("The model's context is full, so it forgets the oldest turns (%d of them).", first // 2)
+        return messages[first:], tokens
+
+
+def _reply(chat: Chat, line: str) -> None:
+    try:
+        chat.reply(line)
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        logger.error("%s", error)  # a person can try again, and shouldn't lose the chat
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives `input` editing and a history
+    logger.info("Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D leaves.")
+    while True:
+        try:
+            yield input(">>> ").strip()
+        except EOFError:
+            sys.stderr.write("\n")
+            return
+
+
+def _piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    return (line.strip() for line in sys.stdin)

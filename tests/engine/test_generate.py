@@ -1,0 +1,278 @@
+"""`generate` on the engine: its results, its state between calls, and its failures."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from support.engines import Recorder, assert_greedy, left_padded, prompts_of, small_model
+from support.tiny import tiny_tokenizer
+from transformers import GenerationConfig
+
+from awq.engine import cache, runner
+from awq.engine.decoder import Decoder
+from awq.engine.generate import Engine
+from awq.errors import AWQError, InputError
+
+
+@pytest.fixture
+def model(device):
+    return small_model(device)
+
+
+@pytest.fixture
+def engine(model):
+    return Engine(model)
+
+
+@pytest.fixture
+def small_cache(monkeypatch):
+    monkeypatch.setattr(cache, "MIN_SLOTS", 1)
+    monkeypatch.setattr(cache, "KEPT_SLOTS", 1)
+    monkeypatch.setattr(runner, "FIRST_ROOM", 3)
+
+
+def generate(engine, prompts, count, **settings):
+    return engine.generate(**left_padded(prompts, engine.model.device), max_new_tokens=count, **settings)
+
+
+def check_works(engine, *lengths, count=6, seed=0):
+    prompts = prompts_of(*lengths, seed=seed)
+    assert_greedy(engine.model, prompts, generate(engine, prompts, count), count)
+
+
+def test_a_call_sees_nothing_of_earlier_ones(engine, said):
+    first = generate(engine, prompts_of(9), 8)
+    for seed, lengths in enumerate([(30,), (4, 17, 1), (2, 2), (3, 1, 40)]):
+        check_works(engine, *lengths, seed=seed)
+    assert torch.equal(generate(engine, prompts_of(9), 8), first)
+    assert said() == []
+
+
+def test_a_step_is_recorded_once_and_replayed(engine, monkeypatch):
+    generate(engine, prompts_of(5, 3), 3)
+    passes, forward = [], Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda self, x, *rest: passes.append(len(x)) or forward(self, x, *rest))
+    check_works(engine, 7, 11, count=20)
+    assert passes == [18]
+
+
+def test_only_the_latest_steps_are_kept(engine, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_STEPS_KEPT", 2)
+    for batch in (1, 2, 3, 1):
+        check_works(engine, *[4] * batch, count=3)
+    assert len(engine._runner.cache.recordings) == 2
+
+
+@pytest.mark.parametrize("lengths", [(5,), (12, 1, 6)])
+def test_the_cache_grows_and_shrinks(engine, small_cache, lengths):
+    check_works(engine, *lengths, count=30)
+    assert engine._runner.cache.slots >= sum(lengths) + 29 * len(lengths)
+    check_works(engine, 3, count=2)
+    assert engine._runner.cache.slots < 10
+
+
+def test_sampling_goes_on_unchanged_when_the_cache_grows(model, request):
+    def sample():
+        torch.manual_seed(0)
+        return generate(Engine(model), prompts_of(5, 8), 12, do_sample=True, top_k=3, repetition_penalty=1.5)
+
+    expected = sample()
+    request.getfixturevalue("small_cache")
+    assert torch.equal(sample(), expected)
+
+
+def test_a_prompt_longer_than_the_first_cache_and_a_chunk(device):
+    engine = Engine(small_model(device, max_position_embeddings=2048, num_hidden_layers=1))
+    check_works(engine, 3)
+    prompts = prompts_of(cache.MIN_SLOTS + 70)
+    assert_greedy(engine.model, prompts, generate(engine, prompts, 3, prefill_chunk_size=300), 3)
+
+
+def test_every_stop_token_ends_its_sequence_and_padding_follows(engine):
+    prompts = prompts_of(6, 3)
+    answers = generate(engine, prompts, 12)[:, 6:].tolist()
+    stops = [answers[0][2], answers[1][6]]
+    ends = [next(index for index, token in enumerate(answer) if token in stops) + 1 for answer in answers]
+    assert ends[0] != ends[1]
+    expected = [answer[:end] + [1] * (max(ends) - end) for answer, end in zip(answers, ends, strict=True)]
+    streamer = Recorder()
+    output = generate(engine, prompts, 50, eos_token_id=stops, pad_token_id=1, streamer=streamer)
+    assert output[:, 6:].tolist() == expected
+    assert torch.equal(streamer.values[0], output[:, :6].cpu())
+    assert torch.stack(streamer.values[1:], dim=1).tolist() == expected
+    assert streamer.ends == 1
+
+
+def lengths_and_stops(free):
+    """Settings of `generate`, given the tokens [2, 8 + 12] that it makes with none."""
+    stop, later = free[0][9], free[1][12]
+    return [
+        {},
+        {"max_length": 11},
+        {"max_new_tokens": 1},
+        {"max_new_tokens": 9, "eos_token_id": stop},
+        {"max_new_tokens": 9, "eos_token_id": torch.tensor([stop, later]), "pad_token_id": 5},
+        *({"max_new_tokens": 9, "eos_token_id": [stop, later], "min_new_tokens": least} for least in (1, 2, 9)),
+        {"max_new_tokens": 9, "eos_token_id": stop, "min_length": 10},
+        {"generation_config": GenerationConfig(max_new_tokens=4, eos_token_id=[stop, later])},
+        {"max_new_tokens": 9, "use_cache": False, "logits_processor": [], "output_scores": False},
+        {"max_new_tokens": 9, "max_time": 1e-9},
+        {"max_new_tokens": 9, "stopping_criteria": [lambda ids, scores: ids.shape[1] > 10]},
+        {"max_new_tokens": 9, "stopping_criteria": [lambda ids, scores: ids[:, -1] == stop]},
+        {"max_new_tokens": 9, "stopping_criteria": [lambda ids, scores: ids[:, -1] == stop], "eos_token_id": later},
+    ]
+
+
+def test_the_arguments_mean_what_they_do_to_transformers(said):
+    model = small_model("cpu")
+    engine, inputs = Engine(model), left_padded(prompts_of(8, 5), "cpu")
+    free = engine.generate(**inputs, max_new_tokens=12).tolist()
+    for settings in lengths_and_stops(free):
+        assert engine.generate(**inputs, **settings).tolist() == model.generate(**inputs, **settings).tolist(), settings
+    model.generation_config.update(max_new_tokens=7, eos_token_id=free[0][10])
+    for ids in (inputs["input_ids"], inputs["input_ids"].int()):  # with no mask, the pad token marks the padding
+        assert torch.equal(engine.generate(ids), model.generate(ids))
+    assert said() == []
+
+
+def test_stop_strings(engine, said):
+    tokenizer, prompts = tiny_tokenizer(), prompts_of(7)
+    free = generate(engine, prompts, 30)[0].tolist()
+    letter = next(token for token in free[8:] if tokenizer.decode([token]).isalnum())
+    output = generate(engine, prompts, 30, stop_strings=[tokenizer.decode([letter])], tokenizer=tokenizer)
+    assert output[0].tolist() == free[: free.index(letter, 7) + 1]
+    assert said() == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"input_ids": torch.full((1, 128), 5)}, "128 tokens, and the model's context holds 128"),
+        ({"input_ids": torch.tensor([[5, 264]])}, "264 is outside"),
+        ({"input_ids": torch.tensor([[-1, 5]])}, "-1 is outside"),
+        ({"input_ids": torch.tensor([5, 6])}, "tensor of token ids"),
+        ({"input_ids": torch.ones(1, 2)}, "tensor of token ids"),
+        ({"input_ids": torch.ones(1, 0, dtype=torch.int64)}, "tensor of token ids"),
+        ({"input_ids": "text"}, "tensor of token ids"),
+        ({"attention_mask": torch.ones(1, 3)}, "prompt's shape"),
+        ({"max_length": 2}, "Set max_new_tokens"),
+        ({"do_sample": True, "temperature": 0.0}, "do_sample=False"),
+        ({"do_sample": True, "top_p": float("nan")}, "top_p must be"),
+        ({"do_sample": True, "top_k": -1}, "top_k must be"),
+        ({"repetition_penalty": 0.0}, "repetition_penalty must be"),
+        ({"eos_token_id": "</s>"}, "an id or a list"),
+        ({"stop_strings": ["a"]}, "tokenizer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_are_named(engine, arguments, message):
+    with pytest.raises(InputError, match=message):
+        engine.generate(**{"input_ids": torch.tensor([[5, 6]]), **arguments})
+    check_works(engine, 4, count=2)
+
+
+def test_the_text_ends_with_the_context(engine, said):
+    prompts = prompts_of(120, 3)
+    assert_greedy(engine.model, prompts, generate(engine, prompts, 10**9), 8)
+    assert "context of 128" in said()[0]
+
+
+@pytest.mark.parametrize("fail_at", [1, 2, 5])
+def test_an_interrupted_call_leaves_the_model_working(model, fail_at):
+    engine, streamer = Engine(model, reuse_cache=True), Recorder(fail_at)
+    with pytest.raises(KeyboardInterrupt):
+        generate(engine, prompts_of(6), 20, streamer=streamer)
+    assert streamer.ends == 1
+    check_works(engine, 9)
+
+
+@pytest.mark.parametrize("fail_at", [1, 2, 3])  # the prefill, the first step, and on a GPU its capture
+def test_an_interruption_inside_the_layers_leaves_the_model_working(engine, monkeypatch, fail_at):
+    calls, logits = [], Decoder.logits
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == fail_at:
+            raise KeyboardInterrupt
+        return logits(*arguments)
+
+    monkeypatch.setattr(Decoder, "logits", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        generate(engine, prompts_of(6), 20)
+    check_works(engine, 9)
+
+
+def test_a_cache_that_cannot_fit_is_an_error_and_the_model_still_works(device, monkeypatch):
+    engine = Engine(small_model(device, max_position_embeddings=2**40))
+    check_works(engine, 5)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "FIRST_ROOM", 2**34)
+        patch.setattr(runner, "FIRST_ROOM_IN_ALL", 2**34)
+        with pytest.raises(AWQError, match=r"out of memory .* lower max_new_tokens") as raised:
+            generate(engine, prompts_of(5), 2**34)
+    assert isinstance(raised.value, torch.cuda.OutOfMemoryError)
+    check_works(engine, 5)
+
+
+def test_logits_that_overflow_are_an_error(engine):
+    engine.model.model.norm.weight[3] = torch.inf
+    with pytest.raises(AWQError, match="aren't finite"):
+        generate(engine, prompts_of(4), 3)
+
+
+def test_a_kept_cache_skips_what_is_shared_and_no_more(model, small_cache, monkeypatch):
+    engine, prefilled, prefill = Engine(model, reuse_cache=True), [], runner.prefill
+
+    def counting(decoder, cache, prompts, cached, chunk):
+        prefilled.append(len(prompts[0]) - cached[0])
+        return prefill(decoder, cache, prompts, cached, chunk)
+
+    monkeypatch.setattr(runner, "prefill", counting)
+    text = generate(engine, prompts_of(10), 9)[0].tolist()
+    for prompt in (text + prompts_of(20, seed=1)[0], text, [*text[:4], 1, *text[5:]]):
+        assert_greedy(model, [prompt], generate(engine, [prompt], 5), 5)
+    assert prefilled == [10, 21, 1, 15]
+
+
+def test_the_callers_modes_leave_no_trace(engine, device):
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16 if device == "cpu" else torch.float16):
+        first = generate(engine, prompts_of(5), 6)
+    assert torch.equal(generate(engine, prompts_of(5), 6), first)
+    engine.model.requires_grad_(True)
+    engine.model(first.clone(), labels=first.clone()).loss.backward()
+    assert engine.model.model.embed_tokens.weight.grad.any()
+    check_works(engine, 5)
+
+
+def test_threads_take_turns(engine):
+    outputs = {}
+
+    def work(seed):
+        outputs[seed] = generate(engine, prompts_of(5 + seed, seed=seed), 12)
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for seed in range(3):
+        assert_greedy(engine.model, prompts_of(5 + seed, seed=seed), outputs[seed], 12)
+
+
+def test_a_copy_is_independent(engine):
+    expected = generate(engine, prompts_of(5), 6)
+    twin = copy.deepcopy(engine)
+    engine.model.lm_head.weight.neg_()
+    assert torch.equal(generate(twin, prompts_of(5), 6), expected)
+
+
+@pytest.mark.gpu
+def test_another_stream_and_a_prompt_on_the_host():
+    engine, prompts = Engine(small_model("cuda")), prompts_of(5, 9)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        output = engine.generate(**left_padded(prompts, "cpu"), max_new_tokens=12)
+    assert output.device.type == "cpu"
+    assert_greedy(engine.model, prompts, output, 12)
+    check_works(engine, 5, 9)
