@@ -1,6 +1,5 @@
 """The models that the engine runs, and how to tell that a model is still one of them."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -88,9 +87,9 @@ def family_of(model: Any) -> Family:
     return FAMILIES[config.model_type]
 
 
-def fingerprint(model: nn.Module) -> list[Hashable]:
+def fingerprint(model: nn.Module) -> list[object]:
     """Changes with the model's settings, modules, hooks and tensors, and with any write that torch counts."""
-    marks: list[Hashable] = [repr(vars(model.config)), *vars(model), *_global_hooks()]
+    marks: list[object] = [repr(vars(model.config)), *vars(model), *_global_hooks()]
     pending: list[Any] = [model]
     while pending:  # not `modules()`, which builds names: this runs before every call
         module = pending.pop()

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -34,7 +34,7 @@ class Engine:
         self._lock = threading.RLock()
         self._is_running = False
         self._said: set[str] = set()
-        self._fingerprint: list[Hashable] = []
+        self._fingerprint: list[object] = []
         self._decoder: Decoder | None = None
         self._runner: Runner | None = None
 

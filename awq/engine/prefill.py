@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy
 import torch
@@ -46,7 +47,7 @@ def _run(decoder: Decoder, cache: Cache, prompts: Sequence[Sequence[int]], chunk
     bounds = [0, *accumulate(counts)]
     key_starts = [cache.starts[sequence] for sequence, _, _ in chunk]
     positions = numpy.concatenate([numpy.arange(start, end) for _, start, end in chunk])
-    columns = [
+    columns: list[Any] = [
         numpy.concatenate([prompts[sequence][start:end] for sequence, start, end in chunk]),
         [row - 1 for row, (sequence, _, end) in zip(bounds[1:], chunk, strict=True) if end == len(prompts[sequence])],
         positions,

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -171,9 +171,9 @@ def _number(config: Any, name: str, default: float, rule: str, is_allowed: Calla
 def _whole(config: Any, name: str, minimum: int) -> int | None:
     if (value := getattr(config, name, None)) is None:
         return None
-    if not isinstance(value, Real) or not (isinstance(value, Integral) or float(value).is_integer()) or value < minimum:
+    if not isinstance(value, Real) or not float(value).is_integer() or value < minimum:
         raise _bad_setting(name, f"a whole number of at least {minimum}", value)
-    return math.floor(value)
+    return int(float(value))
 
 
 def _bad_setting(name: str, rule: str, value: Any) -> InputError:

@@ -15,7 +15,7 @@ from awq.errors import AWQError
 
 FIRST_ROOM = 1024  # new tokens that each sequence has slots for at first; it doubles when they are used
 FIRST_ROOM_IN_ALL = 8192  # but a large batch starts with no more than this
-MAX_STEPS_KEPT = 8  # one for each batch size and way of sampling, the latest used
+MAX_STEPS_KEPT = 6  # one for each batch size and way of sampling, the latest used
 
 
 class Runner:

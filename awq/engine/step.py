@@ -1,16 +1,14 @@
 """The decode step: one token for each sequence, recorded once and then replayed."""
 
-import functools
-import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from awq.engine.cache import Cache
 from awq.engine.decoder import Batch, Decoder
+from awq.engine.graph import Graph
 from awq.engine.sampling import Sampler
 from awq.ops.dispatch import warn_once
 from awq.ops.tape import Tape
@@ -80,7 +78,6 @@ class GraphStep(Step):
 
     def __init__(self, decoder: Decoder, cache: Cache, sampler: Sampler, sequences: int) -> None:
         super().__init__(decoder, cache, sampler, sequences)
-        self._can_capture = True
         self._mailboxes = [
             (torch.empty(sequences, dtype=torch.int64, device="cpu", pin_memory=True), torch.cuda.Event())
             for _ in range(STEPS_AHEAD + 1)
@@ -91,12 +88,10 @@ class GraphStep(Step):
         stream = torch.cuda.current_stream()
         for index in range(count):
             self._sampler.draw()
-            if (graph := self._cache.recordings.get(self)) is not None:
-                graph.replay()
-            elif self._can_capture:
-                self._compute_and_capture()
+            if (graph := self._cache.recordings.get(self)) is None:
+                self._cache.recordings[self] = Graph(self._compute, self._decoder.device)
             else:
-                self._compute()
+                graph.replay(self._compute)
             tokens, arrived = mailbox = self._mailboxes[index % len(self._mailboxes)]
             tokens.copy_(self._flat_tokens, non_blocking=True)
             arrived.record(stream)
@@ -106,59 +101,7 @@ class GraphStep(Step):
                 arrived.synchronize()
                 yield tokens.tolist()
 
-    def _compute_and_capture(self) -> None:
-        """A real step is the warm-up: it loads the kernels, and gives cuBLAS its workspace on the capturing stream."""
-        stream, side = torch.cuda.current_stream(), _capturing_stream(self._decoder.device)
-        side.wait_stream(stream)
-        try:
-            with torch.cuda.stream(side):
-                before = _slow_calls()
-                self._compute()
-                self._can_capture = _slow_calls() == before  # a reference op may read its indices on the host
-                if self._can_capture:
-                    try:
-                        self._cache.recordings[self] = self._capture()
-                    except torch.cuda.OutOfMemoryError:  # a capture can't take back what torch's allocator has cached
-                        torch.cuda.empty_cache()
-                        self._cache.recordings[self] = self._capture()
-        finally:
-            stream.wait_stream(side)
-
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        # Not `torch.cuda.graph`, which first collects garbage and empties the allocator: that takes longer than this.
-        graph = torch.cuda.CUDAGraph()
-        with _no_garbage_collection():
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._compute()
-            finally:
-                graph.capture_end()
-        return graph
-
 
 def make_step(decoder: Decoder, cache: Cache, sampler: Sampler, sequences: int) -> Step:
     kind = GraphStep if decoder.device.type == "cuda" else TapeStep
     return kind(decoder, cache, sampler, sequences)
-
-
-@functools.cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Destroying some forgotten graph would break the capture of this one."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _slow_calls() -> int:
-    """Goes up each time that an op leaves its kernel for its reference."""
-    calls = warn_once.cache_info()
-    return calls.hits + calls.misses

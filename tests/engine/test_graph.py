@@ -1,0 +1,116 @@
+"""The GPU's way of stepping, on the CPU, with stand-ins that keep a graph's rules.
+
+A capture changes no tensor and can't read one, and a replay repeats the same ops on the same tensors.
+"""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.engines import assert_greedy, left_padded, prompts_of, small_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from awq.engine import cache, decoder, graph, runner, sampling, step
+from awq.engine.generate import Engine
+from awq.ops.dispatch import warn_once
+
+OFF_LIMITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "exponential_", "uniform_")
+
+
+class StandInGraph(TorchDispatchMode):
+    replays = 0
+
+    def capture_begin(self, capture_error_mode):
+        self.calls = []
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        assert op.overloadpacket.__name__ not in OFF_LIMITS
+        if op.is_view:
+            return op(*args, **kwargs)
+        copied_args, copied_kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        result = op(*copied_args, **copied_kwargs)
+        if op._schema.returns[0].alias_info:
+            result = kwargs.get("out", args[0])
+        self.calls.append((op, args, kwargs, result))
+        return result
+
+    def replay(self):
+        StandInGraph.replays += 1
+        for op, args, kwargs, result in self.calls:
+            for recorded, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                recorded.copy_(new)
+
+
+@pytest.fixture
+def use_graphs(monkeypatch):
+    def idle(*_):
+        return SimpleNamespace(wait_stream=idle, record=idle, synchronize=idle)
+
+    def use():
+        empty = torch.empty
+        monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **rest: empty(*shape, **rest))
+        for name in ("Stream", "Event", "current_stream"):
+            monkeypatch.setattr(torch.cuda, name, idle)
+        monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+        monkeypatch.setattr(StandInGraph, "replays", 0)
+        monkeypatch.setattr(graph, "_idle_streams", {torch.device("cpu"): []})
+        monkeypatch.setattr(runner, "make_step", step.GraphStep)
+        monkeypatch.setattr(decoder, "MAX_CPU_HEAD_ROWS", 0)
+        monkeypatch.setattr(sampling, "_argmax", lambda scores, out: torch.argmax(scores, 1, keepdim=True, out=out))
+
+    return use
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"do_sample": True, "top_k": 0},
+        {"do_sample": True, "temperature": 0.7, "top_k": 4, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2},
+    ],
+    ids=["greedy", "sampled", "filtered"],
+)
+def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settings):
+    monkeypatch.setattr(cache, "MIN_SLOTS", 1)
+    monkeypatch.setattr(runner, "FIRST_ROOM", 7)
+    model = small_model("cpu", "gemma2", vocab_size=512, num_hidden_layers=1)
+
+    def texts():
+        torch.manual_seed(0)
+        engine, inputs = Engine(model), {**left_padded(prompts_of(6, 2), "cpu"), "max_new_tokens": 14, **settings}
+        free = engine.generate(**inputs).tolist()
+        stops = {"eos_token_id": [free[0][7], free[1][9]]}
+        return [free, *(engine.generate(**inputs, **stops, min_new_tokens=least).tolist() for least in (0, 4, 4))]
+
+    expected = texts()
+    use_graphs()
+    assert texts() == expected
+    assert StandInGraph.replays > 14
+
+
+def test_a_step_with_a_slow_op_is_not_captured(use_graphs, monkeypatch):
+    use_graphs()
+    norm = decoder.rms_norm
+    monkeypatch.setattr(decoder, "rms_norm", lambda *arguments: warn_once("No kernel.") or norm(*arguments))
+    model, prompts = small_model("cpu"), prompts_of(5)
+    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=6), 6)
+    assert StandInGraph.replays == 0
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_the_others():
+    model, prompts = small_model("cuda"), prompts_of(5)
+    kept, dropped = Engine(model), Engine(model)
+    for engine in (kept, dropped):
+        engine.generate(**left_padded(prompts, "cuda"), max_new_tokens=4)
+    dropped.release()
+    torch.cuda.empty_cache()
+    assert_greedy(model, prompts, kept.generate(**left_padded(prompts, "cuda"), max_new_tokens=6), 6)
