@@ -1,7 +1,9 @@
 """How the ops call the CPU extension: each call is packed into bytes, which a tape can keep and run again."""
 
+import ctypes
 import functools
 import logging
+import mmap
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +18,8 @@ from awq.errors import InputError, KernelError
 logger = logging.getLogger(__name__)
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+HUGE_PAGE = 2 << 20  # bytes
 
 Tensors = Sequence[Tensor | None]
 
@@ -66,6 +70,16 @@ def heads(q: Tensor, keys: Tensor, values: Tensor) -> tuple[int, ...]:
     """The struct Heads."""
     slots, key_heads, head_size = keys.shape
     return q.shape[1], key_heads, head_size, slots, *keys.stride()[:2], *values.stride()[:2]
+
+
+def on_huge_pages(empty: Tensor) -> Tensor:
+    """Asks Linux for them, for weights that are yet to be written. A core streams from them about a sixth faster."""
+    advice = getattr(mmap, "MADV_HUGEPAGE", None)
+    if advice is not None and empty.is_cpu and type(empty) is Tensor:
+        skipped = -empty.data_ptr() % HUGE_PAGE
+        if (length := (empty.nbytes - skipped) // HUGE_PAGE * HUGE_PAGE) > 0:  # a refusal costs only speed
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(length), advice)
+    return empty
 
 
 @functools.cache

@@ -7,7 +7,7 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kMinThreadedScores = 1 << 14;  // times the head size; fewer are done before a second thread starts
+constexpr int64_t kMinThreadedQueryProducts = 1 << 14;  // fewer are done before a second thread has started
 
 // The slots that a token's queries see. They lie within the cache, whatever the index tensors hold.
 struct Span {
@@ -38,7 +38,7 @@ inline void find_spans(const Attention& a, Span* spans) {
 inline int threads_for(const Attention& a, const Span* spans, int threads) {
     int64_t keys = 0;
     for (int64_t token = 0; token < a.tokens; ++token) keys += spans[token].end - spans[token].first;
-    return keys < kMinThreadedScores / (a.heads.queries * a.heads.size) ? 1 : threads;
+    return keys < kMinThreadedQueryProducts / (a.heads.queries * a.heads.size) ? 1 : threads;
 }
 
 struct Rows {

@@ -17,10 +17,8 @@ public:
         const int64_t tasks = a.tokens * a.heads.keys * plan.most_parts_;
         const Scratch<float> partials(tasks * plan.group_ * plan.partial_floats());
         if (!partials) return Status::kOutOfMemory;
-        const Status status = parallel_for(tasks, threads_for(a, spans, threads), plan.scratch_floats(),
-                                           [&](int64_t task, float* scratch) {
-                                               plan.run_task(task, partials.data(), scratch);
-                                           });
+        const auto run_task = [&](int64_t task, float* scratch) { plan.run_task(task, partials.data(), scratch); };
+        const Status status = parallel_for(tasks, threads_for(a, spans, threads), plan.scratch_floats(), run_task);
         if (status != Status::kOk) return status;
         return for_each_row(a.tokens * a.heads.queries, plan.most_parts_ * plan.size_, threads, plan.size_,
                             [&](int64_t row, float* y) { plan.join(row, partials.data(), y); });

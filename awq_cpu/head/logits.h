@@ -46,13 +46,20 @@ Status screen_logits(const Logits& l, int threads, float* cutoffs) {
         tokens.data()[token] = encode_token<Isa>(x.data(), padded, codes.data() + token * padded);
     }
     const Status status = for_each_run(l.head, threads, 0, [&](int64_t first, int64_t end, float*) {
-        for (int64_t output = first; output < end; ++output) {
-            const int8_t* row = static_cast<const int8_t*>(l.head.rows) + output * screen_row_bytes(inputs);
+        for (int64_t apart = ceil_div(end - first, kStreams), output = first; output < first + apart; ++output) {
+            int64_t indices[kStreams];
+            const int8_t* rows[kStreams];
+            for (int stream = 0; stream < kStreams; ++stream) {
+                indices[stream] = lesser(output + stream * apart, end - 1);  // the last row may be done twice
+                rows[stream] = static_cast<const int8_t*>(l.head.rows) + indices[stream] * screen_row_bytes(inputs);
+            }
             for (int64_t token = 0; token < l.tokens; ++token) {
-                const int16_t* token_codes = codes.data() + token * padded;
-                const Interval logit = bound_logit<Isa>(row, token_codes, padded, tokens.data()[token]);
-                lower.data()[token * outputs + output] = logit.lower;
-                l.y[token * outputs + output] = logit.upper;
+                Interval logits[kStreams];
+                bound_logits<Isa>(rows, codes.data() + token * padded, padded, tokens.data()[token], logits);
+                for (int stream = 0; stream < kStreams; ++stream) {
+                    lower.data()[token * outputs + indices[stream]] = logits[stream].lower;
+                    l.y[token * outputs + indices[stream]] = logits[stream].upper;
+                }
             }
         }
     });

@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kMaxScreenCode = 127;
 constexpr int64_t kScreenChunk = 32;  // codes; a row is padded to a multiple of this
-constexpr int64_t kHeadPrefetchBytes = 2048;
+constexpr int64_t kHeadPrefetchBytes = 512;
+constexpr int kStreams = 4;  // distant rows at a time: a core fetches several runs of memory faster than one
 
 // Each row of the copy is its codes, followed by this. awq/ops/head/cpu.py knows the sizes.
 struct RowBounds {
@@ -102,22 +103,29 @@ struct Interval {
     float upper;
 };
 
-// Where the logit lies. Either end may be a NaN, which says nothing.
+// Where a token's logits lie in these rows, which are read side by side. A NaN at either end says nothing.
 template <class Isa>
-AWQ_INLINE Interval bound_logit(const int8_t* row, const int16_t* codes, int64_t padded, const TokenBounds& token) {
-    typename Isa::Words sums{};
+AWQ_INLINE void bound_logits(const int8_t* const (&rows)[kStreams], const int16_t* codes, int64_t padded,
+                             const TokenBounds& token, Interval (&logits)[kStreams]) {
+    typename Isa::Words sums[kStreams] = {};
     for (int64_t i = 0; i < padded; i += kScreenChunk) {
-        prefetch(row + i, kHeadPrefetchBytes);
         AWQ_UNROLL
-        for (int j = 0; j < kScreenChunk; j += 2 * Isa::kLanes) {
-            sums = Isa::add_products(sums, row + i + j, codes + i + j);
+        for (int stream = 0; stream < kStreams; ++stream) {
+            prefetch(rows[stream] + i, kHeadPrefetchBytes);
+            AWQ_UNROLL
+            for (int j = 0; j < kScreenChunk; j += 2 * Isa::kLanes) {
+                sums[stream] = Isa::add_products(sums[stream], rows[stream] + i + j, codes + i + j);
+            }
         }
     }
-    RowBounds bounds;
-    std::memcpy(&bounds, row + padded, sizeof(bounds));
-    const float estimate = Isa::sum(Isa::to_floats(sums)) * bounds.step * token.step;
-    const float margin = bounds.error * token.norm + bounds.norm * token.error;
-    return {estimate - margin, estimate + margin};
+    AWQ_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+        RowBounds bounds;
+        std::memcpy(&bounds, rows[stream] + padded, sizeof(bounds));
+        const float estimate = Isa::sum(Isa::to_floats(sums[stream])) * bounds.step * token.step;
+        const float margin = bounds.error * token.norm + bounds.norm * token.error;
+        logits[stream] = {estimate - margin, estimate + margin};
+    }
 }
 
 }  // namespace

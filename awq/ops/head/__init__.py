@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from awq.errors import InputError, KernelError
+from awq.ops.cpu_support import on_huge_pages
 from awq.ops.dispatch import check_floats, warn_of_slow_path
 from awq.ops.head import cpu, reference
 
@@ -55,5 +56,5 @@ class Head:
         """The weight in 16 bits if that changes no value, as when it came from a 16-bit checkpoint."""
         for dtype in (torch.bfloat16, torch.float16) if self.weight.dtype is torch.float32 else ():
             if all(torch.equal(rows.to(dtype).float(), rows) for rows in self.weight.split(_ROWS_AT_ONCE)):
-                return self.weight.to(dtype)
+                return on_huge_pages(torch.empty_like(self.weight, dtype=dtype)).copy_(self.weight)
         return self.weight

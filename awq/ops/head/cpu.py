@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from awq.ops.cpu_support import dtype_number, launcher
+from awq.ops.cpu_support import dtype_number, launcher, on_huge_pages
 
 _CHUNK = 32  # a row's codes are padded to a multiple of this
 _BOUNDS_BYTES = 16  # after each row's codes
@@ -15,7 +15,7 @@ _logits = launcher("logits")
 def build_screen(weight: Tensor) -> Tensor:
     vocabulary, features = weight.shape
     screen = weight.new_empty((vocabulary, features + -features % _CHUNK + _BOUNDS_BYTES), dtype=torch.int8)
-    _build_screen((weight, screen), vocabulary, features, dtype_number(weight.dtype))
+    _build_screen((weight, on_huge_pages(screen)), vocabulary, features, dtype_number(weight.dtype))
     return screen
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from awq.formats.plain import MAX_CODE, QuantizedWeight
-from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher
+from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher, on_huge_pages
 
 __all__ = ["DTYPES", "kernel", "pack", "packed_size", "unpack"]
 
@@ -27,7 +27,7 @@ def packed_size(out_features: int, in_features: int, group_size: int) -> int:
 def pack(weight: QuantizedWeight) -> Tensor:
     """The kernel's form of a weight whose scales are fp16 or bf16."""
     shape = _packed_shape(weight.out_features, weight.in_features, weight.group_size)
-    packed = weight.q.new_empty(shape, dtype=torch.int32)
+    packed = on_huge_pages(weight.q.new_empty(shape, dtype=torch.int32))
     for rows, slab in _slabs(packed):
         panels, _, groups, lines = slab.shape
         headers = weight.scales[rows].float().view(torch.int32) & ~MAX_CODE | weight.zeros[rows]
