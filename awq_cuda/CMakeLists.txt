@@ -1,6 +1,10 @@
 awq_add_extension(_cuda
+  attention/attention.cu
   bindings.cpp
   common/device.cu
+  elementwise/gate.cu
+  elementwise/norm.cu
+  elementwise/rotary.cu
   gemm/decode.cu
   gemm/mma.cu
   gemm/plan.cpp

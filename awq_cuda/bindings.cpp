@@ -1,82 +1,120 @@
 // The Python module. Pointers and streams arrive as integers, and the caller answers for what they point to.
 #include <Python.h>
 
-#include <array>
+#include <algorithm>
+#include <climits>
 
+#include "attention/attention.h"
+#include "elementwise/elementwise.h"
 #include "gemm/w4a16.h"
 
 namespace awq {
 namespace {
 
-template <size_t kCount>
-bool read_integers(PyObject* const* arguments, Py_ssize_t count, std::array<int64_t, kCount>& values) {
-  if (count != Py_ssize_t(kCount)) {
-    PyErr_Format(PyExc_TypeError, "expected %zu integers, got %zd", kCount, count);
-    return false;
-  }
-  for (size_t i = 0; i < kCount; ++i) values[i] = PyLong_AsLongLong(arguments[i]);
-  return !PyErr_Occurred();
-}
+// Reads positional arguments in order. After the first failure, which sets a Python error, it reads zeros.
+class Arguments {
+ public:
+  Arguments(PyObject* const* items, Py_ssize_t count) : next_(items), end_(items + count) {}
 
-PyObject* raise(cudaError_t error) {
+  int64_t wide() { return available() ? PyLong_AsLongLong(*next_++) : 0; }
+  float real() { return available() ? float(PyFloat_AsDouble(*next_++)) : 0; }
+  bool flag() { return wide() != 0; }
+
+  template <typename T = void>
+  T* pointer() {
+    return reinterpret_cast<T*>(wide());
+  }
+
+  Cache cache() { return {pointer<uint16_t>(), wide(), wide()}; }
+
+  int number(const char* name, int least, int most, int multiple = 1) {
+    const int64_t value = wide();
+    if (!PyErr_Occurred() && (value < least || value > most || value % multiple != 0)) {
+      PyErr_Format(PyExc_ValueError, "the kernel takes %d to %d %s, in steps of %d, and got %lld", least, most, name,
+                   multiple, static_cast<long long>(value));
+    }
+    return int(value);
+  }
+
+  int count(const char* name, int most = kMaxCount) { return number(name, 1, most); }
+  int width(const char* name, int most) { return number(name, kVectorValues, most, kVectorValues); }
+
+  bool finish() {
+    if (!PyErr_Occurred() && next_ != end_) PyErr_SetString(PyExc_TypeError, "too many arguments");
+    return !PyErr_Occurred();
+  }
+
+  static constexpr int kMaxCount = 1 << 29;  // so that the sum of a few is still an int
+
+ private:
+  bool available() {
+    if (!PyErr_Occurred() && next_ == end_) PyErr_SetString(PyExc_TypeError, "too few arguments");
+    return !PyErr_Occurred();
+  }
+
+  PyObject* const* next_;
+  PyObject* const* end_;
+};
+
+// Reads the last argument, a device, and runs `work` there. Returns false with a Python error set.
+template <typename Work>
+bool on_device(Arguments& arguments, Work work) {
+  const int index = arguments.number("as a device index", 0, kMaxDevices - 1);
+  if (!arguments.finish()) return false;
+  PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the stream's queue is full
+  const DeviceScope scope(index);
+  const cudaError_t error = scope.status() == cudaSuccess ? work(scope.device()) : scope.status();
+  PyEval_RestoreThread(state);
+  if (error == cudaSuccess) return true;
   cudaGetLastError();  // or a later call would report it again
-  return PyErr_Format(PyExc_RuntimeError, "%s (%s)", cudaGetErrorString(error), cudaGetErrorName(error));
+  PyErr_Format(PyExc_RuntimeError, "%s (%s)", cudaGetErrorString(error), cudaGetErrorName(error));
+  return false;
 }
 
-// Fills in all but the pointers, from (tokens, outputs, inputs, group, bfloat16).
-bool read_shape(const int64_t* values, gemm::Problem& problem) {
-  const int64_t tokens = values[0], outputs = values[1], inputs = values[2], group = values[3];
-  const auto allowed = [](int64_t features) {
-    return features > 0 && features <= gemm::kMaxFeatures && features % 8 == 0;
-  };
-  if (!allowed(outputs) || !allowed(inputs) || (group != 32 && group != 64 && group != 128) || tokens < 1 ||
-      tokens > gemm::kMaxTokens) {
-    PyErr_Format(PyExc_ValueError, "the kernels take up to %d tokens and %d features, not %lld tokens of %lld x %lld",
-                 gemm::kMaxTokens, gemm::kMaxFeatures, (long long)tokens, (long long)outputs, (long long)inputs);
-    return false;
-  }
-  problem.tokens = int(tokens), problem.outputs = int(outputs), problem.inputs = int(inputs);
-  problem.group = int(group), problem.bfloat16 = values[4] != 0;
-  return true;
-}
-
-cudaError_t launch_w4a16(const gemm::Problem& problem, int device, int64_t plan_index, cudaStream_t stream) {
-  const DeviceScope scope(device);
-  if (scope.status() != cudaSuccess) return scope.status();
-  const auto launch = [&](const gemm::Plan& plan) {
-    return plan.kernel->launch(problem, plan, scope.device(), stream);
-  };
-  if (plan_index < 0) return launch(gemm::choose_plan(problem, scope.device()));
-  const std::vector<gemm::Plan> plans = gemm::all_plans(problem, scope.device());
-  return plan_index < int64_t(plans.size()) ? launch(plans[plan_index]) : cudaErrorInvalidValue;
-}
-
-PyObject* w4a16(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  enum { kX, kWeight, kBias, kY, kStream, kShape, kDevice = kShape + 5, kPlan, kCount };
-  std::array<int64_t, kCount> values;
-  if (!read_integers(arguments, count, values)) return nullptr;
-  const auto pointer = [&](int index) { return reinterpret_cast<void*>(values[index]); };
-  gemm::Problem problem = {pointer(kX), pointer(kWeight), pointer(kBias), pointer(kY)};
-  if (!read_shape(&values[kShape], problem)) return nullptr;
-
-  cudaError_t error;
-  // A launch blocks while the stream's queue is full.
-  Py_BEGIN_ALLOW_THREADS
-  error = launch_w4a16(problem, int(values[kDevice]), values[kPlan], static_cast<cudaStream_t>(pointer(kStream)));
-  Py_END_ALLOW_THREADS
-  if (error != cudaSuccess) return raise(error);
+// Reads the last two arguments, a stream and its device.
+template <typename Start>
+PyObject* on_stream(Arguments& arguments, Start start) {
+  const cudaStream_t stream = arguments.pointer<CUstream_st>();
+  if (!on_device(arguments, [&](const Device& device) { return start(device, stream); })) return nullptr;
   Py_RETURN_NONE;
 }
 
-PyObject* w4a16_plans(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  enum { kShape, kDevice = kShape + 5, kCount };
-  std::array<int64_t, kCount> values;
-  gemm::Problem problem = {};
-  if (!read_integers(arguments, count, values) || !read_shape(&values[kShape], problem)) return nullptr;
-  const DeviceScope scope{int(values[kDevice])};
-  if (scope.status() != cudaSuccess) return raise(scope.status());
+template <typename Problem>
+PyObject* launch_problem(Arguments& arguments, const Problem& problem) {
+  return on_stream(arguments,
+                   [&](const Device& device, cudaStream_t stream) { return launch(problem, device, stream); });
+}
 
-  const std::vector<gemm::Plan> plans = gemm::all_plans(problem, scope.device());
+// Each of these takes the fields of its struct, in order.
+
+gemm::Problem read_matmul(Arguments& a) {
+  return {a.pointer(),
+          a.pointer(),
+          a.pointer(),
+          a.pointer(),
+          a.count("tokens", gemm::kMaxTokens),
+          a.width("outputs", gemm::kMaxFeatures),
+          a.width("inputs", gemm::kMaxFeatures),
+          a.number("inputs a group", 32, 128, 32),
+          a.flag()};
+}
+
+PyObject* w4a16(Arguments& a) {
+  const gemm::Problem problem = read_matmul(a);
+  const int64_t index = a.wide();
+  return on_stream(a, [&](const Device& device, cudaStream_t stream) {
+    const auto start = [&](const gemm::Plan& plan) { return plan.kernel->launch(problem, plan, device, stream); };
+    if (index < 0) return start(gemm::choose_plan(problem, device));
+    const std::vector<gemm::Plan> plans = gemm::all_plans(problem, device);
+    return index < int64_t(plans.size()) ? start(plans[index]) : cudaErrorInvalidValue;
+  });
+}
+
+PyObject* w4a16_plans(Arguments& a) {
+  const gemm::Problem problem = read_matmul(a);
+  std::vector<gemm::Plan> plans;
+  if (!on_device(a, [&](const Device& device) { return plans = gemm::all_plans(problem, device), cudaSuccess; }))
+    return nullptr;
   PyObject* names = PyTuple_New(Py_ssize_t(plans.size()));
   for (size_t i = 0; names && i < plans.size(); ++i) {
     const gemm::Plan& plan = plans[i];
@@ -88,34 +126,90 @@ PyObject* w4a16_plans(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return names;
 }
 
-PyObject* device_code(PyObject*, PyObject* argument) {
-  const long index = PyLong_AsLong(argument);
-  if (PyErr_Occurred()) return nullptr;
-  const DeviceScope scope{int(index)};
-  if (scope.status() != cudaSuccess) return raise(scope.status());
-  return PyUnicode_FromFormat("%d%s", scope.device().code_architecture, scope.device().has_wgmma ? "a" : "");
+PyObject* rms_norm(Arguments& a) {
+  return launch_problem(a,
+                        elementwise::Norm{a.pointer(), a.pointer(), a.pointer<float>(), a.pointer(), a.count("tokens"),
+                                          a.width("features", elementwise::kMaxNormFeatures), a.real(), a.flag()});
 }
 
-PyObject* driver_version(PyObject*, PyObject*) {
+PyObject* gated_activation(Arguments& a) {
+  return launch_problem(
+      a, elementwise::Gate{a.pointer(), a.pointer(), a.count("tokens"), a.width("features", Arguments::kMaxCount),
+                           elementwise::Activation(a.wide()), a.flag()});
+}
+
+PyObject* rotate_and_cache(Arguments& a) {
+  constexpr int kMost = elementwise::kMaxRotaryHeadSize;
+  return launch_problem(
+      a, elementwise::Rotary{a.pointer(), a.pointer<int>(), a.pointer<int>(), a.pointer<float>(), a.pointer<float>(),
+                             a.pointer<float>(), a.pointer(), a.cache(), a.cache(), a.count("tokens"), a.count("heads"),
+                             a.count("key heads"), a.number("values a head", 2, kMost, 2),
+                             a.number("rotated values", 2, kMost, 2), a.count("positions"),
+                             a.number("slots", 0, INT_MAX), a.real(), a.flag(), a.flag()});
+}
+
+attention::Problem read_attention(Arguments& a) {
+  constexpr int kMaxRows = Arguments::kMaxCount, kMaxHeads = 1 << 12;
+  attention::Problem problem = {a.pointer<uint16_t>(), a.pointer<uint16_t>(), a.cache(),       a.cache(),
+                                a.pointer<int>(),      a.pointer<int>(),      a.pointer<int>()};
+  problem.tokens = a.count("tokens"), problem.sequences = a.count("sequences");
+  problem.heads = a.count("heads", std::min(kMaxHeads, kMaxRows / std::max(problem.tokens, 1)));
+  problem.key_heads = a.count("key heads", problem.heads);
+  problem.head_size = a.width("values a head", attention::kMaxHeadSize), problem.cache_slots = a.count("slots");
+  problem.max_queries = a.count("queries a sequence"),
+  problem.window = a.number("keys a window", 0, 2 * Arguments::kMaxCount);
+  problem.scale = a.real(), problem.softcap = a.real(), problem.causal = a.flag(), problem.bfloat16 = a.flag();
+  return problem;
+}
+
+PyObject* attention_splits(Arguments& a) {
+  const attention::Problem problem = read_attention(a);
+  int splits = 0;
+  const auto choose = [&](const Device& device) {
+    return splits = attention::choose_splits(problem, device), cudaSuccess;
+  };
+  return on_device(a, choose) ? PyLong_FromLong(splits) : nullptr;
+}
+
+PyObject* cached_attention(Arguments& a) {
+  attention::Problem problem = read_attention(a);
+  problem.splits = a.count("splits", attention::kMaxSplits), problem.partial = a.pointer<float>();
+  return launch_problem(a, problem);
+}
+
+PyObject* device_code(Arguments& a) {
+  Device found;
+  if (!on_device(a, [&](const Device& device) { return found = device, cudaSuccess; })) return nullptr;
+  return PyUnicode_FromFormat("%d%s", found.code_architecture, found.has_wgmma ? "a" : "");
+}
+
+PyObject* driver_version(Arguments& a) {
   int version = 0;
   cudaDriverGetVersion(&version);
-  return PyLong_FromLong(version);
+  return a.finish() ? PyLong_FromLong(version) : nullptr;
 }
 
-template <typename Function>
-PyCFunction method(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+template <PyObject* (*kFunction)(Arguments&)>
+PyObject* call(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments arguments(items, count);
+  return kFunction(arguments);
+}
+
+template <PyObject* (*kFunction)(Arguments&)>
+PyMethodDef method(const char* name, const char* purpose) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<kFunction>)), METH_FASTCALL, purpose};
 }
 
 PyMethodDef methods[] = {
-    {"w4a16", method(w4a16), METH_FASTCALL,
-     "w4a16(x, weight, bias, y, stream, tokens, outputs, inputs, group, bfloat16, device, plan)\n"
-     "Launches the matmul. `plan` is an index into w4a16_plans, or -1 for the fastest."},
-    {"w4a16_plans", method(w4a16_plans), METH_FASTCALL,
-     "w4a16_plans(tokens, outputs, inputs, group, bfloat16, device)\nNames every way to run that matmul."},
-    {"device_code", device_code, METH_O, "The architecture of the code that a device runs, such as '80' or '90a'."},
-    {"driver_version", driver_version, METH_NOARGS,
-     "The newest CUDA that the driver runs, as TOOLKIT is written, or 0."},
+    method<w4a16>("w4a16", "Launches the matmul, by an index into w4a16_plans, or by -1 for the fastest plan."),
+    method<w4a16_plans>("w4a16_plans", "Names every way to run a matmul."),
+    method<rms_norm>("rms_norm", "Launches RMSNorm."),
+    method<gated_activation>("gated_activation", "Launches the gated activation."),
+    method<rotate_and_cache>("rotate_and_cache", "Launches the rotary embedding and the cache write."),
+    method<attention_splits>("attention_splits", "Into how many parts attention will divide each sequence's keys."),
+    method<cached_attention>("cached_attention", "Launches attention."),
+    method<device_code>("device_code", "The architecture of the code that a device runs, such as '80' or '90a'."),
+    method<driver_version>("driver_version", "The newest CUDA that the driver runs, written as TOOLKIT is, or 0."),
     {},
 };
 

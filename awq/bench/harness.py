@@ -42,51 +42,40 @@ def run(
 ) -> list[Row]:
     """A row for each workload, token count and provider, then their sums over the workloads."""
     rows: list[Row] = []
-    with torch.no_grad(), progress("Timing", len(settings.shapes) * len(tokens), "case") as bar:
+    with torch.no_grad():
         for workload in op.workloads(settings):
-            for case in _time_workload(op, workload, settings.device, tokens, roofline, only):
-                rows += case
-                bar.update()
+            with progress(f"Timing {workload.label}", len(tokens), "case") as bar:
+                for count in tokens:
+                    rows += _time_case(op, workload, count, settings.device, roofline, only)
+                    bar.update()
     cases = dict.fromkeys((row.tokens, row.provider) for row in rows)
     return rows + [_add_up([row for row in rows if (row.tokens, row.provider) == case]) for case in cases]
 
 
-def _time_workload(
-    op: Op,
-    workload: Workload,
-    device: torch.device,
-    token_counts: Sequence[int],
-    roofline: timing.Roofline,
-    only: Collection[str],
-) -> Iterator[list[Row]]:
-    if unknown := set(only) - set(workload.providers):
-        raise InputError(f"There is no provider {listing(sorted(unknown))}. Use {listing(workload.providers)}.")
-    names = [name for name in workload.providers if not only or name in only]
-    ready: dict[str, list[Call]] = {}
-    setup_notes: dict[str, str] = {}
+def _time_case(
+    op: Op, workload: Workload, tokens: int, device: torch.device, roofline: timing.Roofline, only: Collection[str]
+) -> list[Row]:
+    point = workload.point(tokens)
+    if unknown := set(only) - set(point.providers):
+        raise InputError(f"There is no provider {listing(sorted(unknown))}. Use {listing(point.providers)}.")
+    names = [name for name in point.providers if not only or name in only]
+    notes: dict[str, str] = {}
+    errors, jobs = {}, {}
     for name in names:
-        with _noting_failure(setup_notes, name):
-            ready[name] = workload.providers[name]()
+        with _noting_failure(notes, name):
+            calls = point.providers[name]()
+            errors[name] = _check(calls[0], point, workload.tolerance)
+            jobs[name] = [functools.partial(call, point.x) for call in calls]
 
-    for tokens in token_counts:
-        point = workload.point(tokens)
-        notes, errors = dict(setup_notes), {}
-        for name, calls in ready.items():
-            with _noting_failure(notes, name):
-                errors[name] = _check(calls[0], point, workload.tolerance)
-        jobs = {name: [functools.partial(call, point.x) for call in ready[name]] for name in errors}
-        samples = timing.compare(jobs, op.clock, device)
-        floor = roofline.floor(point.flops, point.bytes_moved) if op.clock == "device" else None
-        row = functools.partial(Row, workload.label, tokens)
-        yield [
-            row(name, floor, *_percentiles(samples[name]), errors[name]) if name in samples
-            else row(name, floor, note=notes[name])
-            for name in names
-        ]  # fmt: skip
+    samples = timing.compare(jobs, op.clock, device)
+    floor = roofline.floor(point.flops, point.bytes_moved) if op.clock == "device" else None
+    row = functools.partial(Row, workload.label, tokens)
+    timed = {name: row(name, floor, *_percentiles(times), errors[name]) for name, times in samples.items()}
+    return [timed.get(name) or row(name, floor, note=notes[name]) for name in names]
 
 
 def _check(call: Call, point: Point, tolerance: float) -> float:
-    error = relative_error(call(point.x), point.expected)
+    error = relative_error(point.comparable(call(point.x)), point.expected)
     if not error <= tolerance:
         raise Unavailable(f"wrong result: off by {error:.1e}")
     return error

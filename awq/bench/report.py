@@ -24,7 +24,6 @@ def build(settings: Settings, roofline: Roofline, results: Mapping[str, list[Row
         "device": torch.cuda.get_device_name(settings.device) if on_gpu else cpu,
         "dtype": str(settings.dtype).removeprefix("torch."),
         "group_size": settings.group_size,
-        "shapes": settings.shapes,
         "roofline": asdict(roofline),
         "ops": {
             name: [asdict(row) | {"roofline_share": row.roofline_share} for row in rows]
@@ -42,7 +41,8 @@ def table(report: Report) -> Iterator[str]:
     yield f"{report['device']}; {report['dtype']}, group {report['group_size']}; torch {report['torch']}"
     yield f"Roofline: {roofline['bytes_per_second'] / 1e9:.0f} GB/s, {roofline['flops_per_second'] / 1e12:.3g} TFLOP/s"
     for op in report["ops"]:
-        yield f"\n{op}: microseconds, summed over {', '.join(f'{k}x{n}' for k, n in report['shapes'])}"
+        labels = dict.fromkeys(row["workload"] for row in report["ops"][op] if row["workload"] != SUM)
+        yield f"\n{op}: microseconds for {' + '.join(labels)}"
         yield f"{'tokens':>6}  {'provider':<12}{'p10':>12}{'p50':>12}{'p90':>12}{'roofline':>10}{'awq / this':>12}"
         rows = sums(report, op)
         ours = {row["tokens"]: row["p50"] for row in rows if row["provider"] == OURS}

@@ -36,13 +36,14 @@ class Point:
     x: Tensor
     expected: Tensor  # from the fp32 reference
     flops: int
-    bytes_moved: int  # the least that a 4-bit kernel can move
+    bytes_moved: int  # the least that our kernel could move
+    providers: Mapping[str, Provider]
+    comparable: Call = lambda result: result  # brings a provider's result to the layout of `expected`
 
 
 @dataclass(frozen=True)
 class Workload:
     label: str
-    providers: Mapping[str, Provider]
     point: Callable[[int], Point]  # by token count
     tolerance: float
 
@@ -51,5 +52,5 @@ class Workload:
 class Op:
     purpose: str
     clock: Clock
-    workloads: Callable[[Settings], Iterator[Workload]]  # one for each shape
+    workloads: Callable[[Settings], Iterator[Workload]]
     tokens: Mapping[str, tuple[int, ...]]  # the default, by device type

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from awq.bench.spec import OURS, Call, Op, Point, Settings, Unavailable, Workload
+from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Unavailable, Workload
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
 from awq.formats import gemm
@@ -91,18 +91,22 @@ def _workloads(makers: Mapping[str, Maker], settings: Settings) -> Iterator[Work
     for inputs, outputs in settings.shapes:
         group_size = settings.group_size if settings.group_size > 0 else inputs
         weight = QuantizedWeight.random(outputs, inputs, group_size, settings.device)
-        providers = {name: functools.partial(make, weight, settings.dtype) for name, make in makers.items()}
-        point = functools.partial(_point, weight, settings.dtype)
-        yield Workload(f"{inputs}x{outputs}", providers, point, SLACK * reference.TOLERANCE[settings.dtype])
+        providers = {
+            name: functools.cache(functools.partial(make, weight, settings.dtype)) for name, make in makers.items()
+        }
+        point = functools.partial(_point, weight, settings.dtype, providers)
+        yield Workload(f"{inputs}x{outputs}", point, SLACK * reference.TOLERANCE[settings.dtype])
 
 
-def _point(weight: QuantizedWeight, dtype: torch.dtype, tokens: int) -> Point:
+def _point(weight: QuantizedWeight, dtype: torch.dtype, providers: Mapping[str, Provider], tokens: int) -> Point:
     device = weight.q.device
     generator = torch.Generator(device).manual_seed(tokens)
     x = torch.randn(tokens, weight.in_features, generator=generator, device=device).to(dtype)
     weight_bytes = weight.q.numel() // 2 + int(weight.scales.numel() * GRID_BYTES)
     activation_bytes = tokens * (weight.in_features + weight.out_features) * dtype.itemsize
-    return Point(x, reference.linear(x, weight), 2 * tokens * weight.q.numel(), weight_bytes + activation_bytes)
+    return Point(
+        x, reference.linear(x, weight), 2 * tokens * weight.q.numel(), weight_bytes + activation_bytes, providers
+    )
 
 
 OPS = {

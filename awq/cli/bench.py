@@ -13,7 +13,12 @@ from awq.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ops", metavar="OP", nargs="*", help="w4a16 (the default), w4a16-call or w4a16-load")
+    add(
+        "ops",
+        metavar="OP",
+        nargs="*",
+        help="such as w4a16 (the default) or decode-attention; a wrong name lists them all",
+    )
     source = parser.add_mutually_exclusive_group().add_argument
     source("--model", default="llama-3-8b", help="a config.json, its folder, or a preset (default: %(default)s)")
     source("--shape", metavar="KxN", type=_shape, nargs="+", help="inputs x outputs of each matmul")
@@ -29,17 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from awq.bench import harness, plot, report, shapes
+    from awq.bench import attention, elementwise, harness, plot, report, shapes, w4a16
     from awq.bench.spec import OURS, Settings
     from awq.bench.timing import Roofline
-    from awq.bench.w4a16 import OPS
     from awq.models.devices import resolve_device, resolve_dtype, running_dtype
 
     device = resolve_device(args.device)
     dtype = resolve_dtype(args.dtype) or running_dtype(torch.float16, device)
     settings = Settings(device, dtype, tuple(args.shape or shapes.of_model(args.model)), args.group_size)
     names = list(dict.fromkeys(args.ops or ["w4a16"]))
-    offered = {name: op for name, op in OPS.items() if device.type in op.tokens}
+    ops = w4a16.OPS | attention.OPS | elementwise.OPS
+    offered = {name: op for name, op in ops.items() if device.type in op.tokens}
     if unknown := [name for name in names if name not in offered]:
         choices = "; ".join(f"{name} ({op.purpose})" for name, op in offered.items())
         raise InputError(f"There is no benchmark {unknown[0]!r} on {device.type}. Use {choices}.")
@@ -52,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
     with torch.cuda.device(device.index if device.type == "cuda" else -1), contextlib.redirect_stdout(sys.stderr):
         roofline = Roofline.measure(device, dtype)
         for name in names:
-            tokens = sorted(set(args.tokens or OPS[name].tokens[device.type]))
-            results[name] = harness.run(OPS[name], settings, tokens, roofline, args.providers)
+            tokens = sorted(set(args.tokens or ops[name].tokens[device.type]))
+            results[name] = harness.run(ops[name], settings, tokens, roofline, args.providers)
     result = report.build(settings, roofline, results)
     sys.stdout.write((json.dumps(result) if args.json else "\n".join(report.table(result))) + "\n")
     if args.plot:

@@ -1,11 +1,59 @@
-"""Whether this build's CUDA kernels can run on a device, and what to do if they can't."""
+"""Launching CUDA kernels: whether this build can on a device, and what to do if it can't."""
+
+import functools
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from awq import _native
-from awq.errors import KernelError
+from awq.errors import AWQError, KernelError
 
 OLDEST_CARD = (7, 5)
+DTYPES = (torch.float16, torch.bfloat16)
+VECTOR_BYTES = 16  # the kernels move values in pieces of this size
+VECTOR_VALUES = 8
+
+
+@functools.cache
+def extension(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """The kernels, if they can run on this device in this dtype."""
+    code = device_code(device)
+    if dtype not in DTYPES:
+        raise KernelError(f"The CUDA kernels take fp16 or bf16 inputs, not {dtype}. Convert the model to one.")
+    if dtype is torch.bfloat16 and code == "75":
+        raise KernelError("Turing's tensor cores have no bf16. Convert the model to fp16.")
+    return _native.load("cuda")
+
+
+def launch(name: str, x: Tensor, *arguments: Tensor | float | None) -> None:
+    """Starts a kernel on the current stream of x's device. Tensors, x first, are passed as their addresses."""
+    function, index = getattr(extension(x.device, x.dtype), name), x.get_device()
+    try:
+        function(*addresses(x, *arguments), torch._C._cuda_getCurrentRawStream(index), index)
+    except ValueError as error:
+        raise declined(name, error) from None
+    except RuntimeError as error:
+        raise failed_launch(name, x.device, error) from None
+
+
+def addresses(*arguments: Tensor | float | None) -> list[float]:
+    return [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+
+
+def declined(name: str, error: ValueError) -> KernelError:
+    return KernelError(f"There is no CUDA {name} for this size: {error}. Use a size that it takes.")
+
+
+def failed_launch(name: str, device: torch.device, error: RuntimeError) -> AWQError:
+    """Not a KernelError, which would only lead to the slow path."""
+    return AWQError(f"awq's {name} didn't launch on {device}: {error}. Run `awq doctor`.")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if any of its rows would start inside a vector."""
+    offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
+    return tensor.clone(memory_format=torch.contiguous_format) if any(o % VECTOR_BYTES for o in offsets) else tensor
 
 
 def version_text(version: int) -> str:

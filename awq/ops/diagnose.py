@@ -79,7 +79,9 @@ def _check_gpu(device: torch.device) -> Report:
     report: Report = {"name": torch.cuda.get_device_name(device), "capability": capability, "problem": None}
     try:
         report["code"] = cuda_support.device_code(device)
-        report["kernels"] = _run_kernels(cuda, device, [torch.float16] if report["code"] == "75" else cuda.DTYPES)
+        report["kernels"] = _run_kernels(
+            cuda, device, [torch.float16] if report["code"] == "75" else cuda_support.DTYPES
+        )
     except AWQError as error:
         report["problem"] = str(error)
     except RuntimeError as error:

@@ -10,11 +10,7 @@ namespace {
 // No attribute tells sm_90a code from sm_90 code, so the probe says it through its launch bound.
 constexpr int kPlainProbeThreads = 32;
 constexpr int kWgmmaProbeThreads = 64;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(kWgmmaProbeThreads) probe() {}
-#else
-__global__ void __launch_bounds__(kPlainProbeThreads) probe() {}
-#endif
+__global__ void __launch_bounds__(kIsHopperCode ? kWgmmaProbeThreads : kPlainProbeThreads) probe() {}
 
 // Looked up at run time: linking the driver would keep the extension from loading on a machine without one.
 struct Driver {

@@ -12,6 +12,15 @@
 
 namespace awq {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kIsHopperCode = true;
+#else
+constexpr bool kIsHopperCode = false;
+#endif
+
+// A grid of one dimension. Too many blocks make the launch fail, rather than wrap around.
+inline dim3 line_of(int64_t blocks) { return dim3(blocks <= INT32_MAX ? unsigned(blocks) : 0); }
+
 // Lets the next kernel in the stream start, as far as its own `wait_for_previous_kernel`.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/integers.h"
+
 namespace awq {
 
 using bfloat16 = __nv_bfloat16;
@@ -45,6 +47,17 @@ struct Pair<bfloat16> {
   static __device__ __forceinline__ Type round(float low, float high) { return __floats2bfloat162_rn(low, high); }
   static __device__ __forceinline__ float widen(bfloat16 value) { return __bfloat162float(value); }
 };
+
+template <typename T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  return bit_cast<uint32_t>(Pair<T>::round(low, high));
+}
+
+// Calls `function` with a value of the chosen type.
+template <typename Function>
+cudaError_t with_type(bool is_bfloat16, Function function) {
+  return is_bfloat16 ? function(bfloat16{}) : function(half{});
+}
 
 // (bits & mask) | set in one instruction; the compiler would spend two, as it has room for one constant only.
 __device__ __forceinline__ uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t set) {

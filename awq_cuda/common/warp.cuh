@@ -1,13 +1,30 @@
-// Shared-memory and tensor-core instructions of Turing and later cards.
+// Warp-wide, shared-memory and tensor-core instructions of Turing and later cards.
 #pragma once
 
-#include "common/integers.h"
 #include "common/numeric.cuh"
 
 namespace awq {
 
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Over each run of `kLanes` neighbouring lanes, which all get the result.
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
 // The shuffle tells the compiler that the value is the same in every lane.
-__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 using SharedAddress = uint32_t;  // bytes
 
@@ -54,18 +71,28 @@ __device__ __forceinline__ void commit_copies() {
 #endif
 }
 
-// Waits until no more than `pending` (0 to 2) of this thread's committed groups are in flight.
-__device__ __forceinline__ void wait_for_copies(int pending) {
+// Waits until no more than this many of the thread's committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
-  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
-  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_transposed_matrices(uint32_t (&matrices)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row)
                : "memory");

@@ -6,16 +6,10 @@
 
 namespace awq::gemm {
 
-// Calls `function` with a value of the activations' type.
-template <typename Function>
-cudaError_t with_type(const Problem& problem, Function function) {
-  return problem.bfloat16 ? function(bfloat16{}) : function(half{});
-}
-
-// The same, and the group size as an integral_constant.
+// Calls `function` with a value of the activations' type, and the group size as an integral_constant.
 template <typename Function>
 cudaError_t with_type_and_group(const Problem& problem, Function function) {
-  return with_type(problem, [&](auto type) {
+  return with_type(problem.bfloat16, [&](auto type) {
     if (problem.group == 32) return function(type, std::integral_constant<int, 32>{});
     if (problem.group == 64) return function(type, std::integral_constant<int, 64>{});
     return function(type, std::integral_constant<int, 128>{});

@@ -26,7 +26,6 @@ constexpr int kTileHalves = 2;
 constexpr int kTileSteps = kHalfSteps * kTileHalves;
 constexpr int kTileInputs = kHalfInputs * kTileHalves;
 
-constexpr int kVectorBytes = 16;
 constexpr int kHalfCodeBytes = kWarpSize * kVectorBytes;
 constexpr int kStripCodeBytes = kTileHalves * kHalfCodeBytes;
 constexpr int kGroupScaleBytes = kStripRows * 4;
@@ -38,7 +37,6 @@ AWQ_HOST_DEVICE constexpr int strip_bytes(int group) {
 AWQ_HOST_DEVICE constexpr int band_bytes(int group) { return kBandStrips * strip_bytes(group); }
 
 // In shared memory, activations lie in boxes of [token][one half's inputs]. Vector v of token t is at v ^ t % 8.
-constexpr int kValueBytes = 2;
 constexpr int kBoxRowBytes = kHalfInputs * kValueBytes;
 
 // A block of sums is one mma's result: a strip's outputs by 8 tokens, four floats a lane.

@@ -3,7 +3,6 @@
 // A block computes one patch of y. Its threads copy weights and activations through a ring of stages in shared
 // memory. Its warps divide the patch's bands and each stage's inputs, and add up their sums in a fixed order.
 #include "common/launch.cuh"
-#include "gemm/dispatch.cuh"
 #include "gemm/operands.cuh"
 #include "gemm/output.cuh"
 
@@ -52,7 +51,7 @@ class Block {
     }
 
     for (int round = 0, slot = 0, free_slot = lead; round < rounds; ++round) {
-      wait_for_copies(lead - 1);
+      wait_for_oldest_stage();
       __syncthreads();
       copy_weights(round + lead, stage(free_slot));
       copy_activations(round + lead, stage(free_slot));
@@ -74,6 +73,13 @@ class Block {
   static __device__ __forceinline__ int input_warp() { return warp() / S::kRowWarps; }
   static __device__ __forceinline__ int warp_strip(int i) { return warp() % S::kRowWarps * kBandStrips + i; }
   __device__ __forceinline__ SharedAddress stage(int slot) const { return shared_ + slot * stage_bytes_; }
+
+  __device__ __forceinline__ void wait_for_oldest_stage() const {
+    static_assert(kMinStages == 2 && kMaxMmaStages == 4);
+    if (stages_ == 2) wait_for_copies<0>();
+    if (stages_ == 3) wait_for_copies<1>();
+    if (stages_ == 4) wait_for_copies<2>();
+  }
 
   // Each warp copies whole bands' tiles. Bands past the last are left as they are: they reach only dropped sums.
   __device__ __forceinline__ void copy_weights(int round, SharedAddress stage) const {
@@ -98,7 +104,7 @@ class Block {
 
   // Tokens past the last are left as they are: they reach only sums that are dropped.
   __device__ __forceinline__ void copy_activations(int round, SharedAddress stage) const {
-    constexpr int kBoxVectors = kBoxRowBytes / kVectorBytes, kVectorValues = kVectorBytes / kValueBytes;
+    constexpr int kBoxVectors = kBoxRowBytes / kVectorBytes;
     constexpr int kRowVectors = S::kStageHalves * kBoxVectors, kPassTokens = S::kThreads / kRowVectors;
     static_assert(S::kThreads % kRowVectors == 0 && S::kTokens % kPassTokens == 0);
     const int vector = threadIdx.x % kRowVectors;
@@ -202,7 +208,8 @@ __global__ void __launch_bounds__(S::kThreads, kBlocksPerSm)
 template <typename S>
 cudaError_t launch(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
   const Launch launch(device, dim3(plan.clusters), S::kThreads, plan.shared_bytes, stream);
-  return with_type(problem, [&](auto type) { return launch.run<mma_matmul<decltype(type), S>>(problem, plan.stages); });
+  return with_type(problem.bfloat16,
+                   [&](auto type) { return launch.run<mma_matmul<decltype(type), S>>(problem, plan.stages); });
 }
 
 template <int... kParameters>

@@ -23,7 +23,7 @@ class Output {
 
   // The two columns for the first or second of this lane's tokens in a block.
   __device__ __forceinline__ uint32_t rounded(const float (&sums)[4], int token) const {
-    return bit_cast<uint32_t>(Pair<T>::round(sums[token] + bias_.x, sums[2 + token] + bias_.y));
+    return round_pair<T>(sums[token] + bias_.x, sums[2 + token] + bias_.y);
   }
 
   __device__ __forceinline__ void store(int block, const float (&sums)[4]) const {

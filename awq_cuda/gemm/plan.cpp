@@ -47,10 +47,12 @@ Plan choose_mma_plan(const Problem& problem, const Device& device) {
 // The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
 // the next kernel, if the warps can still divide the inputs; or else an even number of times.
 Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
+  constexpr int kRoomForSmallKernels = 3 * 1024;  // such as a norm, waiting between two matmuls
   const int cover = device.cluster_capacity[kDecodeSplits], most_bands = kernel.consumer_warps;
   const int covers =
       2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
-  const int bands = ceil_div(problem.bands(), covers * cover), budget = shared_budget(device, kernel.blocks_per_sm);
+  const int bands = ceil_div(problem.bands(), covers * cover);
+  const int budget = shared_budget(device, kernel.blocks_per_sm) - kRoomForSmallKernels;
   const auto stages = [&](int stage_tiles) {
     const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * bands * stage_tiles;
     const int stage_bytes = stage_tiles * tile_bytes(problem, bands * kBandRows, kernel.tokens);

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from awq.bench import harness, shapes, timing
+from awq.bench import attention, elementwise, harness, shapes, timing
 from awq.bench.spec import Op, Point, Settings, Unavailable, Workload
 from awq.cli import main
 from awq.errors import InputError
@@ -33,8 +33,8 @@ def test_only_right_providers_are_timed():
         "crashing": lambda: [lambda x: x[5, 5]],
         "absent": absent,
     }
-    point = Point(torch.ones(4), -torch.ones(4), flops=10**6, bytes_moved=3000)
-    op = Op("negation", "device", lambda _: (Workload(name, providers, lambda _: point, 1e-6) for name in "ab"), {})
+    point = Point(torch.ones(4), -torch.ones(4), flops=10**6, bytes_moved=3000, providers=providers)
+    op = Op("negation", "device", lambda _: (Workload(name, lambda _: point, 1e-6) for name in "ab"), {})
     rows = harness.run(op, Settings(torch.device("cpu"), torch.float32, ((1, 1), (1, 1)), 128), [1], ROOFLINE)
 
     a, b, total = (row for row in rows if row.provider == "right")
@@ -53,6 +53,14 @@ def test_json_has_a_row_for_everything(device, capsys):
     assert len(rows) == 3 * 2 * 4
     assert all(row["p50"] and row["error"] < 2e-3 for row in rows if row["provider"] in ("awq", "dense"))
     assert all(row["note"] for row in rows if row["provider"] == "humming")
+
+
+def test_the_engines_ops_are_right_in_the_harness(device, capsys):
+    ops = [*attention.OPS, *elementwise.OPS]
+    assert main(["bench", *ops, "--tokens", "40", "--device", device, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["ops"]
+    assert list(results) == ops
+    assert not [row for rows in results.values() for row in rows if "wrong" in (row["note"] or "")]
 
 
 def test_the_table_and_the_plot(tmp_path, capsys):

@@ -17,6 +17,7 @@ from awq.ops import cuda_support, dispatch, w4a16
 def first_call():
     """Kernels and warnings are remembered, and each test should meet them anew."""
     w4a16._select.cache_clear()
+    cuda_support.extension.cache_clear()
     dispatch.warn_once.cache_clear()
     yield
     w4a16._select.cache_clear()

@@ -23,14 +23,14 @@ def random_shapes(count):
         yield rng.randint(1, 300), inputs, group or inputs
 
 
-@pytest.fixture(params=cuda.DTYPES, ids=["fp16", "bf16"])
+@pytest.fixture(params=cuda_support.DTYPES, ids=["fp16", "bf16"])
 def dtype(request):
     if request.param not in gpu_dtypes():
         pytest.skip("Turing has no bf16")
     return request.param
 
 
-@pytest.mark.parametrize("scale_dtype", cuda.DTYPES)
+@pytest.mark.parametrize("scale_dtype", cuda_support.DTYPES)
 def test_the_layout_loses_nothing(scale_dtype):
     for shape in random_shapes(40):
         weight = QuantizedWeight.random(*shape)
@@ -118,7 +118,7 @@ def test_a_weight_of_more_than_two_to_the_32_bytes():
 @pytest.mark.gpu
 def test_a_size_past_the_limit_is_refused():
     weight = QuantizedWeight.random(8, 2**22 + 128, 128, gpu())
-    with pytest.raises(InputError, match="4194304 features"):
+    with pytest.raises(InputError, match="4194304 inputs"):
         QuantLinear(weight)(torch.zeros(1, weight.in_features, dtype=torch.float16, device=gpu()))
 
 

@@ -1,13 +1,42 @@
 """Attention over packed sequences of different lengths, with no padding and no matrix of scores in memory."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from awq.errors import InputError
-from awq.ops.attention import reference
+from awq.ops.attention import cudnn, reference
 from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
+
+
+def attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_lengths: Sequence[int],
+    key_lengths: Sequence[int] | None = None,
+    *,
+    causal: bool = True,
+    window: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Tensor:
+    """`cached_attention` for sequences that lie end to end, and whose lengths the host knows."""
+    query_lengths = tuple(map(int, query_lengths))
+    key_lengths = query_lengths if key_lengths is None else tuple(map(int, key_lengths))
+    _check_heads(q, keys, values)
+    _check_settings(window, 1.0 if scale is None else scale, softcap)
+    for name, lengths, tensor in (("query", query_lengths, q), ("key", key_lengths, keys)):
+        if len(lengths) != len(query_lengths) or min(lengths, default=0) < 0 or sum(lengths) != len(tensor):
+            raise InputError(f"`{name}_lengths` must be {len(query_lengths)} lengths that add up to {len(tensor)}.")
+    plain = len({*query_lengths, *key_lengths}) == 1 and not window and not softcap
+    if plain and (out := cudnn.attend(q, keys, values, len(query_lengths), causal, scale)) is not None:
+        return out
+    indices = _indices(query_lengths, key_lengths, q.device)
+    return cached_attention(q, keys, values, *indices, max(query_lengths, default=0), causal, window, scale, softcap)
 
 
 def cached_attention(
@@ -43,6 +72,29 @@ def cached_attention(
     return _cached_attention(q, keys, values, *indices, max_queries, causal, window, scale, softcap)
 
 
+def _indices(
+    query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    query_starts, key_starts = ([0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths))
+    joined = torch.tensor([*query_starts, *key_starts[:-1], *key_lengths], dtype=torch.int32, device=device)
+    sequences = len(key_lengths)
+    return joined[: sequences + 1], joined[sequences + 1 : 2 * sequences + 1], joined[2 * sequences + 1 :]
+
+
+def _check_heads(q: Tensor, keys: Tensor, values: Tensor) -> None:
+    check_floats("q", q, "tokens, heads, head size")
+    check_floats("keys", keys, "slots, key heads, head size")
+    for name, cache in (("keys", keys), ("values", values)):
+        check_tensor(name, cache, (*keys.shape[:2], q.shape[2]), q.dtype, q.device)
+    if q.shape[1] % keys.shape[1]:
+        raise InputError(f"{keys.shape[1]} key heads don't divide {q.shape[1]} query heads.")
+
+
+def _check_settings(window: int, scale: float, softcap: float) -> None:
+    if not (window >= 0 and 0 < scale < math.inf and 0 <= softcap < math.inf):
+        raise InputError(f"The window and softcap can't be negative, nor the scale 0: {window}, {softcap}, {scale}.")
+
+
 def _run(
     q: Tensor,
     keys: Tensor,
@@ -56,22 +108,16 @@ def _run(
     scale: float,
     softcap: float,
 ) -> Tensor:
-    check_floats("q", q, "tokens, heads, head size")
-    check_floats("keys", keys, "slots, key heads, head size")
-    for name, cache in (("keys", keys), ("values", values)):
-        check_tensor(name, cache, (*keys.shape[:2], q.shape[2]), q.dtype, q.device)
+    _check_heads(q, keys, values)
+    _check_settings(window, scale, softcap)
     sequences = key_starts.numel()
     check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, q.device)
     check_tensor("key_starts", key_starts, [sequences], torch.int32, q.device)
     check_tensor("key_lengths", key_lengths, [sequences], torch.int32, q.device)
-    if q.shape[1] % keys.shape[1]:
-        raise InputError(f"{keys.shape[1]} key heads don't divide {q.shape[1]} query heads.")
     if sequences * max_queries < len(q):
         raise InputError(
             f"{sequences} sequences of up to {max_queries} queries can't make {len(q)}. Raise max_queries."
         )
-    if not (window >= 0 and 0 < scale < math.inf and 0 <= softcap < math.inf):
-        raise InputError(f"The window and softcap can't be negative, nor the scale 0: {window}, {softcap}, {scale}.")
     if len(q) == 0 or len(keys) == 0:
         return q.new_zeros(q.shape)
     caches = (cache if cache.stride(2) == 1 else cache.contiguous() for cache in (keys, values))

@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Callable
-from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from awq import _native
-from awq.errors import InputError, KernelError
+from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
-from awq.ops import cuda_support
-
-DTYPES = (torch.float16, torch.bfloat16)
+from awq.ops.cuda_support import VECTOR_BYTES, VECTOR_VALUES, extension, failed_launch
 
 BAND_ROWS = 32
 STRIP_ROWS = 16
@@ -22,8 +18,6 @@ STRIPS = BAND_ROWS // STRIP_ROWS
 STRIP_CODE_WORDS = STRIP_ROWS * TILE_INPUTS // 8
 ZERO_MASK = 0xFF  # a 16-bit scale widened to fp32 leaves this byte free for the zero point
 
-VECTOR_BYTES = 16  # the kernels copy activations in pieces of this size
-VECTOR_VALUES = 8
 FASTEST = -1  # the plan that the extension picks
 
 # Bytes (two neighbouring rows each) go from (band, strip, pair, tile, half, step, upper, quad, odd)
@@ -76,10 +70,10 @@ def kernel(
     device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int, plan: int = FASTEST
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
-    launch = _extension(device, dtype).w4a16
+    launch = extension(device, dtype).w4a16
     current_stream, index = torch._C._cuda_getCurrentRawStream, device.index
     outputs, inputs, tile_group = _launch_shape(out_features, in_features, group_size)
-    constants = (outputs, inputs, tile_group, dtype is torch.bfloat16, index, plan)
+    constants = (outputs, inputs, tile_group, dtype is torch.bfloat16, plan)
 
     def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         if x.data_ptr() % VECTOR_BYTES:
@@ -88,11 +82,11 @@ def kernel(
         y = x.new_empty(*leading, outputs)
         pointers = (x.data_ptr(), packed.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr())
         try:
-            launch(*pointers, current_stream(index), x.numel() // inputs, *constants)
+            launch(*pointers, x.numel() // inputs, *constants, current_stream(index), index)
         except ValueError as error:
             raise InputError(f"This matmul is too large: {error}. Split it.") from None
         except RuntimeError as error:
-            raise KernelError(f"The 4-bit matmul didn't launch on {device}: {error}. Run `awq doctor`.") from None
+            raise failed_launch("w4a16", device, error) from None
         return y
 
     def run_padded(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
@@ -105,16 +99,7 @@ def kernel(
 def plans(device: torch.device, tokens: int, out_features: int, in_features: int, group_size: int) -> tuple[str, ...]:
     """Names every way that the card can run a matmul. Tests and tuning pass an index into these as `plan`."""
     shape = _launch_shape(out_features, in_features, group_size)
-    return _extension(device, torch.float16).w4a16_plans(tokens, *shape, False, device.index)
-
-
-def _extension(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    code = cuda_support.device_code(device)
-    if dtype not in DTYPES:
-        raise KernelError(f"The CUDA kernels take fp16 or bf16 inputs, not {dtype}. Convert the model to one.")
-    if dtype is torch.bfloat16 and code == "75":
-        raise KernelError("Turing's tensor cores have no bf16. Convert the model to fp16.")
-    return _native.load("cuda")
+    return extension(device, torch.float16).w4a16_plans(0, 0, 0, 0, tokens, *shape, False, device.index)
 
 
 def _launch_shape(out_features: int, in_features: int, group_size: int) -> tuple[int, int, int]:

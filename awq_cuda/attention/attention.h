@@ -1,0 +1,36 @@
+// Attention over packed sequences. A sequence's queries stand at the positions of its last keys.
+#pragma once
+
+#include "common/cache.h"
+#include "common/device.h"
+
+namespace awq::attention {
+
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxSplits = 32;
+
+// Every head of q, the keys, the values and the output starts on a 16-byte boundary.
+struct Problem {
+  const uint16_t* q;  // [tokens][heads][head_size]
+  uint16_t* out;      // the same
+  Cache keys, values;
+  const int* query_starts;  // [sequences + 1]
+  const int *key_starts, *key_lengths;
+  float* partial;  // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
+  int tokens, sequences, heads, key_heads, head_size, cache_slots;
+  int max_queries;  // sizes the grid; a longer sequence is still right
+  int window;       // or 0
+  int splits;       // blocks that divide a sequence's keys; from `choose_splits`
+  float scale, softcap;
+  bool causal, bfloat16;
+
+  AWQ_HOST_DEVICE int group() const { return heads / key_heads; }
+  AWQ_HOST_DEVICE float* log_weights() const { return partial + int64_t(tokens) * heads * splits * head_size; }
+};
+
+// Depends on the sizes of the tensors, not on the lengths in them, so one CUDA graph serves every step.
+int choose_splits(const Problem& problem, const Device& device);
+
+cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream);
+
+}  // namespace awq::attention

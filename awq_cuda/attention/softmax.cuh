@@ -1,0 +1,91 @@
+// The online softmax, on the fragments of 16 rows. A lane has rows lane / 4 and lane / 4 + 8, and of each block of
+// 8 columns it has 2 * (lane % 4) and the next.
+#pragma once
+
+#include "attention/work.cuh"
+#include "common/warp.cuh"
+
+namespace awq::attention {
+
+constexpr int kTileRows = 16, kBlockColumns = 8, kStepDepth = 16;
+constexpr float kLog2E = 1.4426950409f;
+
+__device__ __forceinline__ float negative_infinity() { return __uint_as_float(0xFF800000); }
+
+__device__ __forceinline__ float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// What to subtract before exp2. Where nothing has been seen, infinity less infinity would make a NaN.
+__device__ __forceinline__ float reference_point(float maximum) {
+  return maximum == negative_infinity() ? 0.f : maximum;
+}
+
+// Turns each score into tanh(score * scale). The hardware's tanh has too few bits for a cap of 50.
+template <int kBlocks>
+__device__ __forceinline__ void cap(float (&scores)[kBlocks][4], float scale) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * 4; ++i) {
+    float& score = scores[i / 4][i % 4];
+    score = 1.f - __fdividef(2.f, exp2_fast(score * (2 * kLog2E * scale)) + 1.f);
+  }
+}
+
+// `first_key` is that of this lane's first column.
+template <int kBlocks>
+__device__ __forceinline__ void mask(float (&scores)[kBlocks][4], int row, KeyRange visible, int first_key) {
+  const int first = visible.first - first_key, end = visible.end - first_key;
+#pragma unroll
+  for (int i = 0; i < kBlocks * 2; ++i) {
+    const int column = i / 2 * kBlockColumns + i % 2;
+    if (column < first || column >= end) scores[i / 2][2 * row + i % 2] = negative_infinity();
+  }
+}
+
+template <int kHeadSize>
+struct Softmax {
+  static constexpr int kValueBlocks = kHeadSize / kBlockColumns;
+
+  float weighted[kValueBlocks][4] = {};                           // sums of weight * value
+  float maximum[2] = {negative_infinity(), negative_infinity()};  // of the scores, in log2 units
+  float total[2] = {};                                            // of this lane's weights
+
+  // Turns scores into weights, as A fragments, and brings the sums so far to the same scale.
+  template <typename T, int kBlocks>
+  __device__ __forceinline__ void weigh(uint32_t (&weights)[kBlocks / 2][4], const float (&scores)[kBlocks][4],
+                                        float to_log2) {
+    float reference[2], shrink[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float largest = negative_infinity();
+#pragma unroll
+      for (const auto& block : scores) largest = fmaxf(largest, fmaxf(block[2 * row], block[2 * row + 1]));
+      largest = fmaxf(warp_max<4>(largest) * to_log2, maximum[row]);
+      reference[row] = reference_point(largest);
+      shrink[row] = exp2_fast(maximum[row] - reference[row]);
+      maximum[row] = largest;
+      total[row] *= shrink[row];
+    }
+    // After the first few pieces, a new maximum is rare.
+    if (__any_sync(kAllLanes, shrink[0] != 1.f || shrink[1] != 1.f)) {
+#pragma unroll
+      for (int i = 0; i < kValueBlocks * 4; ++i) weighted[i / 4][i % 4] *= shrink[i % 4 / 2];
+    }
+#pragma unroll
+    for (int i = 0; i < kBlocks * 2; ++i) {
+      const int block = i / 2, row = i % 2;
+      const float first = exp2_fast(fmaf(scores[block][2 * row], to_log2, -reference[row]));
+      const float second = exp2_fast(fmaf(scores[block][2 * row + 1], to_log2, -reference[row]));
+      total[row] += first + second;
+      weights[block / 2][block % 2 * 2 + row] = round_pair<T>(first, second);
+    }
+  }
+
+  __device__ __forceinline__ float row_total(int row) const { return warp_sum<4>(total[row]); }
+};
+
+// A row that saw no key gives zeros.
+__device__ __forceinline__ float inverse_or_zero(float total) { return total == 0.f ? 0.f : 1.f / total; }
+
+}  // namespace awq::attention

@@ -1,0 +1,58 @@
+// Which queries a block has, and which keys they see.
+//
+// The query heads that share a key head are interleaved into one matrix, so they share each read of the keys:
+// row r is query r / group in head r % group.
+#pragma once
+
+#include "attention/attention.h"
+
+namespace awq::attention {
+
+struct KeyRange {
+  int first, end;
+};
+
+class Sequence {
+ public:
+  // Whatever the index tensors hold, the ranges stay inside q and the cache.
+  __device__ __forceinline__ Sequence(const Problem& problem, int index, int key_head)
+      : problem_(problem), key_head_(key_head) {
+    const auto read = [](const int* from, int most) {
+      return min(max(*const_cast<const volatile int*>(from), 0), most);
+    };
+    first_query_ = read(problem.query_starts + index, problem.tokens);
+    queries_ = max(read(problem.query_starts + index + 1, problem.tokens) - first_query_, 0);
+    first_slot_ = read(problem.key_starts + index, problem.cache_slots);
+    keys_ = read(problem.key_lengths + index, problem.cache_slots - first_slot_);
+  }
+
+  __device__ __forceinline__ int rows() const { return queries_ * problem_.group(); }
+
+  // The place of a row among all tokens' heads.
+  __device__ __forceinline__ int64_t head_index(int row) const {
+    const int group = problem_.group();
+    return int64_t(first_query_ + row / group) * problem_.heads + key_head_ * group + row % group;
+  }
+
+  __device__ __forceinline__ KeyRange visible(int row) const {
+    const int position = keys_ - queries_ + row / problem_.group(), window = problem_.window;
+    const int end = problem_.causal ? position + 1 : window ? position + window : keys_;
+    return {window ? max(position - window + 1, 0) : 0, min(end, keys_)};
+  }
+
+  __device__ __forceinline__ const uint16_t* first_of(const Cache& cache) const {
+    return cache.at(first_slot_, key_head_);
+  }
+
+ private:
+  const Problem& problem_;
+  int key_head_, first_query_, queries_, first_slot_, keys_;
+};
+
+// One of `splits` equal parts, each of whole pieces.
+__device__ __forceinline__ KeyRange part_of(KeyRange range, int split, int splits, int piece_keys) {
+  const int length = ceil_div(max(range.end - range.first, 0), splits * piece_keys) * piece_keys;
+  return {range.first + split * length, min(range.first + (split + 1) * length, range.end)};
+}
+
+}  // namespace awq::attention

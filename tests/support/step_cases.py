@@ -1,0 +1,72 @@
+"""Seeded cases for the ops between the matmuls, each checked against its reference in fp32."""
+
+import itertools
+
+import torch
+from support.matmuls import normal
+
+from awq.ops import activation, attention, norm, rotary
+from awq.ops.w4a16.reference import TOLERANCE, relative_error
+
+
+def assert_near(found, expected, dtype):
+    """Row by row, so that one wrong token or head can't hide among many."""
+    assert (found.dtype, found.shape) == (dtype, expected.shape)
+    assert relative_error(found, expected) <= TOLERANCE[dtype]
+    assert ((found - expected).norm(dim=-1) <= 3 * TOLERANCE[dtype] * expected.norm(dim=-1) + 1e-6).all()
+
+
+def ints(numbers, device):
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+def check_norm(tokens, features, dtype, device):
+    x, residual = (normal(tokens, features, dtype=dtype, device=device, seed=seed) * 30 for seed in (0, 1))
+    weight, total = normal(features, device=device, seed=2), x + residual
+    assert_near(norm.rms_norm(x, weight, 0.5), norm.reference.rms_norm(x.float(), None, weight, 0.5), dtype)
+    y = norm.add_rms_norm(x, residual, weight, 1e-6)
+    assert torch.equal(residual, total)
+    assert_near(y, norm.reference.rms_norm(total.float(), None, weight, 1e-6), dtype)
+
+
+def check_activation(tokens, features, kind, dtype, device):
+    x = normal(tokens, 2 * features, dtype=dtype, device=device) * 3
+    x[0, :2] = torch.tensor([-300.0, 300.0])
+    assert_near(activation.gated_activation(x, kind), activation.reference.gated_activation(x.float(), kind), dtype)
+
+
+def check_rotary(head_size, rotated, interleaved, normed, dtype, device):
+    heads, key_heads = 5, 1 + head_size % 3
+    positions, slots = ints([0, 7, 3, 9, -1, 2, 4], device), ints([5, 0, 11, 1, 2, 12, -1], device)
+    qkv = normal(len(slots), (heads + 2 * key_heads) * head_size, dtype=dtype, device=device)
+    angles = normal(9, rotated // 2, device=device, seed=1) * 3
+    where = (positions, slots, torch.cat([angles.cos(), angles.sin()], dim=1))
+    norms = [normal(head_size, device=device, seed=seed) if normed else None for seed in (2, 3)]
+    keys = normal(key_heads, 12, head_size, dtype=dtype, device=device, seed=4).transpose(0, 1)
+    values = normal(12, key_heads, head_size, dtype=dtype, device=device, seed=5)
+    caches = [cache.float().clone() for cache in (keys, values)]
+    expected = rotary.reference.rotate_and_cache(qkv.float(), *where, *caches, interleaved, *norms, 1e-3)
+    assert_near(rotary.rotate_and_cache(qkv, *where, keys, values, interleaved, *norms, 1e-3), expected, dtype)
+    assert_near(keys, caches[0], dtype)
+    assert torch.equal(values.float(), caches[1])
+
+
+def attention_case(lengths, heads, key_heads, head_size, dtype, device):
+    """`lengths` pairs queries with keys. The cache holds NaN between the sequences, which lie in reverse order."""
+    queries, key_lengths = zip(*lengths, strict=True)
+    ends = list(itertools.accumulate(length + 3 for length in reversed(key_lengths)))[::-1]
+    key_starts = [end - length - 1 for end, length in zip(ends, key_lengths, strict=True)]
+    cache = torch.full((2, key_heads, ends[0], head_size), torch.nan, dtype=dtype, device=device).transpose(1, 2)
+    for seed, (start, length) in enumerate(zip(key_starts, key_lengths, strict=True), 1):
+        cache[:, start : start + length] = normal(2, length, key_heads, head_size, device=device, seed=seed)
+    q = normal(sum(queries), heads, head_size, dtype=dtype, device=device) * 2
+    indices = [ints(numbers, device) for numbers in ([0, *itertools.accumulate(queries)], key_starts, key_lengths)]
+    return q, *cache, *indices, max(queries)
+
+
+def check_attention(case, causal=True, window=0, softcap=0.0):
+    q, *rest = case
+    settings = (causal, window, 0.9 * q.shape[2] ** -0.5, softcap)
+    out = attention.cached_attention(*case, *settings)
+    assert_near(out, attention.reference.cached_attention(q.float(), *rest, *settings), q.dtype)
+    return out
