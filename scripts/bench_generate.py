@@ -35,6 +35,7 @@ SAMPLING = {
     "sampled": {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9},
 }
 WEIGHT_SPREAD = 0.02
+FIRST_CALL_TOKENS = 8
 
 
 def main() -> None:
@@ -67,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
 def random_model(args: argparse.Namespace, device: torch.device, dtype: torch.dtype, quantized: bool) -> Any:
     """Built on the device, layer by layer. Layers of one shape hold the same values, each in its own memory."""
     shape, vocabulary, is_tied = PRESETS[args.model]
-    context = max(args.prefill, args.context) + args.new_tokens
+    context = max(args.prefill, args.context) + max(args.new_tokens, FIRST_CALL_TOKENS)
     settings: dict[str, Any] = dict(zip(FIELDS, shape, strict=True))
     config = LlamaConfig(**settings, vocab_size=vocabulary, max_position_embeddings=context)
     with torch.device("meta"):
@@ -97,8 +98,8 @@ def time_engine(args: argparse.Namespace, model: Any) -> None:
     engine, is_cuda = Engine(model), model.device.type == "cuda"
     engine.prepare()  # as `from_quantized` does
     clock = FirstToken()
-    first_call = seconds(generation(engine.generate, model, 1, args.context, 8, streamer=clock))
-    show(f"first call: a token after {clock.seconds:.2f} s, and 8 after {first_call:.2f} s")
+    first_call = seconds(generation(engine.generate, model, 1, args.context, FIRST_CALL_TOKENS, streamer=clock))
+    show(f"first call: a token after {clock.seconds:.2f} s, and {FIRST_CALL_TOKENS} after {first_call:.2f} s")
 
     if is_cuda:
         torch.cuda.reset_peak_memory_stats()

@@ -1,5 +1,6 @@
 """Keys and values. Each sequence has a run of slots: its prompt's, and the same room to grow as the others."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -33,11 +34,6 @@ class Cache:
         # Graphs and tapes by their owners. They point into the tensors, so they go when those are replaced.
         self.recordings: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
-    @property
-    def slot_bytes(self) -> int:
-        heads, size = self._key_shape
-        return 2 * self._count * heads * size * self._dtype.itemsize
-
     def arrange(self, lengths: Sequence[int], room: int, kept: Sequence[int]) -> int:
         """Makes space for sequences of these lengths and at least `room` more tokens each. Returns the room they got.
 
@@ -59,7 +55,8 @@ class Cache:
         old = self.layers if runs else []
         self.recordings.clear()
         self.slots, self.layers, self.tables = 0, [], {}
-        if self._device.type == "cpu" and slots * self.slot_bytes > _host_memory():
+        size_in_bytes = slots * bytes_per_slot(self._count, self._key_shape, self._dtype)
+        if self._device.type == "cpu" and size_in_bytes > _host_memory():
             raise MemoryError  # the system would grant it, and end the process when it is written to
         sources, targets = (
             torch.tensor([run[side] + i for run in runs for i in range(run[2])], dtype=torch.int64, device=self._device)
@@ -75,6 +72,10 @@ class Cache:
                     new[targets] = previous[sources]
             layers.append((pair[0], pair[1]))
         self.tables, self.layers, self.slots = self._make_tables(slots), layers, slots
+
+
+def bytes_per_slot(layers: int, key_shape: tuple[int, int], dtype: torch.dtype) -> int:
+    return 2 * layers * math.prod(key_shape) * dtype.itemsize
 
 
 def _host_memory() -> float:

@@ -2,13 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from awq.engine.cache import bytes_per_slot
 from awq.engine.decoder import Decoder
 from awq.engine.families import UnsupportedError, family_of, fingerprint
 from awq.engine.request import Request, read_request
@@ -59,12 +60,11 @@ class Engine:
                 with _inference(self.model.device):
                     decoder = self._current_decoder()
                     request = read_request(self.model, args, kwargs)
-                    longest = max(map(len, request.prompts))
-                    span = decoder.rotary.span(longest, longest + request.max_new_tokens)
+                    decoder.rotary.check(request.longest + request.max_new_tokens)
             except UnsupportedError as reason:
                 self._say_once(f"`generate` runs in transformers' slower loop: {reason}.")
             else:
-                return self._generate(decoder, request, span)
+                return self._generate(decoder, request)
         return self.model.generate(*args, **kwargs)
 
     def _current_decoder(self) -> Decoder:
@@ -74,8 +74,8 @@ class Engine:
             self._decoder, self._fingerprint = decoder, fingerprint(self.model)
         return self._decoder
 
-    def _generate(self, decoder: Decoder, request: Request, span: int) -> Tensor:
-        longest, context = max(map(len, request.prompts)), decoder.rotary.context
+    def _generate(self, decoder: Decoder, request: Request) -> Tensor:
+        longest, context = request.longest, decoder.rotary.context
         if longest >= context:
             raise InputError(f"The prompt has {longest} tokens, and the model's context holds {context}. Shorten it.")
         check_vocabulary(self.model, [pick(prompt) for prompt in request.prompts for pick in (min, max)])
@@ -84,7 +84,7 @@ class Engine:
             request.streamer.put(request.input_ids.cpu())
         try:
             self._is_running = True
-            steps, all_stopped = self._run(decoder, request, span, count)
+            steps, all_stopped = self._run(decoder, request, count)
         finally:
             self._is_running = False
             if request.streamer is not None:  # after an error too, or a reader in another thread would wait for ever
@@ -94,18 +94,16 @@ class Engine:
         new = torch.tensor(steps, dtype=torch.int64, device=request.input_ids.device)
         return torch.cat([request.input_ids, new.T], dim=1)
 
-    def _run(self, decoder: Decoder, request: Request, span: int, count: int) -> tuple[list[list[int]], bool]:
-        if self._runner is None or self._runner.span != span:
-            self._runner = Runner(decoder, span)
-        slot_bytes = self._runner.cache.slot_bytes
+    def _run(self, decoder: Decoder, request: Request, count: int) -> tuple[list[list[int]], bool]:
         try:
-            with _inference(decoder.device), closing(self._runner.tokens(request, count, self._reuse_cache)) as tokens:
+            with _inference(decoder.device), closing(self._tokens(decoder, request, count)) as tokens:
                 decoder.refresh()
                 return _until_stopped(tokens, request)
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
         self._runner = None  # outside the handler, whose traceback would keep the cache alive
+        slot_bytes = bytes_per_slot(len(decoder.layers), decoder.key_shape, decoder.dtype)
         prompts = sum(map(len, request.prompts))
         total = prompts + count * len(request.prompts)
         raise OutOfMemoryError(
@@ -113,6 +111,20 @@ class Engine:
             f"for the prompts, and up to {total * slot_bytes / 1e9:.2f} GB with the answers. "
             "Use fewer or shorter prompts, or a lower max_new_tokens."
         )
+
+    def _tokens(self, decoder: Decoder, request: Request, count: int) -> Generator[list[int], None, None]:
+        """Where the rotary frequencies change, the text so far becomes a new prompt, as it does in transformers."""
+        while True:
+            span = decoder.rotary.span(request.longest)
+            if self._runner is None or self._runner.span != span:
+                self._runner = Runner(decoder, span)
+            steps = []
+            for tokens in self._runner.tokens(request, min(count, span + 1 - request.longest), self._reuse_cache):
+                steps.append(tokens)
+                yield tokens
+            if (count := count - len(steps)) == 0:
+                return
+            request = request.continued(steps)
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -40,6 +40,15 @@ class Request:
     sampling: Sampling
     chunk_tokens: int | None
     streamer: Any
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.prompts))
+
+    def continued(self, steps: list[list[int]]) -> "Request":
+        """With these steps' tokens as part of the prompts."""
+        prompts = [[*prompt, *(tokens[row] for tokens in steps)] for row, prompt in enumerate(self.prompts)]
+        return replace(self, prompts=prompts, min_new_tokens=max(0, self.min_new_tokens - len(steps)))
 
 
 def read_request(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:

@@ -33,15 +33,13 @@ class Rotary:
             elif kind not in FIXED_SCALINGS:
                 raise UnsupportedError(f"the engine doesn't know the rotary scaling {kind!r}")
 
-    def span(self, prompt: int, total: int) -> int:
-        """How many positions share their frequencies with a prompt of this length, which may grow to `total`."""
+    def check(self, total: int) -> None:
         if self._is_dynamic and total > self.context:
             raise UnsupportedError("dynamic rotary scaling changes with each token past the model's context")
-        if self._switch is None or prompt > self._switch:
-            return self.context
-        if min(total, self.context) - 1 > self._switch:  # the last token is never rotated
-            raise UnsupportedError(f"the text may pass {self._switch} tokens, where LongRoPE changes its frequencies")
-        return self._switch
+
+    def span(self, length: int) -> int:
+        """The longest text that has the same frequencies as one of this length."""
+        return self._switch if self._switch is not None and length <= self._switch else self.context
 
     def table(self, layer_type: str, positions: int) -> Tensor:
         """fp32 [positions, R]: R / 2 cosines, then the sines."""

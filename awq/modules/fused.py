@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from awq.modules.linear import QuantLinear
 from awq.ops import w4a16
+from awq.ops.cpu_support import on_huge_pages
 
 BLOCK_OUTPUTS = 32  # every packed layout is ordered by blocks of outputs, whose size divides this
 
@@ -48,9 +49,10 @@ def _can_join(layers: Sequence[QuantLinear]) -> bool:
 def _join(layers: Sequence[QuantLinear]) -> Tensor:
     if len(layers) == 1:
         return layers[0].packed
-    packed = torch.cat([layer.packed for layer in layers])
+    sizes = [len(layer.packed) for layer in layers]
+    packed = torch.cat([layer.packed for layer in layers], out=on_huge_pages(layers[0].packed.new_empty(sum(sizes))))
     if packed.is_cuda:  # a matmul starts to read its weights before the kernel ahead of it has ended
         torch.cuda.current_stream(packed.device).synchronize()
-    for layer, part in zip(layers, packed.split([len(layer.packed) for layer in layers]), strict=True):
+    for layer, part in zip(layers, packed.split(sizes), strict=True):
         layer.packed = part
     return packed

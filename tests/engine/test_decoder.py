@@ -47,7 +47,7 @@ def check_against_transformers(model, said):
     prompts = prompts_of(19, 1, 8)
     decoder = Decoder(model, family_of(model))
     decoder.refresh()
-    cache = Runner(decoder, decoder.rotary.span(19, 28)).cache
+    cache = Runner(decoder, decoder.rotary.span(19)).cache
     cache.arrange([19, 1, 8], 0, [0, 0, 0])
     found = decoder.logits(prefill(decoder, cache, prompts, [0, 0, 0], 7)).float().cpu()
     expected = torch.cat([expected_logits(model, prompt, [0]) for prompt in prompts])
@@ -81,9 +81,11 @@ def test_longrope_has_the_frequencies_of_the_texts_length(device, said):
     for length in (40, 27, 33):  # the prompts share their beginning, which must not be reused across the switch
         prompts = prompts_of(length)
         assert_greedy(model, prompts, engine.generate(**left_padded(prompts, device), max_new_tokens=6), 6)
+    prompts = prompts_of(28)
+    output = engine.generate(**left_padded(prompts, device), max_new_tokens=12)
+    assert_greedy(model, prompts, output[:, :33], 5)
+    assert_greedy(model, output[:, :33].tolist(), output, 7)
     assert said() == []
-    engine.generate(**left_padded(prompts_of(28), device), max_new_tokens=6)
-    assert "LongRoPE" in said()[0]
 
 
 def test_yarn_extends_the_context(device, said):
