@@ -41,7 +41,7 @@ AWQ_INLINE float decay(float x) {
     const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720));
     const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
     const float power = bit_cast<float>((bit_cast<uint32_t>(shifted) + kExponentBias) << kMantissaBits);
-    const bool vanishes = (magnitude_bits(x) > bit_cast<int32_t>(kLimit)) & (magnitude_bits(x) <= kInfinity);
+    const bool vanishes = magnitude_bits(x) > bit_cast<int32_t>(kLimit) && magnitude_bits(x) <= kInfinity;
     return select(vanishes, 0.f, series * power);
 }
 
