@@ -1,5 +1,7 @@
 awq_add_extension(_cuda
   attention/attention.cu
+  attention/mma.cu
+  attention/wgmma.cu
   bindings.cpp
   common/device.cu
   elementwise/gate.cu

@@ -156,7 +156,7 @@ attention::Problem read_attention(Arguments& a) {
   problem.heads = a.count("heads", std::min(kMaxHeads, kMaxRows / std::max(problem.tokens, 1)));
   problem.key_heads = a.count("key heads", problem.heads);
   problem.head_size = a.width("values a head", attention::kMaxHeadSize), problem.cache_slots = a.count("slots");
-  problem.max_queries = a.count("queries a sequence"),
+  problem.max_queries = a.count("queries a sequence", problem.tokens),
   problem.window = a.number("keys a window", 0, 2 * Arguments::kMaxCount);
   problem.scale = a.real(), problem.softcap = a.real(), problem.causal = a.flag(), problem.bfloat16 = a.flag();
   return problem;

@@ -44,11 +44,12 @@ class _Batch:
         lists = ([0, *itertools.accumulate(self.query_lengths)], key_starts, self.key_lengths)
         return [torch.tensor(numbers, dtype=torch.int32, device=self.q.device) for numbers in lists]
 
-    def packed_arguments(self, cache: Tensor) -> tuple[Tensor, ...]:
+    def packed_arguments(self, cache: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         longest = max(self.key_lengths)
         shape = (((len(self.key_lengths) - 1) * KEY_HEADS + 1) * longest, KEY_HEADS, HEAD_SIZE)
         keys, values = (half.as_strided(shape, (HEAD_SIZE, longest * HEAD_SIZE, 1)) for half in cache)
-        return keys, values, *self.indices
+        query_starts, key_starts, key_lengths = self.indices
+        return keys, values, query_starts, key_starts, key_lengths
 
 
 def _ours(batch: _Batch) -> list[Call]:
@@ -86,8 +87,8 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, longes
     padded_q = normal(sequences, max(query_lengths), HEADS, HEAD_SIZE)
     batch = _Batch(query_lengths, key_lengths, padded_q, [cache.clone() for _ in range(copies)])
     q = padded_q.flatten(0, 1)[batch.real_rows]
-    keys, values, *indices = batch.packed_arguments(cache)
-    expected = reference.cached_attention(q.float(), keys, values, *indices, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
+    arguments = batch.packed_arguments(cache)
+    expected = reference.cached_attention(q.float(), *arguments, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
 
     scores = HEADS * sum(length if decode else length * (length + 1) // 2 for length in key_lengths)
     moved = 2 * q.nbytes + 2 * sum(key_lengths) * KEY_HEADS * HEAD_SIZE * q.element_size()

@@ -19,6 +19,7 @@ SECONDS_PER_COMPARISON = 1.0  # rounds past the minimum stop here
 GRAPH_MICROSECONDS = 1000  # long enough for the host to launch the next graph meanwhile
 MAX_GRAPH_CALLS = 512
 HOST_CALLS = 100  # few enough never to fill the launch queue
+REST_SECONDS = 1.0  # a large matmul lowers a GPU's clock, which the next case shouldn't inherit
 CPU_CACHE_BYTES = 64 << 20
 CACHE_MULTIPLE = 4
 MAX_COPIES = 1024
@@ -69,6 +70,7 @@ class Roofline:
         reading = fastest(data.sum, lambda: data @ data[0])
         # Most CPUs emulate 16-bit arithmetic, so there fp32 may set the ceiling.
         multiplying = fastest(lambda: narrow @ narrow.T, *([] if on_gpu else [lambda: square @ square.T]))
+        time.sleep(REST_SECONDS if on_gpu else 0)
         return cls(data.nbytes / reading, 2 * size**3 / multiplying)
 
     def floor(self, flops: int, bytes_moved: int) -> float:

@@ -62,13 +62,17 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"\nProblem: {problem}" for problem in report["problems"])
 
 
+def _ran(device: dict[str, Any]) -> str:
+    return f"ran {', '.join(device['kernels'])} in {', '.join(device['dtypes'])}"
+
+
 def _details(backend: dict[str, Any]) -> Iterator[str]:
     if "instruction_set" in backend:
         yield f"{backend['processor']}: {backend['instruction_set']}, on {backend['threading']}"
-        yield f"ran {', '.join(backend['kernels'])}"
+        yield _ran(backend)
     if "toolkit" in backend:
         yield f"built with CUDA {backend['toolkit']} for {', '.join(backend['architectures'])}"
         yield f"driver: CUDA {backend['driver']}" if backend["driver"] else "driver: none"
         for index, gpu in enumerate(backend["devices"]):
-            result = "FAILED" if gpu["problem"] else f"code for {gpu['code']}, ran {', '.join(gpu['kernels'])}"
+            result = "FAILED" if gpu["problem"] else f"code for {gpu['code']}, {_ran(gpu)}"
             yield f"cuda:{index} {gpu['name']} ({gpu['capability']}): {result}"

@@ -1,22 +1,28 @@
 """Loads each backend, runs its kernels against the reference, and names the fix for what fails."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from awq import _native
 from awq.errors import AWQError, KernelError
 from awq.formats.plain import QuantizedWeight
 from awq.ops import cuda_support
+from awq.ops.activation.reference import gated_activation
+from awq.ops.attention.reference import cached_attention
+from awq.ops.dispatch import Function, kernel_of
+from awq.ops.norm.reference import rms_norm
+from awq.ops.rotary.reference import rotate_and_cache
 from awq.ops.w4a16 import cpu, cuda, reference
+from awq.ops.w4a16.reference import TOLERANCE, relative_error
 
 Report = dict[str, Any]
 
-OUTPUTS, INPUTS, GROUP_SIZE = 96, 256, 64
+OUTPUTS, INPUTS, GROUP_SIZE, HEAD_SIZE = 96, 256, 64, 64
 TOKEN_COUNTS = (1, 40)  # few tokens and many have different kernels
 
 
@@ -34,7 +40,7 @@ def check_cpu() -> Report:
     try:
         native = _native.load("cpu")
         report.update(loaded=True, processor=cpu_name())
-        report["kernels"] = _run_kernels(cpu, torch.device("cpu"), cpu.DTYPES)
+        report |= _run_kernels(torch.device("cpu"), cpu.DTYPES)
         report.update(ok=True, instruction_set=native.instruction_set(), threading=native.threading())
     except AWQError as error:
         report["problem"] = str(error)
@@ -79,9 +85,7 @@ def _check_gpu(device: torch.device) -> Report:
     report: Report = {"name": torch.cuda.get_device_name(device), "capability": capability, "problem": None}
     try:
         report["code"] = cuda_support.device_code(device)
-        report["kernels"] = _run_kernels(
-            cuda, device, [torch.float16] if report["code"] == "75" else cuda_support.DTYPES
-        )
+        report |= _run_kernels(device, [torch.float16] if report["code"] == "75" else cuda_support.DTYPES)
     except AWQError as error:
         report["problem"] = str(error)
     except RuntimeError as error:
@@ -90,18 +94,38 @@ def _check_gpu(device: torch.device) -> Report:
     return report
 
 
-def _run_kernels(backend: ModuleType, device: torch.device, dtypes: Iterable[torch.dtype]) -> list[str]:
-    """Goes to the backend itself, as the op would hide a failure behind its fallback."""
-    weight = QuantizedWeight.random(OUTPUTS, INPUTS, GROUP_SIZE)
-    packed = backend.pack(weight.to(device))
-    names = []
+def _run_kernels(device: torch.device, dtypes: Sequence[torch.dtype]) -> Report:
+    """Goes to the backend itself, as an op would hide a failure behind its fallback."""
     for dtype in dtypes:
-        name = f"w4a16 {str(dtype).removeprefix('torch.')}"
-        kernel = backend.kernel(device, dtype, OUTPUTS, INPUTS, GROUP_SIZE)
         for tokens in TOKEN_COUNTS:
-            x = torch.randn(tokens, INPUTS, generator=torch.Generator().manual_seed(0)).to(dtype)
-            error = reference.relative_error(kernel(x.to(device), packed, None).cpu(), reference.linear(x, weight))
-            if not error <= reference.TOLERANCE[dtype]:
-                raise KernelError(f"{name} on {device} is off by {error:.1e}. Reinstall awq; if it stays, report it.")
-        names.append(name)
-    return names
+            x = torch.randn(tokens, INPUTS, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+            results = _results(x)
+            for name, (result, expected) in results.items():
+                error = relative_error(result, expected.float())
+                if not error <= TOLERANCE[dtype]:
+                    raise KernelError(
+                        f"{name} in {dtype} on {device} is off by {error:.1e}. Reinstall awq; if it stays, report it."
+                    )
+    return {"kernels": list(results), "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes]}
+
+
+def _results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each kernel's result for [tokens, INPUTS], and its reference's."""
+    weight = QuantizedWeight.random(OUTPUTS, INPUTS, GROUP_SIZE, x.device)
+    backend = cuda if x.is_cuda else cpu
+    matmul = backend.kernel(x.device, x.dtype, OUTPUTS, INPUTS, GROUP_SIZE)
+    results = {"w4a16": (matmul(x, backend.pack(weight), None), reference.linear(x, weight))}
+
+    positions = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    heads = x.unflatten(1, (-1, HEAD_SIZE))
+    cache, table = heads[:, :1].contiguous(), heads[:, 1].float().contiguous()
+    bounds = positions.new_tensor([0, len(x)])
+    calls: dict[Function, tuple[Any, ...]] = {
+        rms_norm: (x, None, x[0].float(), 1e-5),
+        gated_activation: (x, "silu"),
+        rotate_and_cache: (x, positions, positions, table, cache.clone(), cache.clone(), False, None, None, 0.0),
+        cached_attention: (heads, cache, cache, bounds, bounds[:1], bounds[1:], len(x), True, 0, 0.1, 0.0),
+    }
+    for function, arguments in calls.items():
+        results[function.__name__] = kernel_of(function, x.device.type)(*arguments), function(*arguments)
+    return results

@@ -40,7 +40,7 @@ def run_kernel(reference: Function, x: Tensor, *arguments: Any) -> Tensor:
     A kernel declines by raising KernelError before it has done anything.
     """
     try:
-        return _kernel(reference, x.device.type)(x, *arguments)
+        return kernel_of(reference, x.device.type)(x, *arguments)
     except KernelError as reason:
         warn_of_slow_path(str(reason))
         return reference(x, *arguments)
@@ -68,7 +68,7 @@ def check_floats(name: str, tensor: Tensor, axes: str) -> None:
 
 
 @functools.cache
-def _kernel(reference: Function, device_type: str) -> Function:
+def kernel_of(reference: Function, device_type: str) -> Function:
     package = reference.__module__.rpartition(".")[0]
     return getattr(
         importlib.import_module(f"{package}.{'cpu' if device_type == 'cpu' else 'cuda'}"), reference.__name__

@@ -22,6 +22,11 @@ __device__ __forceinline__ float reference_point(float maximum) {
   return maximum == negative_infinity() ? 0.f : maximum;
 }
 
+// What brings a score, capped or not, to log2 units.
+__device__ __forceinline__ float score_to_log2(const Problem& problem) {
+  return (problem.softcap > 0 ? problem.softcap : problem.scale) * kLog2E;
+}
+
 // Turns each score into tanh(score * scale). The hardware's tanh has too few bits for a cap of 50.
 template <int kBlocks>
 __device__ __forceinline__ void cap(float (&scores)[kBlocks][4], float scale) {

@@ -12,6 +12,15 @@ struct KeyRange {
   int first, end;
 };
 
+struct BlockKeys {
+  KeyRange needed;       // by any of a block's rows, within its split
+  KeyRange seen_by_all;  // needs no mask
+
+  __device__ __forceinline__ bool partly_hidden(int first, int count) const {
+    return first < seen_by_all.first || first + count > seen_by_all.end;
+  }
+};
+
 class Sequence {
  public:
   // Whatever the index tensors hold, the ranges stay inside q and the cache.
@@ -26,6 +35,9 @@ class Sequence {
     keys_ = read(problem.key_lengths + index, problem.cache_slots - first_slot_);
   }
 
+  __device__ __forceinline__ int key_head() const { return key_head_; }
+  __device__ __forceinline__ int first_slot() const { return first_slot_; }
+  __device__ __forceinline__ int keys() const { return keys_; }
   __device__ __forceinline__ int rows() const { return queries_ * problem_.group(); }
 
   // The place of a row among all tokens' heads.
@@ -40,6 +52,14 @@ class Sequence {
     return {window ? max(position - window + 1, 0) : 0, min(end, keys_)};
   }
 
+  // Splits are equal parts, each of whole pieces.
+  __device__ __forceinline__ BlockKeys keys_of(int first_row, int most_rows, int piece_keys) const {
+    const KeyRange first = visible(first_row), last = visible(min(first_row + most_rows, rows()) - 1);
+    const int length = ceil_div(max(last.end - first.first, 0), problem_.splits * piece_keys) * piece_keys;
+    const int start = first.first + blockIdx.y * length;
+    return {{start, min(start + length, last.end)}, {last.first, first.end}};
+  }
+
   __device__ __forceinline__ const uint16_t* first_of(const Cache& cache) const {
     return cache.at(first_slot_, key_head_);
   }
@@ -48,11 +68,5 @@ class Sequence {
   const Problem& problem_;
   int key_head_, first_query_, queries_, first_slot_, keys_;
 };
-
-// One of `splits` equal parts, each of whole pieces.
-__device__ __forceinline__ KeyRange part_of(KeyRange range, int split, int splits, int piece_keys) {
-  const int length = ceil_div(max(range.end - range.first, 0), splits * piece_keys) * piece_keys;
-  return {range.first + split * length, min(range.first + (split + 1) * length, range.end)};
-}
 
 }  // namespace awq::attention

@@ -82,6 +82,17 @@ cudaError_t known_device(int index, const Device*& device) {
   return cudaSuccess;
 }
 
+// Axes go from the innermost, whose stride is left out; strides count bytes.
+cudaError_t describe(CUtensorMap* map, const void* data, int rank, const cuuint64_t* shape, const cuuint64_t* strides,
+                     int box_rows, CUtensorMapL2promotion promotion) {
+  constexpr cuuint32_t kBoxColumns = 64;
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const CUresult result = driver().encode_tensor_map(
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), shape, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 }  // namespace
 
 DeviceScope::DeviceScope(int index) : status_(driver().status) {
@@ -100,15 +111,16 @@ DeviceScope::~DeviceScope() {
 }
 
 cudaError_t describe_matrix(CUtensorMap* map, const void* matrix, int rows, int columns, int box_rows) {
-  constexpr cuuint32_t kRank = 2, kBoxColumns = 64;
-  const cuuint64_t shape[kRank] = {cuuint64_t(columns), cuuint64_t(rows)};
-  const cuuint64_t row_bytes = columns * sizeof(uint16_t);
-  const cuuint32_t box[kRank] = {kBoxColumns, cuuint32_t(box_rows)}, element_strides[kRank] = {1, 1};
-  const CUresult result = driver().encode_tensor_map(
-      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(matrix), shape, &row_bytes, box, element_strides,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  const cuuint64_t shape[] = {cuuint64_t(columns), cuuint64_t(rows)}, strides[] = {cuuint64_t(columns) * kValueBytes};
+  return describe(map, matrix, 2, shape, strides, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
+cudaError_t describe_cache(CUtensorMap* map, const Cache& cache, int slots, int heads, int head_size, int box_rows) {
+  const cuuint64_t shape[] = {cuuint64_t(head_size), cuuint64_t(slots), cuuint64_t(heads)};
+  const cuuint64_t strides[] = {cuuint64_t(cache.slot_stride) * kValueBytes,
+                                cuuint64_t(cache.head_stride) * kValueBytes};
+  // A head's two boxes are asked for together, and widening either to the other only slows them.
+  return describe(map, cache.data, 3, shape, strides, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace awq

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <cstdint>
+#include "common/cache.h"
 
 namespace awq {
 
@@ -43,5 +43,8 @@ class DeviceScope {
 // Describes a row-major matrix of 16-bit values to the copy engine, which then moves boxes of
 // `box_rows` x 64 values with the 128-byte swizzle, and reads zeros for whatever lies outside the matrix.
 cudaError_t describe_matrix(CUtensorMap* map, const void* matrix, int rows, int columns, int box_rows);
+
+// The same for a cache, as one matrix of slots for each head.
+cudaError_t describe_cache(CUtensorMap* map, const Cache& cache, int slots, int heads, int head_size, int box_rows);
 
 }  // namespace awq

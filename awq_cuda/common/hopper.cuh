@@ -78,7 +78,22 @@ __device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& ma
       : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine.
+// The same from one of a stack of matrices.
+__device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& map, int matrix, int row, int column,
+                                         Barrier done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(done.address), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
+               "r"(matrix));
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine, and to wgmma.
 __device__ __forceinline__ void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

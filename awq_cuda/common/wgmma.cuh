@@ -27,10 +27,12 @@ __device__ __forceinline__ void pin(Element (&array)[kCount]) {
   for (Element& element : array) pin(element);
 }
 
-// B as N rows of 128 swizzled bytes. `start` is an offset of 0, 32, 64 or 96 from a 1024-byte boundary.
+constexpr int kTransposed = 1;
+
+// B as rows of 128 swizzled bytes, from a 1024-byte boundary: N rows or, if transposed, 16 rows of N = 64 values.
 __device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start) {
-  constexpr uint64_t kUnitBytes = 16, kEightRowsBytes = 1024, kAddressMask = 0x3FFFF, kSwizzle128 = 1;
-  return (start & kAddressMask) / kUnitBytes | kEightRowsBytes / kUnitBytes << 32 | kSwizzle128 << 62;
+  constexpr uint64_t kUnitBytes = 16, kEightRows = 1024 / kUnitBytes, kAddressMask = 0x3FFFF, kSwizzle128 = 1;
+  return (start & kAddressMask) / kUnitBytes | kEightRows << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes) { return operand + bytes / 16; }
@@ -58,12 +60,12 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 
 #define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
-               " {" AWQ_NAMES_##N "}, " INPUTS ", 1, 1, 1, 0;"                                          \
-               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+               " {" AWQ_NAMES_##N "}, " INPUTS ";"                                                      \
+               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposedB))
 
 // Starts d[64 x N] += a[64 x 16] * b[N x 16]'. Each warp holds 16 rows of a and d, laid out as for mma.sync.
 #define AWQ_DEFINE_WGMMA(N, INPUTS)                                                                     \
-  template <typename T>                                                                                 \
+  template <typename T, int kTransposedB = 0>                                                           \
   __device__ __forceinline__ void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
     if constexpr (kIsHalf<T>) {                                                                         \
       AWQ_WGMMA_INSTRUCTION(N, "f16", INPUTS);                                                          \
@@ -72,13 +74,13 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
     }                                                                                                   \
   }
 
-AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20")
-AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28")
-AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36")
-AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52")
-AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68")
-AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84")
-AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100")
+AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21")
+AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29")
+AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37")
+AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53")
+AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69")
+AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85")
+AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101")
 // clang-format on
 
 }  // namespace awq

@@ -20,7 +20,8 @@ def test_it_runs_the_kernels(device, capsys):
     _, report = doctor(capsys)
     backend = report["backends"][device]
     assert backend["ok"], backend["problem"]
-    assert "w4a16 float16" in (backend if device == "cpu" else backend["devices"][0])["kernels"]
+    ran = backend if device == "cpu" else backend["devices"][0]
+    assert (len(ran["kernels"]), "float16" in ran["dtypes"]) == (5, True)
     main(["doctor"])
     assert f"{device.upper()} kernels: ok" in capsys.readouterr().out
 

@@ -21,7 +21,7 @@ def cached_attention(
     q, keys, values = aligned(q), aligned(keys), aligned(values)
     out = q.new_empty(q.shape)
     tokens, heads, head_size = q.shape
-    problem = (
+    problem: tuple[Tensor | float, ...] = (
         *(out, keys, *keys.stride()[:2], values, *values.stride()[:2], query_starts, key_starts, key_lengths),
         *(tokens, len(key_starts), heads, keys.shape[1], head_size, len(keys), max_queries, window),
         *(scale, softcap, causal, q.dtype is torch.bfloat16),

@@ -18,7 +18,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, sequences: int, causal: bool
         or torch.compiler.is_compiling()
     ):
         return None
-    batched = [tensor.unflatten(0, (sequences, -1)).transpose(1, 2) for tensor in (q, keys, values)]
+    q, keys, values = (tensor.unflatten(0, (sequences, -1)).transpose(1, 2) for tensor in (q, keys, values))
+    batched = (q, keys, values)
     if not torch.backends.cuda.can_use_cudnn_attention(
         torch.backends.cuda.SDPAParams(*batched, None, 0.0, causal, True)
     ):

@@ -19,7 +19,7 @@ def rotate_and_cache(
     cache_slots, key_heads, head_size = keys.shape
     tokens, heads = len(qkv), qkv.shape[1] // head_size - 2 * key_heads
     q = qkv.new_empty(tokens, heads, head_size)
-    caches = (keys, *keys.stride()[:2], values, *values.stride()[:2])
+    caches: tuple[Tensor | int, ...] = (keys, *keys.stride()[:2], values, *values.stride()[:2])
     sizes = (tokens, heads, key_heads, head_size, cos_sin.shape[1], len(cos_sin), cache_slots)
     settings = (eps, interleaved, qkv.dtype is torch.bfloat16)
     launch("rotate_and_cache", qkv, positions, slots, cos_sin, query_norm, key_norm, q, *caches, *sizes, *settings)

@@ -1,0 +1,288 @@
+// Fused attention on Hopper.
+//
+// A block is one warpgroup, with 64 rows of one key head of one sequence and their queries in registers. Keys and
+// values come by turns, as pieces, through a ring that one thread refills with the copy engine while the tensor cores
+// are busy. For decode most rows are padding, which costs nothing beside the wait for memory.
+#include "attention/kernel.cuh"
+#include "common/hopper.cuh"
+#include "common/wgmma.cuh"
+
+namespace awq::attention {
+namespace {
+
+constexpr int kPieceKeys = 64;
+constexpr int kBoxValues = 64, kBoxRowBytes = kBoxValues * kValueBytes, kBoxBytes = kPieceKeys * kBoxRowBytes;
+constexpr int kBarrierBytes = 1024;
+
+constexpr int kThreads = kWarpgroupWarps * kWarpSize, kRows = kWarpgroupWarps * kTileRows;
+
+// An SM has several blocks, so that one's softmax runs beside another's wgmma. Decode's take half of its shared memory.
+template <int kHeadSize_, bool kDecode_>
+struct Shape {
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr bool kDecode = kDecode_;
+  static constexpr int kBlocksPerSm = kDecode ? 2 : 3, kRingBytes = (kDecode ? 48 : 64) * 1024;
+  static constexpr int kBoxes = kHeadSize / kBoxValues, kPieceBytes = kBoxes * kBoxBytes;
+  static constexpr int kSlots = kRingBytes / kPieceBytes;
+  static constexpr int kSharedBytes = kBarrierBytes + kSlots * kPieceBytes;
+};
+
+struct Maps {
+  CUtensorMap keys, values;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Pieces are numbered from the start of the kernel, across all of the block's rows.
+template <typename S>
+class Ring {
+ public:
+  __device__ __forceinline__ explicit Ring(SharedAddress shared) : shared_(shared) {
+    if (threadIdx.x < S::kSlots) {
+      filled(threadIdx.x).init(1);
+      drained(threadIdx.x).init(kThreads);
+      publish_barriers();
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void fill(uint32_t piece, const CUtensorMap& map, int head, int first_slot) const {
+    drained(piece).wait(lap(piece) ^ 1);
+    filled(piece).arrive_expecting(S::kPieceBytes);
+#pragma unroll
+    for (int box = 0; box < S::kBoxes; ++box) {
+      copy_box(address(piece) + box * kBoxBytes, map, head, first_slot, box * kBoxValues, filled(piece),
+               cache_policy(S::kDecode));
+    }
+  }
+
+  __device__ __forceinline__ SharedAddress acquire(uint32_t piece) const {
+    filled(piece).wait(lap(piece));
+    return address(piece);
+  }
+
+  __device__ __forceinline__ void release(uint32_t piece) const { drained(piece).arrive(); }
+
+ private:
+  static __device__ __forceinline__ uint32_t lap(uint32_t piece) { return piece / S::kSlots % 2; }
+  __device__ __forceinline__ Barrier filled(uint32_t piece) const {
+    return {shared_ + piece % S::kSlots * 2 * Barrier::kBytes};
+  }
+  __device__ __forceinline__ Barrier drained(uint32_t piece) const { return {filled(piece).address + Barrier::kBytes}; }
+  __device__ __forceinline__ SharedAddress address(uint32_t piece) const {
+    return shared_ + kBarrierBytes + piece % S::kSlots * S::kPieceBytes;
+  }
+
+  const SharedAddress shared_;
+};
+
+template <typename T, typename S>
+class Block {
+ public:
+  __device__ __forceinline__ Block(const Problem& problem, const Maps& maps, const Sequence& sequence, int first_row,
+                                   const Ring<S>& ring, uint32_t first_piece)
+      : problem_(problem), maps_(maps), sequence_(sequence), ring_(ring), first_piece_(first_piece),
+        warp_(uniform_warp_index()), own_row_(first_row + warp_ * kTileRows + lane() / 4),
+        has_rows_(!S::kDecode || first_row + warp_ * kTileRows < sequence.rows()),
+        keys_(sequence.keys_of(first_row, kRows, kPieceKeys)),
+        pieces_(2 * ceil_div(max(keys_.needed.end - keys_.needed.first, 0), kPieceKeys)) {}
+
+  // Brings the ring's first pieces as far as L2.
+  __device__ __forceinline__ void prefetch_keys() const {
+    if (warp_ > 0 || !elect_one()) return;
+    for (int piece = 0; piece < min(pieces_, S::kSlots); ++piece) {
+#pragma unroll
+      for (int box = 0; box < S::kBoxes; ++box)
+        prefetch_box(map(piece), sequence_.key_head(), slot(piece), box * kBoxValues);
+    }
+  }
+
+  // Returns the number of pieces that it took.
+  __device__ __forceinline__ int run() {
+    for (int piece = 0; piece < kLead; ++piece) fill(piece);
+    load_queries();
+#pragma unroll 1
+    for (int piece = 0; piece < pieces_; piece += 2) {
+      float scores[kKeyBlocks][4] = {};
+      uint32_t weights[kKeyBlocks / 2][4] = {};
+      start_scores(scores, ring_.acquire(first_piece_ + piece));
+      finish(piece, scores);
+      if (has_rows_) weigh(weights, scores, first_key(piece));
+      const SharedAddress values = ring_.acquire(first_piece_ + piece + 1);
+      clear_past_the_end(values, sequence_.keys() - first_key(piece));
+      start_values(weights, values);
+      finish(piece + 1, tile_.weighted);
+    }
+    if (has_rows_) store();
+    return pieces_;
+  }
+
+ private:
+  static constexpr int kKeyBlocks = kPieceKeys / kBlockColumns, kHeadSteps = S::kHeadSize / kStepDepth;
+  static constexpr int kLead = S::kSlots - 1;
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  __device__ __forceinline__ int first_key(int piece) const { return keys_.needed.first + piece / 2 * kPieceKeys; }
+  __device__ __forceinline__ int slot(int piece) const { return sequence_.first_slot() + first_key(piece); }
+  __device__ __forceinline__ const CUtensorMap& map(int piece) const { return piece % 2 ? maps_.values : maps_.keys; }
+
+  // The next kernel is let in as this one's reads end, so that its first reads fill the gap between them.
+  __device__ __forceinline__ void fill(int piece) const {
+    if (warp_ == 0 && piece < pieces_ && elect_one()) {
+      ring_.fill(first_piece_ + piece, map(piece), sequence_.key_head(), slot(piece));
+      if (piece == pieces_ - 1) let_next_kernel_start();
+    }
+  }
+
+  __device__ __forceinline__ void load_queries() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int values = own_row_ + 8 * row < sequence_.rows() ? problem_.head_size : 0;
+      const uint16_t* from =
+          problem_.q + sequence_.head_index(own_row_ + 8 * row) * problem_.head_size + lane() % 4 * 2;
+#pragma unroll
+      for (int block = 0; block < 2 * kHeadSteps; ++block) {
+        const int value = block * kBlockColumns;
+        queries_[block / 2][block % 2 * 2 + row] =
+            value < values ? *reinterpret_cast<const uint32_t*>(from + value) : 0;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start_scores(float (&scores)[kKeyBlocks][4], SharedAddress keys) {
+    constexpr int kBoxSteps = kBoxValues / kStepDepth;
+    pin(scores), pin(queries_);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kHeadSteps; ++step) {
+      const int offset = step / kBoxSteps * kBoxBytes + step % kBoxSteps * kStepDepth * kValueBytes;
+      wgmma<T>(scores, queries_[step], advance_operand(swizzled_operand(keys), offset));
+    }
+    wgmma_commit();
+  }
+
+  __device__ __forceinline__ void start_values(uint32_t (&weights)[kKeyBlocks / 2][4], SharedAddress values) {
+    using BoxSums = float[S::kBoxes][kBoxValues / kBlockColumns][4];
+    pin(tile_.weighted), pin(weights);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks / 2 * S::kBoxes; ++i) {
+      const int step = i / S::kBoxes, box = i % S::kBoxes, offset = box * kBoxBytes + step * kStepDepth * kBoxRowBytes;
+      wgmma<T, kTransposed>(reinterpret_cast<BoxSums&>(tile_.weighted)[box], weights[step],
+                            advance_operand(swizzled_operand(values), offset));
+    }
+    wgmma_commit();
+  }
+
+  template <typename Sums>
+  __device__ __forceinline__ void finish(int piece, Sums& sums) const {
+    fill(piece + kLead);
+    wgmma_wait<0>();
+    pin(sums);
+    ring_.release(first_piece_ + piece);
+  }
+
+  __device__ __forceinline__ void weigh(uint32_t (&weights)[kKeyBlocks / 2][4], float (&scores)[kKeyBlocks][4],
+                                        int key) {
+    if (problem_.softcap > 0) cap(scores, problem_.scale / problem_.softcap);
+    if (keys_.partly_hidden(key, kPieceKeys)) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) mask(scores, row, sequence_.visible(own_row_ + 8 * row), key + lane() % 4 * 2);
+    }
+    tile_.template weigh<T>(weights, scores, score_to_log2(problem_));
+  }
+
+  // Whatever the cache holds past the sequence's end may be a NaN, which a weight of zero wouldn't remove.
+  __device__ __forceinline__ void clear_past_the_end(SharedAddress values, int keys_left) const {
+    if (keys_left >= kPieceKeys) return;
+    for (int offset = keys_left * kBoxRowBytes + threadIdx.x * kVectorBytes; offset < kBoxBytes;
+         offset += kThreads * kVectorBytes) {
+#pragma unroll
+      for (int box = 0; box < S::kBoxes; ++box) store_shared(values + box * kBoxBytes + offset, uint4{});
+    }
+    publish_to_copy_engine();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void store() const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float total = tile_.row_total(row), scale = inverse_or_zero(total);
+      if (own_row_ + 8 * row >= sequence_.rows()) continue;
+      const RowOutput<T> output(problem_, sequence_.head_index(own_row_ + 8 * row));
+      if (lane() % 4 == 0) output.store_weight(tile_.maximum[row], total);
+#pragma unroll
+      for (int block = 0; block < tile_.kValueBlocks; ++block) {
+        const float2 pair = {tile_.weighted[block][2 * row] * scale, tile_.weighted[block][2 * row + 1] * scale};
+        if (block * kBlockColumns < problem_.head_size) output.store(block * kBlockColumns + lane() % 4 * 2, pair);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Maps& maps_;
+  const Sequence& sequence_;
+  const Ring<S>& ring_;
+  const uint32_t first_piece_;
+  const int warp_, own_row_;
+  const bool has_rows_;
+  const BlockKeys keys_;
+  const int pieces_;
+  uint32_t queries_[kHeadSteps][4];
+  Softmax<S::kHeadSize> tile_;
+};
+
+#endif  // __CUDA_ARCH_FEAT_SM90_ALL
+
+template <typename T, typename S>
+__global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
+    wgmma_attend(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps, int row_blocks) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) char wgmma_attention_shared[];
+  const Ring<S> ring(shared_address(wgmma_attention_shared));
+  const Place place(problem, row_blocks);
+  if (threadIdx.x == 0) prefetch_tensor_map(maps.keys), prefetch_tensor_map(maps.values);
+  if constexpr (S::kDecode) {
+    // The lengths may yet change, but a wrong guess is harmless.
+    const Sequence guess(problem, place.sequence, place.key_head);
+    Block<T, S>(problem, maps, guess, 0, ring, 0).prefetch_keys();
+  }
+  wait_for_previous_kernel();
+
+  const Sequence sequence(problem, place.sequence, place.key_head);
+  uint32_t pieces = 0;
+  place.for_own_rows<kRows>(sequence.rows(), [&](int first_row) {
+    pieces += Block<T, S>(problem, maps, sequence, first_row, ring, pieces).run();
+  });
+#endif
+}
+
+template <typename S>
+cudaError_t launch(const Problem& problem, dim3 grid, int row_blocks, const Device& device, cudaStream_t stream) {
+  Maps maps;
+  AWQ_TRY(
+      describe_cache(&maps.keys, problem.keys, problem.cache_slots, problem.key_heads, problem.head_size, kPieceKeys));
+  AWQ_TRY(describe_cache(&maps.values, problem.values, problem.cache_slots, problem.key_heads, problem.head_size,
+                         kPieceKeys));
+  const Launch launch(device, grid, kThreads, S::kSharedBytes, stream);
+  return with_type(problem.bfloat16,
+                   [&](auto type) { return launch.run<wgmma_attend<decltype(type), S>>(problem, maps, row_blocks); });
+}
+
+template <typename S>
+Kernel kernel() {
+  return {kRows, kPieceKeys, S::kDecode ? S::kBlocksPerSm : 0, launch<S>};
+}
+
+template <int kHeadSize>
+Kernel kernel_for(const Problem& problem) {
+  return has_few_rows(problem) ? kernel<Shape<kHeadSize, true>>() : kernel<Shape<kHeadSize, false>>();
+}
+
+}  // namespace
+
+Kernel wgmma_kernel(const Problem& problem) {
+  return problem.head_size <= 64 ? kernel_for<64>(problem) : kernel_for<kMaxWgmmaHeadSize>(problem);
+}
+
+}  // namespace awq::attention
