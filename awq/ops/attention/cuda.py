@@ -21,11 +21,10 @@ def cached_attention(
     q, keys, values = aligned(q), aligned(keys), aligned(values)
     out = q.new_empty(q.shape)
     tokens, heads, head_size = q.shape
-    problem: tuple[Tensor | float, ...] = (
-        *(out, keys, *keys.stride()[:2], values, *values.stride()[:2], query_starts, key_starts, key_lengths),
-        *(tokens, len(key_starts), heads, keys.shape[1], head_size, len(keys), max_queries, window),
-        *(scale, softcap, causal, q.dtype is torch.bfloat16),
-    )
+    caches: tuple[Tensor | int, ...] = (keys, *keys.stride()[:2], values, *values.stride()[:2])
+    sizes = (tokens, len(key_starts), heads, keys.shape[1], head_size, len(keys), max_queries, window)
+    settings = (scale, softcap, causal, q.dtype is torch.bfloat16)
+    problem: tuple[Tensor | float, ...] = (out, *caches, query_starts, key_starts, key_lengths, *sizes, *settings)
     try:
         splits = native.attention_splits(*addresses(q, *problem), q.get_device())
     except ValueError as error:
