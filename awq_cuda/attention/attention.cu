@@ -35,12 +35,14 @@ Kernel choose_kernel(const Problem& problem, const Device& device) {
                                                                     : mma_kernel(problem, device);
 }
 
+// For few rows, of each sequence; otherwise of all together.
 int row_blocks(const Problem& problem, const Kernel& kernel) {
-  return ceil_div(problem.max_queries * problem.group(), kernel.rows);
+  if (kernel.split_blocks_per_sm) return ceil_div(problem.max_queries * problem.group(), kernel.rows);
+  return first_row_block(problem.tokens, problem.sequences, problem.group(), kernel.rows);
 }
 
 int64_t blocks_per_split(const Problem& problem, const Kernel& kernel) {
-  return int64_t(problem.sequences) * row_blocks(problem, kernel) * problem.key_heads;
+  return int64_t(kernel.split_blocks_per_sm ? problem.sequences : 1) * row_blocks(problem, kernel) * problem.key_heads;
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ struct Problem {
   const int *key_starts, *key_lengths;
   float* partial;  // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
   int tokens, sequences, heads, key_heads, head_size, cache_slots;
-  int max_queries;  // sizes the grid; a longer sequence is still right
+  int max_queries;  // chooses the kernel; a longer sequence is still right
   int window;       // or 0
   int splits;       // blocks that divide a sequence's keys; from `choose_splits`
   float scale, softcap;

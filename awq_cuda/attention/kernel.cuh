@@ -22,11 +22,37 @@ inline bool has_few_rows(const Problem& problem) {
   return problem.max_queries == 1 || int64_t(problem.max_queries) * problem.group() <= kTileRows;
 }
 
-// The grid's x is [sequence][block of rows][key head], and its y the split.
+// Rows are cut into blocks sequence by sequence. Numbering those of sequence b from here leaves few numbers unused.
+AWQ_HOST_DEVICE inline int first_row_block(int first_query, int sequence, int group, int block_rows) {
+  return first_query * group / block_rows + sequence;
+}
+
+// The grid's x is [block of rows][key head], and its y the split.
 struct Place {
+  // For few rows, every sequence has `row_blocks` blocks.
   __device__ __forceinline__ Place(const Problem& problem, int row_blocks)
       : key_head(blockIdx.x % problem.key_heads), row_block(blockIdx.x / problem.key_heads % row_blocks),
         sequence(blockIdx.x / problem.key_heads / row_blocks), row_blocks(row_blocks) {}
+
+  // For many, each has what it needs, and a block searches for its own.
+  template <bool kFewRows, int kRows>
+  static __device__ __forceinline__ Place of(const Problem& problem, int row_blocks) {
+    Place place(problem, row_blocks);
+    if constexpr (!kFewRows) {
+      const int index = place.row_block;
+      for (int end = problem.sequences; end - place.sequence > 1;) {
+        const int middle = (place.sequence + end) / 2;
+        const int first_query = min(max(problem.query_starts[middle], 0), problem.tokens);
+        const int first = first_row_block(first_query, middle, problem.group(), kRows);
+        if (first <= index) {
+          place.sequence = middle, place.row_block = index - first;
+        } else {
+          end = middle;
+        }
+      }
+    }
+    return place;
+  }
 
   // Calls `visit(first_row)` for this block's rows. The last ones see the most keys, so they go first.
   template <int kRows, typename Visit>

@@ -266,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
   if constexpr (kHasTensorCores<T> && S::slots(kSharedLimit) >= kMinSlots) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const Place place(problem, row_blocks);
+    const Place place = Place::of<S::kDecode, S::kRows>(problem, row_blocks);
     const Sequence sequence(problem, place.sequence, place.key_head);
     place.for_own_rows<S::kRows>(sequence.rows(), [&](int first_row) {
       Block<T, S, kSharedLimit>(problem, sequence, first_row).run();

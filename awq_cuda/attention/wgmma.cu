@@ -103,7 +103,7 @@ class Block {
     load_queries();
 #pragma unroll 1
     for (int piece = 0; piece < pieces_; piece += 2) {
-      float scores[kKeyBlocks][4] = {};
+      float scores[kKeyBlocks][4];
       uint32_t weights[kKeyBlocks / 2][4] = {};
       start_scores(scores, ring_.acquire(first_piece_ + piece));
       finish(piece, scores);
@@ -126,9 +126,10 @@ class Block {
   __device__ __forceinline__ int slot(int piece) const { return sequence_.first_slot() + first_key(piece); }
   __device__ __forceinline__ const CUtensorMap& map(int piece) const { return piece % 2 ? maps_.values : maps_.keys; }
 
-  // The next kernel is let in as this one's reads end, so that its first reads fill the gap between them.
+  // By the last warp, which in decode has no rows. The next kernel is let in as this one's reads end, so that its first
+  // reads fill the gap between them.
   __device__ __forceinline__ void fill(int piece) const {
-    if (warp_ == 0 && piece < pieces_ && elect_one()) {
+    if (warp_ == kWarpgroupWarps - 1 && piece < pieces_ && elect_one()) {
       ring_.fill(first_piece_ + piece, map(piece), sequence_.key_head(), slot(piece));
       if (piece == pieces_ - 1) let_next_kernel_start();
     }
@@ -151,10 +152,11 @@ class Block {
 
   __device__ __forceinline__ void start_scores(float (&scores)[kKeyBlocks][4], SharedAddress keys) {
     constexpr int kBoxSteps = kBoxValues / kStepDepth;
-    pin(scores), pin(queries_);
+    pin(queries_);
     wgmma_fence();
+    wgmma<T, kOverwrite>(scores, queries_[0], swizzled_operand(keys));
 #pragma unroll
-    for (int step = 0; step < kHeadSteps; ++step) {
+    for (int step = 1; step < kHeadSteps; ++step) {
       const int offset = step / kBoxSteps * kBoxBytes + step % kBoxSteps * kStepDepth * kValueBytes;
       wgmma<T>(scores, queries_[step], advance_operand(swizzled_operand(keys), offset));
     }
@@ -168,8 +170,8 @@ class Block {
 #pragma unroll
     for (int i = 0; i < kKeyBlocks / 2 * S::kBoxes; ++i) {
       const int step = i / S::kBoxes, box = i % S::kBoxes, offset = box * kBoxBytes + step * kStepDepth * kBoxRowBytes;
-      wgmma<T, kTransposed>(reinterpret_cast<BoxSums&>(tile_.weighted)[box], weights[step],
-                            advance_operand(swizzled_operand(values), offset));
+      wgmma<T, kTransposedB>(reinterpret_cast<BoxSums&>(tile_.weighted)[box], weights[step],
+                             advance_operand(swizzled_operand(values), offset));
     }
     wgmma_commit();
   }
@@ -240,15 +242,16 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_attention_shared[];
   const Ring<S> ring(shared_address(wgmma_attention_shared));
-  const Place place(problem, row_blocks);
   if (threadIdx.x == 0) prefetch_tensor_map(maps.keys), prefetch_tensor_map(maps.values);
   if constexpr (S::kDecode) {
     // The lengths may yet change, but a wrong guess is harmless.
+    const Place place(problem, row_blocks);
     const Sequence guess(problem, place.sequence, place.key_head);
     Block<T, S>(problem, maps, guess, 0, ring, 0).prefetch_keys();
   }
   wait_for_previous_kernel();
 
+  const Place place = Place::of<S::kDecode, kRows>(problem, row_blocks);
   const Sequence sequence(problem, place.sequence, place.key_head);
   uint32_t pieces = 0;
   place.for_own_rows<kRows>(sequence.rows(), [&](int first_row) {

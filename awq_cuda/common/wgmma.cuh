@@ -27,7 +27,8 @@ __device__ __forceinline__ void pin(Element (&array)[kCount]) {
   for (Element& element : array) pin(element);
 }
 
-constexpr int kTransposed = 1;
+// Options of `wgmma`.
+constexpr int kTransposedB = 1, kOverwrite = 2;
 
 // B as rows of 128 swizzled bytes, from a 1024-byte boundary: N rows or, if transposed, 16 rows of N = 64 values.
 __device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start) {
@@ -61,11 +62,12 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
                " {" AWQ_NAMES_##N "}, " INPUTS ";"                                                      \
-               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposedB))
+               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
+                 "n"(kOptions & kOverwrite ? 0 : 1), "n"(kOptions & kTransposedB ? 1 : 0))
 
 // Starts d[64 x N] += a[64 x 16] * b[N x 16]'. Each warp holds 16 rows of a and d, laid out as for mma.sync.
 #define AWQ_DEFINE_WGMMA(N, INPUTS)                                                                     \
-  template <typename T, int kTransposedB = 0>                                                           \
+  template <typename T, int kOptions = 0>                                                               \
   __device__ __forceinline__ void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
     if constexpr (kIsHalf<T>) {                                                                         \
       AWQ_WGMMA_INSTRUCTION(N, "f16", INPUTS);                                                          \
@@ -74,13 +76,13 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
     }                                                                                                   \
   }
 
-AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21")
-AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29")
-AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37")
-AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53")
-AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69")
-AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85")
-AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101")
+AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22")
+AWQ_DEFINE_WGMMA(48, "{%24,%25,%26,%27}, %28, %29, 1, 1, %30")
+AWQ_DEFINE_WGMMA(64, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38")
+AWQ_DEFINE_WGMMA(96, "{%48,%49,%50,%51}, %52, %53, 1, 1, %54")
+AWQ_DEFINE_WGMMA(128, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70")
+AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84, %85, 1, 1, %86")
+AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100, %101, 1, 1, %102")
 // clang-format on
 
 }  // namespace awq
