@@ -59,10 +59,11 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_SUMS_160 AWQ_SUMS_128, AWQ_BLOCKS_4(16)
 #define AWQ_SUMS_192 AWQ_SUMS_160, AWQ_BLOCKS_4(20)
 
+// INPUTS are a, b, whether to add to d, the signs of a and b, and whether b is transposed.
 #define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
                " {" AWQ_NAMES_##N "}, " INPUTS ";"                                                      \
-               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
+               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                     \
                  "n"(kOptions & kOverwrite ? 0 : 1), "n"(kOptions & kTransposedB ? 1 : 0))
 
 // Starts d[64 x N] += a[64 x 16] * b[N x 16]'. Each warp holds 16 rows of a and d, laid out as for mma.sync.
