@@ -20,7 +20,8 @@ endforeach()
 # absolute path, so both of its front ends are told a fixed one.
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcudafe=--orig_src_path_name=awq;-Xcicc=--orig_src_path_name=awq>")
 if(MSVC)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Brepro;/utf-8>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Brepro,/utf-8>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Brepro;/utf-8>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Brepro,/utf-8>")
   add_link_options(/Brepro)
 else()
   set(prefix_map "-ffile-prefix-map=${PROJECT_SOURCE_DIR}=.")
