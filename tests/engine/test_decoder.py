@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.checkpoints import relative_error
 from support.engines import TOLERANCE, assert_greedy, expected_logits, left_padded, prompts_of, small_model
+from support.every_plan import gpu_dtypes
 
 from awq.engine.decoder import Decoder
 from awq.engine.families import FAMILIES, family_of
@@ -69,8 +70,8 @@ def test_logits_match_the_unfused_model(device, name, said):
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3"])
 def test_bfloat16(device, name, said):
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs bf16 tensor cores")
+    if device == "cuda" and torch.bfloat16 not in gpu_dtypes():
+        pytest.skip("Turing has no bf16")
     model_type, settings = MODELS[name]
     check_against_transformers(small_model(device, model_type, torch.bfloat16, **settings), said)
 

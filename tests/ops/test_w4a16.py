@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from support.every_plan import gpu_dtypes
 from support.matmuls import assert_close, assert_same_weight, normal
 
 from awq import _native
@@ -25,11 +26,7 @@ def first_call():
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def dtype(request, device):
-    if (
-        device == "cuda"
-        and request.param == torch.bfloat16
-        and cuda_support.device_code(torch.device("cuda:0")) == "75"
-    ):
+    if device == "cuda" and request.param not in gpu_dtypes():
         pytest.skip("Turing has no bf16")
     return request.param
 
