@@ -1,6 +1,6 @@
 """Times `generate` on a model of a real one's shape with random weights, beside transformers in bf16.
 
-Run `python scripts/bench_generate.py --help` for the options. docs/engine.md explains the figures.
+Run `python scripts/bench_generate.py --help` for the options. docs/performance.md has the figures.
 """
 
 import argparse

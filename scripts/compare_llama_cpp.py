@@ -1,4 +1,4 @@
-"""Times `generate` on the CPU against llama.cpp's Q4_1, in turns, on the same threads. See docs/cpu.md.
+"""Times `generate` on the CPU against llama.cpp's Q4_1, in turns, on the same threads. See docs/performance.md.
 
 It needs `pip install gguf`, and llama-bench and llama-quantize on the PATH.
 """
