@@ -18,3 +18,11 @@ def listing(names: Iterable[str]) -> str:
     names = list(names)
     rest = len(names) - MAX_LISTED
     return ", ".join(names[:MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def torch_too_old(transformers_version: str, torch_version: str) -> str:
+    """For when transformers has switched torch off: pip pairs any torch with the newest transformers."""
+    return (
+        f"transformers {transformers_version} doesn't support torch {torch_version}. "
+        "Run `pip install 'transformers<5'`, or upgrade torch."
+    )

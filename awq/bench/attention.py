@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from awq.bench.spec import OURS, Call, Op, Point, Settings, Unavailable, Workload
+from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Unavailable, Workload
 from awq.bench.timing import copies_past_cache
 from awq.ops.attention import cached_attention, reference
 from awq.ops.w4a16.reference import TOLERANCE
@@ -18,7 +18,6 @@ from awq.ops.w4a16.reference import TOLERANCE
 HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
 SHORTEST_SHARE = 32  # in a mixed batch, lengths rise evenly from the longest over this
 MAX_COPIES = 64
-SLACK = 2
 BACKENDS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
 
 

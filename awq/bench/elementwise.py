@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from awq.bench.attention import HEAD_SIZE, HEADS, KEY_HEADS
+from awq.bench.attention import HEAD_SIZE, HEADS, KEY_HEADS, MAX_COPIES
 from awq.bench.spec import OURS, Call, Op, Point, Settings, Workload
 from awq.bench.timing import copies_past_cache
 from awq.ops import activation, norm, rotary
@@ -18,7 +18,6 @@ from awq.ops.w4a16.reference import TOLERANCE
 
 HIDDEN, INTERMEDIATE = 4096, 14336
 EPS = 1e-5
-MAX_COPIES = 64
 
 
 class _Ways(NamedTuple):

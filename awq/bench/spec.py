@@ -17,6 +17,7 @@ Provider = Callable[[], list[Call]]
 Clock = Literal["device", "host", "wall"]
 
 OURS = "awq"
+SLACK = 2  # on the kernels' own tolerance: peers round in other places
 
 
 class Unavailable(Exception):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Unavailable, Workload
+from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
 from awq.formats import gemm
@@ -18,7 +18,6 @@ from awq.ops.w4a16 import reference
 Maker = Callable[[QuantizedWeight, torch.dtype], list[Call]]
 
 GRID_BYTES = 2.5  # a scale and a zero point, as a checkpoint stores them
-SLACK = 2  # on the kernels' own tolerance: peers round in other places
 
 
 def _ours(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import awq
-from awq.messages import summary
+from awq.messages import summary, torch_too_old
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,12 +44,7 @@ def _check_transformers(report: dict[str, Any]) -> list[str]:
     except Exception as error:
         return [f"transformers doesn't import: {summary(error)}. Reinstall transformers."]
     report["transformers"] = transformers.__version__
-    if transformers.is_torch_available():
-        return []
-    return [
-        f"transformers {transformers.__version__} doesn't support torch {report['torch']}. "
-        "Run `pip install 'transformers<5'`, or upgrade torch."
-    ]
+    return [] if transformers.is_torch_available() else [torch_too_old(transformers.__version__, report["torch"])]
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:

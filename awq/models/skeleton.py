@@ -12,18 +12,15 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfi
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from awq.errors import AWQError, CheckpointError
-from awq.messages import summary
+from awq.messages import summary, torch_too_old
 from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint, read_json
 
 MAX_BLOCKS = 1024  # far beyond any model; a larger count would only fill the memory with empty modules
 
 
 def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
-    if not transformers.is_torch_available():  # pip pairs any torch with the newest transformers
-        raise AWQError(
-            f"transformers {transformers.__version__} doesn't support torch {torch.__version__}. "
-            "Run `pip install 'transformers<5'`, or upgrade torch."
-        )
+    if not transformers.is_torch_available():
+        raise AWQError(torch_too_old(transformers.__version__, torch.__version__))
     model_type = checkpoint.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise CheckpointError(

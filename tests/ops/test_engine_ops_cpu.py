@@ -2,8 +2,9 @@ import math
 
 import pytest
 import torch
-from support.cpu_checks import assert_same, normal
+from support.cpu_checks import assert_same
 from support.cpu_engine_checks import CHECKS
+from support.matmuls import normal
 
 from awq.errors import InputError
 from awq.ops import head as head_ops

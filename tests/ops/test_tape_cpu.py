@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.cpu_checks import assert_same, normal
+from support.cpu_checks import assert_same
 from support.cpu_engine_checks import ints
+from support.matmuls import normal
 
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight

@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.cpu_checks import CHECKS, INSTRUCTION_SETS, TOKENS, assert_matches, assert_same, kernel_for, matmul, normal
+from support.cpu_checks import CHECKS, INSTRUCTION_SETS, TOKENS, assert_matches, assert_same, kernel_for, matmul
+from support.matmuls import normal
 
 from awq import _native
 from awq.errors import KernelError

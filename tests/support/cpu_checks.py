@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from support.matmuls import normal
 
 from awq.formats.plain import MAX_CODE, QuantizedWeight
 from awq.ops.w4a16 import cpu, reference
@@ -55,10 +56,6 @@ def matmul(x, weight, bias=None, threads=1):
     packed = cpu.pack(weight)
     with torch_threads(threads):
         return kernel_for(weight, x.dtype)(x, packed, bias)
-
-
-def normal(*shape, dtype=torch.float32, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def assert_matches(x, weight, bias=None, threads=1):

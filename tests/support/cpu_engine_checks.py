@@ -4,7 +4,8 @@ import math
 import random
 
 import torch
-from support.cpu_checks import assert_same, normal, torch_threads
+from support.cpu_checks import assert_same, torch_threads
+from support.matmuls import normal
 
 from awq.ops import activation, attention, norm, rotary
 from awq.ops.cpu_support import DTYPES
