@@ -1,4 +1,5 @@
 awq_add_extension(_cuda
+  attention/append.cu
   attention/attention.cu
   attention/mma.cu
   attention/wgmma.cu
@@ -11,5 +12,16 @@ awq_add_extension(_cuda
   gemm/mma.cu
   gemm/plan.cpp
   gemm/wgmma.cu
+  integer/mma.cu
+  integer/plan.cpp
+  integer/wgmma.cu
+  moe/decode.cu
+  moe/layer.cu
+  moe/mma.cu
+  moe/route.cu
+  moe/sort.cu
+  moe/wgmma.cu
+  quantize/rounding.cu
+  transform/kronecker.cu
 )
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

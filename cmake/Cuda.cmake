@@ -38,5 +38,7 @@ awq_cuda_architectures(CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_COMPILER_VERSION}"
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 add_compile_definitions("AWQ_CUDA_ARCHITECTURES=\"${architectures}\"")
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+# "Declared but never referenced": for older cards, Hopper's kernels are empty and leave their constants unused.
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--diag-suppress=177>")
 message(STATUS "awq: CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
 set(AWQ_WITH_CUDA ON)

@@ -31,18 +31,21 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge_splits(const __grid_consta
 }
 
 Kernel choose_kernel(const Problem& problem, const Device& device) {
-  return device.has_wgmma && problem.head_size <= kMaxWgmmaHeadSize ? wgmma_kernel(problem)
-                                                                    : mma_kernel(problem, device);
+  return device.has_wgmma && problem.head_size <= kMaxWgmmaHeadSize && problem.bits == 16 ? wgmma_kernel(problem)
+                                                                                          : mma_kernel(problem, device);
 }
 
-// For few rows, of each sequence; otherwise of all together.
-int row_blocks(const Problem& problem, const Kernel& kernel) {
-  if (kernel.split_blocks_per_sm) return ceil_div(problem.max_queries * problem.group(), kernel.rows);
-  return first_row_block(problem.tokens, problem.sequences, problem.group(), kernel.rows);
-}
-
-int64_t blocks_per_split(const Problem& problem, const Kernel& kernel) {
-  return int64_t(kernel.split_blocks_per_sm ? problem.sequences : 1) * row_blocks(problem, kernel) * problem.key_heads;
+// A second key head saves a block's start, but a small grid would end on its longer blocks with the card half idle.
+Grid lay_out(const Problem& problem, const Kernel& kernel, const Device& device, int splits) {
+  constexpr int kManyRounds = 6;
+  const int row_blocks = kernel.for_few_rows
+                             ? ceil_div(problem.max_queries * problem.group(), kernel.rows)
+                             : first_row_block(problem.tokens, problem.sequences, problem.group(), kernel.rows);
+  const int64_t all = int64_t(kernel.for_few_rows ? problem.sequences : 1) * row_blocks * problem.key_heads;
+  const bool in_pairs = kernel.takes_several_heads && problem.key_heads % 2 == 0 &&
+                        all >= kManyRounds * kernel.blocks_per_sm * device.sm_count;
+  const int block_heads = in_pairs ? 2 : 1;
+  return {dim3(line_of(all / block_heads).x, splits), row_blocks, problem.key_heads / block_heads, block_heads};
 }
 
 }  // namespace
@@ -50,15 +53,16 @@ int64_t blocks_per_split(const Problem& problem, const Kernel& kernel) {
 // As many as fill the card, but none with less than a piece to do.
 int choose_splits(const Problem& problem, const Device& device) {
   const Kernel kernel = choose_kernel(problem, device);
+  if (!kernel.for_few_rows) return 1;
   const int64_t keys = problem.window ? std::min(problem.window, problem.cache_slots) : problem.cache_slots;
-  const int64_t to_fill = device.sm_count * kernel.split_blocks_per_sm / blocks_per_split(problem, kernel);
+  const int64_t to_fill =
+      device.sm_count * kernel.blocks_per_sm / std::max(lay_out(problem, kernel, device, 1).blocks.x, 1u);
   return int(std::clamp<int64_t>(std::min(to_fill, keys / kernel.piece_keys), 1, kMaxSplits));
 }
 
 cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
   const Kernel kernel = choose_kernel(problem, device);
-  const dim3 grid(line_of(blocks_per_split(problem, kernel)).x, problem.splits);
-  AWQ_TRY(kernel.launch(problem, grid, row_blocks(problem, kernel), device, stream));
+  AWQ_TRY(kernel.launch(problem, lay_out(problem, kernel, device, problem.splits), device, stream));
   if (problem.splits == 1) return cudaSuccess;
   const int threads = ceil_div(problem.head_size, kWarpSize) * kWarpSize;
   const Launch merging(device, line_of(int64_t(problem.tokens) * problem.heads), threads, 0, stream);

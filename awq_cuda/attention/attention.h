@@ -14,10 +14,12 @@ struct Problem {
   const uint16_t* q;  // [tokens][heads][head_size]
   uint16_t* out;      // the same
   Cache keys, values;
-  const int* query_starts;  // [sequences + 1]
+  Cache key_grids, value_grids;  // unless `bits` is 16
+  const int* query_starts;       // [sequences + 1]
   const int *key_starts, *key_lengths;
   float* partial;  // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
   int tokens, sequences, heads, key_heads, head_size, cache_slots;
+  int bits;         // 16; or 8 or 4, with heads of a multiple of 32
   int max_queries;  // chooses the kernel; a longer sequence is still right
   int window;       // or 0
   int splits;       // blocks that divide a sequence's keys; from `choose_splits`
@@ -27,6 +29,19 @@ struct Problem {
   AWQ_HOST_DEVICE int group() const { return heads / key_heads; }
   AWQ_HOST_DEVICE float* log_weights() const { return partial + int64_t(tokens) * heads * splits * head_size; }
 };
+
+// rotated_q = H(q * key_scales). H((k - key_offsets) / key_scales) and v go to the cache. See `rotate` for H.
+struct Append {
+  const void *q, *k, *v;                  // [tokens][heads or key_heads][head_size]
+  const int* slots;                       // [tokens]; one outside the cache is not written
+  const float *key_offsets, *key_scales;  // [key_heads][head_size]
+  uint16_t* rotated_q;
+  Cache keys, values, key_grids, value_grids;
+  int tokens, heads, key_heads, head_size, cache_slots, bits;
+  bool bfloat16;
+};
+
+cudaError_t launch(const Append& append, const Device& device, cudaStream_t stream);
 
 // Depends on the sizes of the tensors, not on the lengths in them, so one CUDA graph serves every step.
 int choose_splits(const Problem& problem, const Device& device);

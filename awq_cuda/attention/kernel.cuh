@@ -6,11 +6,20 @@
 
 namespace awq::attention {
 
+// The grid's x is [block of rows][run of key heads], and its y the split.
+struct Grid {
+  dim3 blocks;
+  int row_blocks;  // for few rows, of each sequence; otherwise of all together
+  int head_runs, block_heads;
+};
+
 struct Kernel {
   int rows;  // of a block
   int piece_keys;
-  int split_blocks_per_sm;  // what dividing the keys should bring the grid to; 0 if it can't divide them
-  cudaError_t (*launch)(const Problem&, dim3 grid, int row_blocks, const Device&, cudaStream_t);
+  int blocks_per_sm;  // that fill the card
+  bool for_few_rows;  // if so, blocks can divide a sequence's keys
+  bool takes_several_heads;
+  cudaError_t (*launch)(const Problem&, const Grid&, const Device&, cudaStream_t);
 };
 
 constexpr int kMaxWgmmaHeadSize = 128;
@@ -27,30 +36,18 @@ AWQ_HOST_DEVICE inline int first_row_block(int first_query, int sequence, int gr
   return first_query * group / block_rows + sequence;
 }
 
-// The grid's x is [block of rows][key head], and its y the split.
 struct Place {
-  // For few rows, every sequence has `row_blocks` blocks.
-  __device__ __forceinline__ Place(const Problem& problem, int row_blocks)
-      : key_head(blockIdx.x % problem.key_heads), row_block(blockIdx.x / problem.key_heads % row_blocks),
-        sequence(blockIdx.x / problem.key_heads / row_blocks), row_blocks(row_blocks) {}
+  // For few rows, every sequence has the same number of blocks.
+  __device__ __forceinline__ explicit Place(const Grid& grid)
+      : key_head(blockIdx.x % grid.head_runs * grid.block_heads),
+        row_block(blockIdx.x / grid.head_runs % grid.row_blocks),
+        sequence(blockIdx.x / grid.head_runs / grid.row_blocks), row_blocks(grid.row_blocks) {}
 
   // For many, each has what it needs, and a block searches for its own.
   template <bool kFewRows, int kRows>
-  static __device__ __forceinline__ Place of(const Problem& problem, int row_blocks) {
-    Place place(problem, row_blocks);
-    if constexpr (!kFewRows) {
-      const int index = place.row_block;
-      for (int end = problem.sequences; end - place.sequence > 1;) {
-        const int middle = (place.sequence + end) / 2;
-        const int first_query = min(max(problem.query_starts[middle], 0), problem.tokens);
-        const int first = first_row_block(first_query, middle, problem.group(), kRows);
-        if (first <= index) {
-          place.sequence = middle, place.row_block = index - first;
-        } else {
-          end = middle;
-        }
-      }
-    }
+  static __device__ __forceinline__ Place of(const Problem& problem, const Grid& grid) {
+    Place place(grid);
+    if constexpr (!kFewRows) place.choose_sequence<kRows>(problem, place.narrow_down<kRows>(problem));
     return place;
   }
 
@@ -62,6 +59,45 @@ struct Place {
   }
 
   int key_head, row_block, sequence, row_blocks;
+
+ private:
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  static __device__ __forceinline__ int first_query(const Problem& problem, int sequence) {
+    return min(max(problem.query_starts[sequence], 0), problem.tokens);
+  }
+
+  // Moves on to the first of at most 32 sequences that hold this block, and returns their number.
+  template <int kRows>
+  __device__ __forceinline__ int narrow_down(const Problem& problem) {
+    const int index = row_block;
+    int count = problem.sequences;
+    while (count > kWarpSize) {
+      const int stride = round_up(ceil_div(count, kWarpSize), kWarpSize), tried = sequence + lane() * stride;
+      const bool inside = lane() * stride < count;
+      const int first =
+          inside && tried > 0 ? first_row_block(first_query(problem, tried), tried, problem.group(), kRows) : 0;
+      const int last = kWarpSize - 1 - __clz(__ballot_sync(kAllLanes, inside && first <= index) | 1);
+      sequence += last * stride, row_block = index - __shfl_sync(kAllLanes, first, last);
+      count = min(stride, count - last * stride);
+    }
+    return count;
+  }
+
+  // A lane looks at one sequence. The longest go first, so that the grid ends on short blocks.
+  template <int kRows>
+  __device__ __forceinline__ void choose_sequence(const Problem& problem, int count) {
+    const int own = sequence + min(lane(), count - 1),
+              queries = first_query(problem, own + 1) - first_query(problem, own);
+    const int blocks = lane() < count ? ceil_div(max(queries, 0) * problem.group(), kRows) : 0;
+    int index = row_block;
+    for (int other = 0; other < count; ++other) {
+      const int theirs = __shfl_sync(kAllLanes, blocks, other);
+      if (theirs > blocks || (theirs == blocks && other < lane())) index -= theirs;
+    }
+    const int holder = __ffs(__ballot_sync(kAllLanes, index >= 0 && index < blocks)) - 1;
+    sequence += max(holder, 0);
+    row_block = holder < 0 ? row_blocks : __shfl_sync(kAllLanes, index, holder);  // a spare block gets no rows
+  }
 };
 
 // One row of the output or, with splits, of this split's part of it.

@@ -3,6 +3,7 @@
 // A block has some rows of one key head of one sequence. Keys and values come by turns, as pieces, through a ring in
 // shared memory. For prefill the warps divide the rows. For decode there are few rows, so the warps divide each
 // piece's keys.
+#include "attention/fragments.cuh"
 #include "attention/kernel.cuh"
 
 namespace awq::attention {
@@ -11,25 +12,43 @@ namespace {
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kMinSlots = 2;
 
+// What one warp has found for one row.
+template <int kHeadSize>
+struct alignas(kVectorBytes) Finding {
+  float weighted[kHeadSize], maximum, total;
+};
+
 // `kHeadSize` is the next size up from the problem's; the difference is filled with zeros.
-template <int kHeadSize_, bool kDecode_>
+template <int kHeadSize_, int kBits_, bool kDecode_>
 struct Shape {
-  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr int kHeadSize = kHeadSize_, kBits = kBits_;
   static constexpr bool kDecode = kDecode_;
   static constexpr int kWarpTiles = kDecode || kHeadSize > 128 ? 1 : 2;
   static constexpr int kRows = (kDecode ? 1 : kWarps) * kWarpTiles * kTileRows;
-  static constexpr int kRowBytes = kHeadSize * kValueBytes + kVectorBytes;  // padded against bank conflicts
+
+  // Rows are padded against bank conflicts, and a quantized row's grid lies in its padding.
+  static constexpr int kQueryBytes = kHeadSize * kValueBytes + kVectorBytes;
+  static constexpr int kGridOffset = kHeadSize * kBits / 8, kKeyBytes = kGridOffset + kVectorBytes;
+  static constexpr int kRingOffset = kRows * kQueryBytes;
 
   // These depend on how much shared memory the code may count on.
   static constexpr AWQ_HOST_DEVICE int piece_keys(int limit) {
-    if (kDecode) return kWarps * (kHeadSize > 64 ? 1 : 2) * kStepDepth;
-    return (kRows + 2 * 64) * kRowBytes <= limit ? 64 : (kRows + 2 * 32) * kRowBytes <= limit ? 32 : 16;
+    if (kDecode) return kWarps * (kGridOffset > 128 ? 1 : 2) * kStepDepth;
+    const int fitting = (limit - kRingOffset) / kKeyBytes / kMinSlots;
+    return fitting >= 64 ? 64 : fitting >= 32 ? 32 : 16;
   }
   static constexpr AWQ_HOST_DEVICE int slots(int limit) {
-    const int fitting = (limit / kRowBytes - kRows) / piece_keys(limit), most = kDecode ? 6 : 4;
+    const int fitting = (limit - kRingOffset) / kKeyBytes / piece_keys(limit), most = kDecode ? 6 : 4;
     return fitting < most ? fitting : most;
   }
-  static constexpr int shared_bytes(int limit) { return (kRows + slots(limit) * piece_keys(limit)) * kRowBytes; }
+  static constexpr AWQ_HOST_DEVICE int shared_bytes(int limit) {
+    const int with_ring = kRingOffset + slots(limit) * piece_keys(limit) * kKeyBytes;
+    const int findings = kDecode ? sizeof(Finding<kHeadSize>) * kWarps * kTileRows : 0;
+    return with_ring > findings ? with_ring : findings;
+  }
+  static constexpr AWQ_HOST_DEVICE bool fits(int limit) {
+    return slots(limit) >= kMinSlots && shared_bytes(limit) <= limit;
+  }
 };
 
 // Turing's limit, or else the least that later cards have.
@@ -43,7 +62,22 @@ class Block {
   __device__ __forceinline__ Block(const Problem& problem, const Sequence& sequence, int first_row)
       : problem_(problem), sequence_(sequence), first_row_(first_row),
         rows_(min(S::kRows, sequence.rows() - first_row)), queries_(shared_address(attention_shared)),
-        ring_(queries_ + S::kRows * S::kRowBytes), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
+        ring_(queries_ + S::kRingOffset), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
+
+  // Brings the ring's first pieces as far as L2, from each cache in which they lie end to end.
+  __device__ __forceinline__ void prefetch_keys() const {
+    const int keys = min(max(keys_.needed.end - keys_.needed.first, 0), kSlots / 2 * kPieceKeys);
+    const auto fetch = [&](const Cache& cache, int units) {
+      const uintptr_t first =
+          reinterpret_cast<uintptr_t>(sequence_.first_of(cache) + int64_t(keys_.needed.first) * units);
+      const uintptr_t start = round_up<uintptr_t>(first, kVectorBytes);
+      const int bytes = (keys * units * kValueBytes - int(start - first)) / kVectorBytes * kVectorBytes;
+      if (cache.slot_stride == units && bytes > 0) prefetch_bulk(reinterpret_cast<const void*>(start), bytes);
+    };
+    if (threadIdx.x > 0) return;
+    fetch(problem_.keys, problem_.head_size / kFields), fetch(problem_.values, problem_.head_size / kFields);
+    if (S::kBits < 16) fetch(problem_.key_grids, 2), fetch(problem_.value_grids, 2);
+  }
 
   __device__ __forceinline__ void run() {
     copy_queries();
@@ -60,10 +94,12 @@ class Block {
         for (auto& tile : scores) cap(tile, problem_.scale / problem_.softcap);
       }
       if (keys_.partly_hidden(key, kPieceKeys)) hide_unseen(scores, key);
-      uint32_t weights[S::kWarpTiles][kKeyBlocks / 2][4];
+      uint32_t weights[S::kWarpTiles][kKeyBlocks / 2][4] = {};
 #pragma unroll
-      for (int t = 0; t < S::kWarpTiles; ++t)
-        tiles_[t].template weigh<T>(weights[t], scores[t], score_to_log2(problem_));
+      for (int t = 0; t < S::kWarpTiles; ++t) {
+        tiles_[t].template weigh<T>(weights[t], scores[t], score_to_log2(problem_),
+                                    S::kDecode && rows_ <= kTileRows / 2);
+      }
       add_values(weights, values);
     }
 
@@ -78,12 +114,14 @@ class Block {
 
  private:
   static constexpr int kPieceKeys = S::piece_keys(kSharedLimit), kSlots = S::slots(kSharedLimit);
-  static constexpr int kPieceBytes = kPieceKeys * S::kRowBytes;
+  static constexpr int kPieceBytes = kPieceKeys * S::kKeyBytes;
   static constexpr int kWarpKeys = S::kDecode ? kPieceKeys / kWarps : kPieceKeys,
                        kKeyBlocks = kWarpKeys / kBlockColumns;
   static constexpr int kRowVectors = S::kHeadSize / kVectorValues, kPassRows = kThreads / kRowVectors;
-  static constexpr int kStepBytes = kStepDepth * kValueBytes, kTileBytes = kTileRows * S::kRowBytes;
+  static constexpr int kFields = 16 / S::kBits;  // of a unit; so a key's vector holds as many blocks of 8 values
+  static constexpr int kStepBytes = kStepDepth * kValueBytes;
   using Tile = Softmax<S::kHeadSize>;
+  using Finding = attention::Finding<S::kHeadSize>;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
@@ -93,14 +131,16 @@ class Block {
   // A thread copies the same vector of every kPassRows-th row.
   static __device__ __forceinline__ int copy_row() { return threadIdx.x / kRowVectors; }
   static __device__ __forceinline__ int copy_value() { return threadIdx.x % kRowVectors * kVectorValues; }
-  static __device__ __forceinline__ int copy_offset() { return copy_row() * S::kRowBytes + copy_value() * kValueBytes; }
+  static __device__ __forceinline__ int copy_offset() {
+    return copy_row() * S::kQueryBytes + copy_value() * kValueBytes;
+  }
 
   __device__ __forceinline__ void copy_queries() const {
 #pragma unroll 2
-    for (int first = 0; first < S::kRows; first += kPassRows) {
+    for (int first = 0; first + copy_row() < S::kRows; first += kPassRows) {
       const bool inside = first + copy_row() < rows_ && copy_value() < problem_.head_size;
       const int64_t offset = sequence_.head_index(first_row_ + first + copy_row()) * problem_.head_size + copy_value();
-      copy_async(queries_ + first * S::kRowBytes + copy_offset(), problem_.q + (inside ? offset : 0), inside);
+      copy_async(queries_ + first * S::kQueryBytes + copy_offset(), problem_.q + (inside ? offset : 0), inside);
     }
   }
 
@@ -110,14 +150,34 @@ class Block {
     const Cache& cache = piece % 2 ? problem_.values : problem_.keys;
     key += piece / 2 * kPieceKeys;
     if (key < keys_.needed.end) {
-      const int rows_left = copy_value() < problem_.head_size ? keys_.needed.end - key - copy_row() : 0;
-      const uint16_t* from = sequence_.first_of(cache) + (key + copy_row()) * cache.slot_stride + copy_value();
+      constexpr int kKeyVectors = kRowVectors / kFields, kPassKeys = kThreads / kKeyVectors;
+      const int own = threadIdx.x / kKeyVectors, unit = threadIdx.x % kKeyVectors * kVectorValues;
+      const int keys_left = unit * kFields < problem_.head_size ? keys_.needed.end - key - own : 0;
+      const uint16_t* from = sequence_.first_of(cache) + int64_t(key + own) * cache.slot_stride + unit;
 #pragma unroll
-      for (int row = 0; row < kPieceKeys; row += kPassRows, from += kPassRows * cache.slot_stride) {
-        copy_async(to + row * S::kRowBytes + copy_offset(), from, row < rows_left);
+      for (int row = 0; row < kPieceKeys; row += kPassKeys, from += int64_t(kPassKeys) * cache.slot_stride) {
+        if (kPieceKeys % kPassKeys == 0 || row + own < kPieceKeys)
+          copy_async(to + (row + own) * S::kKeyBytes + unit * kValueBytes, from, row < keys_left);
       }
+      if constexpr (S::kBits < 16) copy_grids(piece % 2 ? problem_.value_grids : problem_.key_grids, key, to);
     }
     commit_copies();
+  }
+
+  __device__ __forceinline__ void copy_grids(const Cache& grids, int key, SharedAddress to) const {
+    static_assert(kPieceKeys <= kThreads);
+    if (threadIdx.x >= kPieceKeys) return;
+    key += threadIdx.x;
+    copy_word_async(to + threadIdx.x * S::kKeyBytes + S::kGridOffset,
+                    sequence_.first_of(grids) + int64_t(key) * grids.slot_stride, key < keys_.needed.end);
+  }
+
+  // For two of a piece's keys.
+  static __device__ __forceinline__ Grids grids_of(SharedAddress piece, int low, int high) {
+    if constexpr (S::kBits == 16) return {};
+    const SharedAddress grids = piece + S::kGridOffset;
+    const uint32_t first = load_shared_word(grids + low * S::kKeyBytes);
+    return join_grids(first, high == low ? first : load_shared_word(grids + high * S::kKeyBytes));
   }
 
   // Waits for a piece, and starts to refill the slot of the one before it. Returns this warp's part.
@@ -127,30 +187,47 @@ class Block {
     const int slot = slot_;
     copy_piece(piece + kSlots - 1, key, ring_ + (slot ? slot - 1 : kSlots - 1) * kPieceBytes);
     slot_ = slot == kSlots - 1 ? 0 : slot + 1;
-    return ring_ + slot * kPieceBytes + warp_key() * S::kRowBytes;
+    return ring_ + slot * kPieceBytes + warp_key() * S::kKeyBytes;
   }
 
   // For ldmatrix on a 16 x 16 square: its quarters in the order of an A fragment, or of two B fragments.
-  static __device__ __forceinline__ int down_first() { return lane() % 16 * S::kRowBytes + lane() / 16 * kVectorBytes; }
-  static __device__ __forceinline__ int across_first() {
-    return (lane() % 8 + lane() / 16 * 8) * S::kRowBytes + lane() / 8 % 2 * kVectorBytes;
+  static __device__ __forceinline__ int down_first(int row_bytes) {
+    return lane() % 16 * row_bytes + lane() / 16 * kVectorBytes;
+  }
+  static __device__ __forceinline__ int across_first(int row_bytes) {
+    return (lane() % 8 + lane() / 16 * 8) * row_bytes + lane() / 8 % 2 * kVectorBytes;
   }
 
+  // A square of units holds kFields steps: the fields of its first vector, then those of its second.
   __device__ __forceinline__ void score(float (&scores)[S::kWarpTiles][kKeyBlocks][4], SharedAddress keys) const {
-    const SharedAddress queries = queries_ + warp_row() * S::kRowBytes + down_first();
+    const SharedAddress queries = queries_ + warp_row() * S::kQueryBytes + down_first(S::kQueryBytes);
+    Grids grids[kKeyBlocks];
+    uint32_t units[kKeyBlocks / 2][4];
+#pragma unroll
+    for (int block = 0; block < kKeyBlocks; ++block) {
+      const int key = block * kBlockColumns + lane() / 4;
+      grids[block] = grids_of(keys, key, key);
+    }
 #pragma unroll
     for (int step = 0; step < S::kHeadSize / kStepDepth; ++step) {
-      uint32_t a[S::kWarpTiles][4], b[4];
+      uint32_t a[S::kWarpTiles][4];
 #pragma unroll
-      for (int t = 0; t < S::kWarpTiles; ++t) load_matrices(a[t], queries + t * kTileBytes + step * kStepBytes);
+      for (int t = 0; t < S::kWarpTiles; ++t)
+        load_matrices(a[t], queries + t * kTileRows * S::kQueryBytes + step * kStepBytes);
 #pragma unroll
-      for (int block = 0; block < kKeyBlocks; block += 2) {
-        load_matrices(b, keys + across_first() + block / 2 * kTileBytes + step * kStepBytes);
-#pragma unroll
-        for (int t = 0; t < S::kWarpTiles; ++t) {
-          mma<T>(scores[t][block], a[t], b[0], b[1]);
-          mma<T>(scores[t][block + 1], a[t], b[2], b[3]);
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        if (step % kFields == 0 && block % 2 == 0) {
+          load_matrices(units[block / 2], keys + across_first(S::kKeyBytes) + block * kBlockColumns * S::kKeyBytes +
+                                              step / kFields * kStepBytes);
         }
+        const auto fragment = [&](int half) {
+          const int field = step % kFields * 2 + half;
+          return dequantize<T, S::kBits>(units[block / 2][block % 2 * 2 + field / kFields], field % kFields,
+                                         grids[block]);
+        };
+        const uint32_t b0 = fragment(0), b1 = fragment(1);
+#pragma unroll
+        for (int t = 0; t < S::kWarpTiles; ++t) mma<T>(scores[t][block], a[t], b0, b1);
       }
     }
   }
@@ -167,15 +244,21 @@ class Block {
                                              SharedAddress values) {
 #pragma unroll
     for (int step = 0; step < kKeyBlocks / 2; ++step) {
+      const SharedAddress rows = values + step * kStepDepth * S::kKeyBytes;
+      const int key = lane() % 4 * 2;
+      const Grids grids[2] = {grids_of(rows, key, key + 1), grids_of(rows, key + 8, key + 9)};
+      uint32_t units[4];
 #pragma unroll
-      for (int block = 0; block < Tile::kValueBlocks; block += 2) {
-        uint32_t b[4];
-        load_transposed_matrices(b, values + down_first() + step * kTileBytes + block / 2 * kStepBytes);
+      for (int block = 0; block < Tile::kValueBlocks; ++block) {
+        const int field = block % (2 * kFields);
+        if (field == 0)
+          load_transposed_matrices(units, rows + down_first(S::kKeyBytes) + block / (2 * kFields) * kStepBytes);
+        const auto fragment = [&](int half) {
+          return dequantize<T, S::kBits>(units[field / kFields * 2 + half], field % kFields, grids[half]);
+        };
+        const uint32_t b0 = fragment(0), b1 = fragment(1);
 #pragma unroll
-        for (int t = 0; t < S::kWarpTiles; ++t) {
-          mma<T>(tiles_[t].weighted[block], weights[t][step], b[0], b[1]);
-          mma<T>(tiles_[t].weighted[block + 1], weights[t][step], b[2], b[3]);
-        }
+        for (int t = 0; t < S::kWarpTiles; ++t) mma<T>(tiles_[t].weighted[block], weights[t][step], b0, b1);
       }
     }
   }
@@ -187,7 +270,7 @@ class Block {
       const Tile& tile = tiles_[i / 2];
       const int row = i % 2;
       const float scale = inverse_or_zero(tile.row_total(row));
-      const SharedAddress to = queries_ + (warp_row() + i * 8 + lane() / 4) * S::kRowBytes + lane() % 4 * 4;
+      const SharedAddress to = queries_ + (warp_row() + i * 8 + lane() / 4) * S::kQueryBytes + lane() % 4 * 4;
 #pragma unroll
       for (int block = 0; block < Tile::kValueBlocks; ++block) {
         const float* pair = &tile.weighted[block][2 * row];
@@ -197,17 +280,12 @@ class Block {
     __syncthreads();
     for (int first = 0; first + copy_row() < rows_ && copy_value() < problem_.head_size; first += kPassRows) {
       uint16_t* to = problem_.out + sequence_.head_index(first_row_ + first + copy_row()) * problem_.head_size;
-      *reinterpret_cast<uint4*>(to + copy_value()) = load_shared_uint4(queries_ + first * S::kRowBytes + copy_offset());
+      *reinterpret_cast<uint4*>(to + copy_value()) =
+          load_shared_uint4(queries_ + first * S::kQueryBytes + copy_offset());
     }
   }
 
-  // What one warp has found for one row.
-  struct alignas(kVectorBytes) Finding {
-    float weighted[S::kHeadSize], maximum, total;
-  };
-
   __device__ __forceinline__ void merge_warps_and_store() const {
-    static_assert(sizeof(Finding) * kWarps * kTileRows <= (S::kRows + kSlots * kPieceKeys) * S::kRowBytes);
     auto findings = reinterpret_cast<Finding(*)[kWarps]>(attention_shared);
     const Tile& tile = tiles_[0];
 #pragma unroll
@@ -260,13 +338,17 @@ class Block {
 };
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, int row_blocks) {
+__global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, Grid grid) {
 #ifdef __CUDA_ARCH__
   constexpr int kSharedLimit = shared_limit(__CUDA_ARCH__ / 10);
-  if constexpr (kHasTensorCores<T> && S::slots(kSharedLimit) >= kMinSlots) {
+  if constexpr (kHasTensorCores<T> && S::fits(kSharedLimit)) {
     let_next_kernel_start();
+    if constexpr (S::kDecode) {  // the lengths may yet change, but a wrong guess is harmless
+      const Place place(grid);
+      Block<T, S, kSharedLimit>(problem, Sequence(problem, place.sequence, place.key_head), 0).prefetch_keys();
+    }
     wait_for_previous_kernel();
-    const Place place = Place::of<S::kDecode, S::kRows>(problem, row_blocks);
+    const Place place = Place::of<S::kDecode, S::kRows>(problem, grid);
     const Sequence sequence(problem, place.sequence, place.key_head);
     place.for_own_rows<S::kRows>(sequence.rows(), [&](int first_row) {
       Block<T, S, kSharedLimit>(problem, sequence, first_row).run();
@@ -277,21 +359,29 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
 }
 
 template <typename S>
-cudaError_t launch(const Problem& problem, dim3 grid, int row_blocks, const Device& device, cudaStream_t stream) {
-  const Launch launch(device, grid, kThreads, S::shared_bytes(shared_limit(device.code_architecture)), stream);
+cudaError_t launch(const Problem& problem, const Grid& grid, const Device& device, cudaStream_t stream) {
+  const Launch launch(device, grid.blocks, kThreads, S::shared_bytes(shared_limit(device.code_architecture)), stream);
   return with_type(problem.bfloat16,
-                   [&](auto type) { return launch.run<mma_attend<decltype(type), S>>(problem, row_blocks); });
+                   [&](auto type) { return launch.run<mma_attend<decltype(type), S>>(problem, grid); });
+}
+
+template <int kHeadSize, int kBits>
+Kernel kernel_for(const Problem& problem, const Device& device) {
+  using Decode = Shape<kHeadSize, kBits, true>;
+  using Prefill = Shape<kHeadSize, kBits, false>;
+  const int limit = shared_limit(device.code_architecture);
+  if (has_few_rows(problem) && Decode::fits(limit)) {
+    constexpr int kBlocksPerSm = kBits < 16 ? 2 : 1;  // dequantizing needs the warps
+    return {Decode::kRows, Decode::piece_keys(limit), kBlocksPerSm, true, false, launch<Decode>};
+  }
+  return {Prefill::kRows, Prefill::piece_keys(limit), 2, false, false, launch<Prefill>};
 }
 
 template <int kHeadSize>
 Kernel kernel_for(const Problem& problem, const Device& device) {
-  using Decode = Shape<kHeadSize, true>;
-  using Prefill = Shape<kHeadSize, false>;
-  const int limit = shared_limit(device.code_architecture);
-  if (has_few_rows(problem) && Decode::slots(limit) >= kMinSlots) {
-    return {Decode::kRows, Decode::piece_keys(limit), 1, launch<Decode>};
-  }
-  return {Prefill::kRows, Prefill::piece_keys(limit), 0, launch<Prefill>};
+  if (problem.bits == 4) return kernel_for<kHeadSize, 4>(problem, device);
+  if (problem.bits == 8) return kernel_for<kHeadSize, 8>(problem, device);
+  return kernel_for<kHeadSize, 16>(problem, device);
 }
 
 }  // namespace

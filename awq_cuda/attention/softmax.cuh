@@ -8,14 +8,8 @@
 namespace awq::attention {
 
 constexpr int kTileRows = 16, kBlockColumns = 8, kStepDepth = 16;
-constexpr float kLog2E = 1.4426950409f;
 
 __device__ __forceinline__ float negative_infinity() { return __uint_as_float(0xFF800000); }
-
-__device__ __forceinline__ float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // What to subtract before exp2. Where nothing has been seen, infinity less infinity would make a NaN.
 __device__ __forceinline__ float reference_point(float maximum) {
@@ -48,6 +42,10 @@ __device__ __forceinline__ void mask(float (&scores)[kBlocks][4], int row, KeyRa
   }
 }
 
+// A row's maximum is only its point of reference, so it moves only when a score passes it by this much, in log2 units.
+// After the first piece that is rare, and the sums seldom need scaling.
+constexpr float kHeadroom = 8;
+
 template <int kHeadSize>
 struct Softmax {
   static constexpr int kValueBlocks = kHeadSize / kBlockColumns;
@@ -56,34 +54,35 @@ struct Softmax {
   float maximum[2] = {negative_infinity(), negative_infinity()};  // of the scores, in log2 units
   float total[2] = {};                                            // of this lane's weights
 
-  // Turns scores into weights, as A fragments, and brings the sums so far to the same scale.
+  // Turns scores into weights, as A fragments, and brings the sums so far to the same scale. With `upper_only`, the
+  // last 8 rows are known to be padding.
   template <typename T, int kBlocks>
   __device__ __forceinline__ void weigh(uint32_t (&weights)[kBlocks / 2][4], const float (&scores)[kBlocks][4],
-                                        float to_log2) {
-    float reference[2], shrink[2];
+                                        float to_log2, bool upper_only = false) {
+    float shrink[2] = {1.f, 1.f};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      if (row == 1 && upper_only) break;
       float largest = negative_infinity();
 #pragma unroll
-      for (const auto& block : scores) largest = fmaxf(largest, fmaxf(block[2 * row], block[2 * row + 1]));
-      largest = fmaxf(warp_max<4>(largest) * to_log2, maximum[row]);
-      reference[row] = reference_point(largest);
-      shrink[row] = exp2_fast(maximum[row] - reference[row]);
+      for (int i = 0; i < kBlocks; ++i) largest = fmaxf(largest, fmaxf(scores[i][2 * row], scores[i][2 * row + 1]));
+      largest = warp_max<4>(largest) * to_log2;
+      largest = largest > maximum[row] + kHeadroom ? largest : maximum[row];
+      const float reference = reference_point(largest);
+      shrink[row] = exp2_fast(maximum[row] - reference);
       maximum[row] = largest;
       total[row] *= shrink[row];
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const float first = exp2_fast(fmaf(scores[i][2 * row], to_log2, -reference));
+        const float second = exp2_fast(fmaf(scores[i][2 * row + 1], to_log2, -reference));
+        total[row] += first + second;
+        weights[i / 2][i % 2 * 2 + row] = round_pair<T>(first, second);
+      }
     }
-    // After the first few pieces, a new maximum is rare.
     if (__any_sync(kAllLanes, shrink[0] != 1.f || shrink[1] != 1.f)) {
 #pragma unroll
       for (int i = 0; i < kValueBlocks * 4; ++i) weighted[i / 4][i % 4] *= shrink[i % 4 / 2];
-    }
-#pragma unroll
-    for (int i = 0; i < kBlocks * 2; ++i) {
-      const int block = i / 2, row = i % 2;
-      const float first = exp2_fast(fmaf(scores[block][2 * row], to_log2, -reference[row]));
-      const float second = exp2_fast(fmaf(scores[block][2 * row + 1], to_log2, -reference[row]));
-      total[row] += first + second;
-      weights[block / 2][block % 2 * 2 + row] = round_pair<T>(first, second);
     }
   }
 

@@ -2,7 +2,8 @@
 //
 // A block is one warpgroup, with 64 rows of one key head of one sequence and their queries in registers. Keys and
 // values come by turns, as pieces, through a ring that one thread refills with the copy engine while the tensor cores
-// are busy. For decode most rows are padding, which costs nothing beside the wait for memory.
+// are busy. For decode most rows are padding, which costs nothing beside the wait for memory. In a large prefill, a
+// block goes on to the same rows of a second key head, whose first pieces follow the first head's last in the ring.
 #include "attention/kernel.cuh"
 #include "common/hopper.cuh"
 #include "common/wgmma.cuh"
@@ -97,9 +98,11 @@ class Block {
     }
   }
 
-  // Returns the number of pieces that it took.
-  __device__ __forceinline__ int run() {
-    for (int piece = 0; piece < kLead; ++piece) fill(piece);
+  // The flags tell whether the block has a key head before and after this one. Returns the number of pieces it took.
+  __device__ __forceinline__ int run(bool follows, bool is_followed) {
+    const bool can_lead_in = pieces_ >= kLead;
+    leads_in_ = is_followed && can_lead_in;
+    for (int piece = follows && can_lead_in ? kLead : 0; piece < kLead; ++piece) fill(piece);
     load_queries();
 #pragma unroll 1
     for (int piece = 0; piece < pieces_; piece += 2) {
@@ -129,9 +132,11 @@ class Block {
   // By the last warp, which in decode has no rows. The next kernel is let in as this one's reads end, so that its first
   // reads fill the gap between them.
   __device__ __forceinline__ void fill(int piece) const {
-    if (warp_ == kWarpgroupWarps - 1 && piece < pieces_ && elect_one()) {
-      ring_.fill(first_piece_ + piece, map(piece), sequence_.key_head(), slot(piece));
-      if (piece == pieces_ - 1) let_next_kernel_start();
+    if (warp_ == kWarpgroupWarps - 1 && (piece < pieces_ || leads_in_) && elect_one()) {
+      const bool is_next = piece >= pieces_;
+      ring_.fill(first_piece_ + piece, map(piece), sequence_.key_head() + is_next,
+                 slot(is_next ? piece - pieces_ : piece));
+      if (!leads_in_ && piece == pieces_ - 1) let_next_kernel_start();
     }
   }
 
@@ -141,6 +146,8 @@ class Block {
       const int values = own_row_ + 8 * row < sequence_.rows() ? problem_.head_size : 0;
       const uint16_t* from =
           problem_.q + sequence_.head_index(own_row_ + 8 * row) * problem_.head_size + lane() % 4 * 2;
+      // A row's four lanes each take a quarter of the next key head's query.
+      if (leads_in_ && values) prefetch(from + problem_.group() * values + lane() % 4 * (values / 4 - 2));
 #pragma unroll
       for (int block = 0; block < 2 * kHeadSteps; ++block) {
         const int value = block * kBlockColumns;
@@ -164,14 +171,12 @@ class Block {
   }
 
   __device__ __forceinline__ void start_values(uint32_t (&weights)[kKeyBlocks / 2][4], SharedAddress values) {
-    using BoxSums = float[S::kBoxes][kBoxValues / kBlockColumns][4];
+    const uint64_t operand = swizzled_operand(values, kBoxBytes);
     pin(tile_.weighted), pin(weights);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kKeyBlocks / 2 * S::kBoxes; ++i) {
-      const int step = i / S::kBoxes, box = i % S::kBoxes, offset = box * kBoxBytes + step * kStepDepth * kBoxRowBytes;
-      wgmma<T, kTransposedB>(reinterpret_cast<BoxSums&>(tile_.weighted)[box], weights[step],
-                             advance_operand(swizzled_operand(values), offset));
+    for (int step = 0; step < kKeyBlocks / 2; ++step) {
+      wgmma<T, kTransposedB>(tile_.weighted, weights[step], advance_operand(operand, step * kStepDepth * kBoxRowBytes));
     }
     wgmma_commit();
   }
@@ -230,6 +235,7 @@ class Block {
   const bool has_rows_;
   const BlockKeys keys_;
   const int pieces_;
+  bool leads_in_ = false;  // whether it starts the reads of the next key head
   uint32_t queries_[kHeadSteps][4];
   Softmax<S::kHeadSize> tile_;
 };
@@ -238,43 +244,48 @@ class Block {
 
 template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
-    wgmma_attend(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps, int row_blocks) {
+    wgmma_attend(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps, Grid grid) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_attention_shared[];
   const Ring<S> ring(shared_address(wgmma_attention_shared));
   if (threadIdx.x == 0) prefetch_tensor_map(maps.keys), prefetch_tensor_map(maps.values);
   if constexpr (S::kDecode) {
     // The lengths may yet change, but a wrong guess is harmless.
-    const Place place(problem, row_blocks);
+    const Place place(grid);
     const Sequence guess(problem, place.sequence, place.key_head);
     Block<T, S>(problem, maps, guess, 0, ring, 0).prefetch_keys();
   }
   wait_for_previous_kernel();
 
-  const Place place = Place::of<S::kDecode, kRows>(problem, row_blocks);
-  const Sequence sequence(problem, place.sequence, place.key_head);
+  const Place place = Place::of<S::kDecode, kRows>(problem, grid);
+  Sequence sequence(problem, place.sequence, place.key_head);
+  const int heads = S::kDecode ? 1 : grid.block_heads;
   uint32_t pieces = 0;
   place.for_own_rows<kRows>(sequence.rows(), [&](int first_row) {
-    pieces += Block<T, S>(problem, maps, sequence, first_row, ring, pieces).run();
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) {
+      sequence.set_key_head(place.key_head + head);
+      pieces += Block<T, S>(problem, maps, sequence, first_row, ring, pieces).run(head > 0, head + 1 < heads);
+    }
   });
 #endif
 }
 
 template <typename S>
-cudaError_t launch(const Problem& problem, dim3 grid, int row_blocks, const Device& device, cudaStream_t stream) {
+cudaError_t launch(const Problem& problem, const Grid& grid, const Device& device, cudaStream_t stream) {
   Maps maps;
   AWQ_TRY(
       describe_cache(&maps.keys, problem.keys, problem.cache_slots, problem.key_heads, problem.head_size, kPieceKeys));
   AWQ_TRY(describe_cache(&maps.values, problem.values, problem.cache_slots, problem.key_heads, problem.head_size,
                          kPieceKeys));
-  const Launch launch(device, grid, kThreads, S::kSharedBytes, stream);
+  const Launch launch(device, grid.blocks, kThreads, S::kSharedBytes, stream);
   return with_type(problem.bfloat16,
-                   [&](auto type) { return launch.run<wgmma_attend<decltype(type), S>>(problem, maps, row_blocks); });
+                   [&](auto type) { return launch.run<wgmma_attend<decltype(type), S>>(problem, maps, grid); });
 }
 
 template <typename S>
 Kernel kernel() {
-  return {kRows, kPieceKeys, S::kDecode ? S::kBlocksPerSm : 0, launch<S>};
+  return {kRows, kPieceKeys, S::kBlocksPerSm, S::kDecode, !S::kDecode, launch<S>};
 }
 
 template <int kHeadSize>

@@ -35,6 +35,7 @@ class Sequence {
     keys_ = read(problem.key_lengths + index, problem.cache_slots - first_slot_);
   }
 
+  __device__ __forceinline__ void set_key_head(int key_head) { key_head_ = key_head; }
   __device__ __forceinline__ int key_head() const { return key_head_; }
   __device__ __forceinline__ int first_slot() const { return first_slot_; }
   __device__ __forceinline__ int keys() const { return keys_; }

@@ -20,6 +20,12 @@ struct Device {
   int shared_bytes_per_sm;
   // Clusters of each size that fit at one block an SM. A cluster can't span GPCs, so some SMs are left over.
   int cluster_capacity[kMaxClusterSize + 1];
+
+  // The shared memory that a block may use so that `blocks` of them fit an SM.
+  int shared_budget(int blocks) const {
+    const int reserved = shared_bytes_per_sm - shared_bytes_per_block;
+    return shared_bytes_per_sm / blocks - reserved;
+  }
 };
 
 // Makes a card current for one scope, and puts the thread's context back afterwards.

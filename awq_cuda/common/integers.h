@@ -20,4 +20,9 @@ AWQ_HOST_DEVICE constexpr Integer ceil_div(Integer a, Integer b) {
   return (a + b - 1) / b;
 }
 
+template <typename Integer>
+AWQ_HOST_DEVICE constexpr Integer round_up(Integer a, Integer multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
 }  // namespace awq

@@ -53,6 +53,18 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   return bit_cast<uint32_t>(Pair<T>::round(low, high));
 }
 
+constexpr float kLog2E = 1.4426950409f;
+
+__device__ __forceinline__ float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Calls `function` with a value of the chosen type.
 template <typename Function>
 cudaError_t with_type(bool is_bfloat16, Function function) {

@@ -1,19 +1,12 @@
 // activation(gate) * up. A thread takes one vector.
 #include "common/launch.cuh"
-#include "elementwise/elementwise.h"
+#include "elementwise/activation.cuh"
 #include "elementwise/vector.cuh"
 
 namespace awq::elementwise {
 namespace {
 
 constexpr int kThreads = 128;
-
-// Both are x * sigmoid(f(x)), as 1 + tanh(u) = 2 * sigmoid(2 u).
-__device__ __forceinline__ float activate(float x, Activation activation) {
-  constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f, kCubic = 0.044715f;
-  const float inner = activation == Activation::kSilu ? x : kTwiceRootOfTwoOverPi * x * fmaf(kCubic * x, x, 1.f);
-  return __fdividef(x, 1.f + __expf(-inner));
-}
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) gated_activation(const __grid_constant__ Gate gate, int blocks_per_token) {

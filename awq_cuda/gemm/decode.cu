@@ -4,8 +4,8 @@
 // are dealt out evenly to pairs of blocks, which divide the inputs. A consumer warp has one band, and one tile of
 // it in each stage. It uses mma.sync, which at these widths takes weights faster than wgmma does.
 #include "common/launch.cuh"
+#include "gemm/band.cuh"
 #include "gemm/dispatch.cuh"
-#include "gemm/operands.cuh"
 #include "gemm/output.cuh"
 #include "gemm/ring.cuh"
 
@@ -21,7 +21,7 @@ template <int kTokens_>
 struct Shape {
   static constexpr int kTokens = kTokens_;
   static constexpr int kBlocks = kTokens / kBlockTokens;
-  [[maybe_unused]] static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
+  static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
   static constexpr int kStripSumBytes = kBlocks * kSumBlockBytes, kWarpSumBytes = kBandStrips * kStripSumBytes;
 };
 
@@ -47,14 +47,9 @@ __device__ __forceinline__ void produce_weights(const Problem& problem, const Sh
   const char* first_band = static_cast<const char*>(problem.weight) + share.first_band * band_stride;
 #pragma unroll 1
   for (int tile = share.first_tile; tile < share.end_tile; tile += share.stage_tiles, ring.advance()) {
-    const int bytes = min(share.stage_tiles, share.end_tile - tile) * kBytes;
-    ring.start_filling(share.bands * bytes);
-    const char* from = first_band + tile * kBytes;
-    SharedAddress to = ring.weights();
-#pragma unroll 1
-    for (int band = 0; band < share.bands; ++band, from += band_stride, to += share.stage_tiles * kBytes) {
-      copy_bulk(to, from, bytes, ring.filled(), policy);
-    }
+    const int tiles = min(share.stage_tiles, share.end_tile - tile);
+    fill_weights<kGroup, kConsumerWarps>(ring, first_band + tile * kBytes, band_stride, share.bands, tiles,
+                                         share.stage_tiles, policy);
   }
 }
 
@@ -64,7 +59,7 @@ __device__ __forceinline__ void produce_activations(const CUtensorMap& x, const 
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int tile = share.first_tile; tile < share.end_tile; tile += share.stage_tiles, ring.advance()) {
-    fill_activations<S::kTokens>(ring, x, 0, tile, min(share.stage_tiles, share.end_tile - tile));
+    fill_activations(ring, x, S::kTokens, 0, tile, min(share.stage_tiles, share.end_tile - tile));
   }
 }
 
@@ -82,49 +77,14 @@ class Consumer {
 #pragma unroll 1
     for (int tile = share_.first_tile + phase_; tile < share_.end_tile; tile += share_.stage_tiles, ring_.advance()) {
       ring_.wait_until_filled();
-      multiply(ring_.weights() + warp_ * band_bytes(kGroup), ring_.activations() + phase_ * kTileHalves * S::kBoxBytes);
+      const SharedAddress boxes = ring_.activations() + phase_ * kTileHalves * S::kBoxBytes;
+      multiply_band<T, kGroup>(sums_, ring_.weights() + warp_ * band_bytes(kGroup), boxes, lane_);
       ring_.release();
     }
     add_up_and_store(output);
   }
 
  private:
-  // Scaling a group's few sums is cheaper than scaling its weights.
-  __device__ __forceinline__ void multiply(SharedAddress band, SharedAddress boxes) {
-    constexpr int kGroupSteps = kGroup / kStepInputs;
-    Codes codes[kBandStrips];
-    uint32_t b[S::kBlocks][2 * kMatrixSteps];
-#pragma unroll
-    for (int first = 0; first < kTileSteps; first += kGroupSteps) {
-      const Scaling<T> scalings[kBandStrips] = {{band, first / kGroupSteps, lane_},
-                                                {band + strip_bytes(kGroup), first / kGroupSteps, lane_}};
-      float unscaled[kBandStrips][S::kBlocks][4] = {};
-#pragma unroll
-      for (int step = first; step < first + kGroupSteps; ++step) {
-        const int half = step / kHalfSteps, in_half = step % kHalfSteps, in_b = step % kMatrixSteps;
-#pragma unroll
-        for (int block = 0; block < S::kBlocks; ++block) {
-          if (in_b == 0) load_activations(b[block], boxes + half * S::kBoxBytes, block, in_half, lane_);
-        }
-#pragma unroll
-        for (int s = 0; s < kBandStrips; ++s) {
-          if (in_half == 0) codes[s] = load_codes(band + s * strip_bytes(kGroup), half, lane_);
-          uint32_t a[4];
-          scalings[s].centre(a, codes[s].step[in_half]);
-#pragma unroll
-          for (int block = 0; block < S::kBlocks; ++block) {
-            mma<T>(unscaled[s][block], a, b[block][2 * in_b], b[block][2 * in_b + 1]);
-          }
-        }
-      }
-#pragma unroll
-      for (int s = 0; s < kBandStrips; ++s) {
-#pragma unroll
-        for (int block = 0; block < S::kBlocks; ++block) scalings[s].add_scaled(sums_[s][block], unscaled[s][block]);
-      }
-    }
-  }
-
   // Block s of the pair adds up strip s of each band. Its inbox is [band][sender][phase][block].
   __device__ __forceinline__ void add_up_and_store(const Output<T>& output) const {
     static_assert(kDecodeSplits == kBandStrips);

@@ -15,21 +15,10 @@ int64_t patches(const Problem& problem, const Kernel& kernel) {
   return int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
 }
 
-// Shared memory for one tile of inputs.
-int tile_bytes(const Problem& problem, int rows, int tokens) {
-  return rows / kBandRows * band_bytes(problem.group) + tokens * kTileInputs * kValueBytes;
-}
-
-// What a block may use so that `blocks` of them fit an SM.
-int shared_budget(const Device& device, int blocks) {
-  const int reserved = device.shared_bytes_per_sm - device.shared_bytes_per_block;
-  return device.shared_bytes_per_sm / blocks - reserved;
-}
-
 Plan mma_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
   const int blocks = int(patches(problem, kernel));
-  const int budget = shared_budget(device, blocks > device.sm_count ? kernel.blocks_per_sm : 1);
-  const int stage_bytes = kernel.stage_tiles * tile_bytes(problem, kernel.rows, kernel.tokens);
+  const int budget = device.shared_budget(blocks > device.sm_count ? kernel.blocks_per_sm : 1);
+  const int stage_bytes = kernel.stage_tiles * problem.tile_bytes(kernel.rows, kernel.tokens);
   const int stages = std::clamp(budget / stage_bytes, kMinStages, kMaxMmaStages);
   return {&kernel, blocks, 1, stages, kernel.stage_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
 }
@@ -47,15 +36,14 @@ Plan choose_mma_plan(const Problem& problem, const Device& device) {
 // The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
 // the next kernel, if the warps can still divide the inputs; or else an even number of times.
 Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
-  constexpr int kRoomForSmallKernels = 3 * 1024;  // such as a norm, waiting between two matmuls
   const int cover = device.cluster_capacity[kDecodeSplits], most_bands = kernel.consumer_warps;
   const int covers =
       2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
   const int bands = ceil_div(problem.bands(), covers * cover);
-  const int budget = shared_budget(device, kernel.blocks_per_sm) - kRoomForSmallKernels;
+  const int budget = device.shared_budget(kernel.blocks_per_sm) - kRoomForSmallKernels;
   const auto stages = [&](int stage_tiles) {
     const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * bands * stage_tiles;
-    const int stage_bytes = stage_tiles * tile_bytes(problem, bands * kBandRows, kernel.tokens);
+    const int stage_bytes = stage_tiles * problem.tile_bytes(bands * kBandRows, kernel.tokens);
     return std::min((budget - kBarrierBytes - inbox_bytes) / stage_bytes, kMaxRingStages);
   };
   int stage_tiles = std::min(kernel.stage_tiles, most_bands / bands);
@@ -68,10 +56,10 @@ template <typename Visit>
 void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
   constexpr int kMinSplitTiles = 2;
   const int64_t all_patches = patches(problem, kernel);
-  const int stage_bytes = tile_bytes(problem, kernel.rows, kernel.tokens);
+  const int stage_bytes = problem.tile_bytes(kernel.rows, kernel.tokens);
   const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
   for (int blocks_per_sm = 1; blocks_per_sm <= kernel.blocks_per_sm; ++blocks_per_sm) {
-    const int budget = shared_budget(device, blocks_per_sm), ring_bytes = budget - kBarrierBytes;
+    const int budget = device.shared_budget(blocks_per_sm), ring_bytes = budget - kBarrierBytes;
     for (int splits = 1; splits <= kMaxClusterSize; ++splits) {
       const int clusters = int(std::min<int64_t>(all_patches, device.cluster_capacity[splits] * blocks_per_sm));
       const bool persistent = clusters < all_patches;
@@ -109,7 +97,7 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan, 
   const double compute = per_sm * patch + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
 
   const double weight_bytes = double(problem.bands()) * problem.tiles() * band_bytes(problem.group);
-  const double copied_bytes = double(all_patches) * problem.tiles() * tile_bytes(problem, kernel.rows, kernel.tokens);
+  const double copied_bytes = double(all_patches) * problem.tiles() * problem.tile_bytes(kernel.rows, kernel.tokens);
   const double memory = kFirstReadPerByte * weight_bytes + kCopyPerByte * copied_bytes;
   return (blocks_per_sm > 1 ? kOverlappedStart : kStart) + std::hypot(compute, memory);
 }

@@ -65,15 +65,27 @@ class Ring {
   uint32_t lap_ = 0;
 };
 
+// Copies `tiles` tiles of each band to the ring's stage, as [band][stage_tiles]. `from` is the first band's first.
+template <int kGroup, int kMostBands>
+__device__ __forceinline__ void fill_weights(const Ring& ring, const char* from, int64_t band_stride, int bands,
+                                             int tiles, int stage_tiles, uint64_t policy) {
+  constexpr int kBytes = band_bytes(kGroup);
+  ring.start_filling(bands * tiles * kBytes);
+#pragma unroll
+  for (int band = 0; band < kMostBands; ++band, from += band_stride) {
+    if (band >= bands) break;
+    copy_bulk(ring.weights() + band * stage_tiles * kBytes, from, tiles * kBytes, ring.filled(), policy);
+  }
+}
+
 // Copies `tiles` tiles of activations to the ring's stage, as [tile][half][box].
-template <int kTokens>
-__device__ __forceinline__ void fill_activations(const Ring& ring, const CUtensorMap& x, int first_token,
-                                                 int first_tile, int tiles) {
-  constexpr int kBoxBytes = kTokens * kBoxRowBytes;
-  ring.start_filling(tiles * kTileHalves * kBoxBytes);
+__device__ __forceinline__ void fill_activations(const Ring& ring, const CUtensorMap& x, int box_tokens,
+                                                 int first_token, int first_tile, int tiles) {
+  const int box_bytes = box_tokens * kBoxRowBytes;
+  ring.start_filling(tiles * kTileHalves * box_bytes);
   for (int half = 0; half < tiles * kTileHalves; ++half) {
     const int input = first_tile * kTileInputs + half * kHalfInputs;
-    copy_box(ring.activations() + half * kBoxBytes, x, first_token, input, ring.filled());
+    copy_box(ring.activations() + half * box_bytes, x, first_token, input, ring.filled());
   }
 }
 

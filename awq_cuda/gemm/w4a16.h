@@ -25,6 +25,11 @@ struct Problem {
 
   AWQ_HOST_DEVICE int tiles() const { return ceil_div(inputs, kTileInputs); }
   AWQ_HOST_DEVICE int bands() const { return ceil_div(outputs, kBandRows); }
+
+  // Shared memory for one tile of inputs of a patch.
+  AWQ_HOST_DEVICE int tile_bytes(int patch_rows, int patch_tokens) const {
+    return patch_rows / kBandRows * band_bytes(group) + patch_tokens * kTileInputs * kValueBytes;
+  }
 };
 
 struct Kernel;
@@ -56,6 +61,7 @@ constexpr int kMaxMmaStages = 4;
 constexpr int kMaxRingStages = 32;
 constexpr int kBarrierBytes = 1024;  // at the start of a Hopper kernel's shared memory
 constexpr int kDecodeSplits = 2;
+constexpr int kRoomForSmallKernels = 3 * 1024;  // shared memory for the likes of a norm, waiting between two matmuls
 
 const std::vector<Kernel>& decode_kernels();  // Hopper, few tokens; by rising tokens
 const std::vector<Kernel>& wgmma_kernels();   // Hopper, the rest

@@ -1,0 +1,42 @@
+// y = x * w' + bias, for 4-bit weights with one scale and zero point a row, and tokens of 8-bit or 4-bit codes.
+//
+// The codes are multiplied as they are, into exact int32 sums. Zero points, scales and steps come in at the end.
+#pragma once
+
+#include "gemm/w4a16.h"
+
+namespace awq::integer {
+
+constexpr int kMaxInputs = 1 << 16;        // so that sums of products of codes stay well inside int32
+constexpr int kInputsMultiple = 32;        // so that a row of nibbles is whole vectors
+constexpr int kGroup = gemm::kTileInputs;  // a row's one scale is repeated in each tile
+constexpr int kSpareGrids = 256;
+constexpr int kBandBytes = gemm::band_bytes(kGroup), kStripBytes = gemm::strip_bytes(kGroup);
+
+// From Hopper on, int4 instructions are emulated.
+AWQ_HOST_DEVICE constexpr bool has_int4_tensor_cores(int architecture) { return architecture < 90; }
+
+// `x` and `grids` are laid out as common/tokens.cuh says.
+struct Problem : gemm::Problem {
+  const void* grids;  // 16-byte aligned, with room for kSpareGrids more, which reach only sums that are dropped
+  bool nibbles;       // only for code that has int4 tensor cores
+};
+
+// A compiled kernel. Its blocks compute patches of y, of up to `rows` outputs by `tokens` tokens.
+struct Kernel {
+  const char* family;
+  int rows;
+  int tokens;
+  cudaError_t (*launch)(const Problem&, const Device&, cudaStream_t);
+};
+
+const std::vector<Kernel>& wgmma_kernels();  // Hopper
+const Kernel& mma_kernel();                  // every card
+
+// The one that should be fastest. All give the same bits.
+const Kernel& choose_kernel(const Problem& problem, const Device& device);
+
+// Every kernel that this card can run, for tests and tuning.
+std::vector<Kernel> all_kernels(const Device& device);
+
+}  // namespace awq::integer

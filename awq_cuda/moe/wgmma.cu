@@ -1,0 +1,156 @@
+// The grouped matmul on Hopper for longer runs.
+//
+// Persistent blocks work through patches of some outputs by one run. Each patch takes the narrowest wgmma that holds
+// its run, so experts of unequal load waste little.
+#include <algorithm>
+
+#include "gemm/dispatch.cuh"
+#include "gemm/warpgroup.cuh"
+#include "moe/grouped.cuh"
+
+namespace awq::moe {
+namespace {
+
+using namespace gemm;
+
+constexpr int kStep = 16;  // tokens, from one width of wgmma to the next
+
+template <int kRows_, int kMostTokens_, int kConsumerRegisters_>
+struct Shape {
+  static constexpr int kRows = kRows_, kMostTokens = kMostTokens_, kWidths = kMostTokens / kStep;
+  static constexpr int kBands = kRows / kBandRows, kConsumerWarps = kRows / kStripRows;
+  static constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarpSize;
+  static constexpr int kConsumerRegisters = kConsumerRegisters_;
+};
+
+// The shorter the runs, the more registers are left for tall patches, which read the tokens from L2 less often.
+using Tall = Shape<256, 96, 112>;
+using Square = Shape<192, 160, 160>;
+using Wide = Shape<128, 192, 232>;
+
+template <typename S>
+struct Maps {
+  CUtensorMap by_width[S::kWidths];
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kProducerRegisters = 32;
+
+// Calls `visit(run, first_band)`.
+template <typename S, typename Visit>
+__device__ __forceinline__ void for_each_patch(const Matmul& matmul, Visit visit) {
+  const int row_patches = ceil_div(matmul.all.outputs, S::kRows);
+  for_own_patches<S::kMostTokens>(row_patches, matmul.run_count(),
+                                  [&](int row_patch, int index) { visit(matmul.run(index), row_patch * S::kBands); });
+}
+
+template <typename S, int kGroup>
+__device__ __forceinline__ void produce_weights(const Matmul& matmul, Ring ring) {
+  const uint64_t policy = cache_policy(matmul.run_count() <= matmul.layer.experts);
+  for_each_patch<S>(matmul, [&](const Run& run, int first_band) {
+    stream_weights<kGroup, S::kBands>(ring, matmul.dense(run), first_band, 0, matmul.all.tiles(), policy);
+  });
+}
+
+// What a box holds past its run reaches only sums that are dropped.
+template <typename S>
+__device__ __forceinline__ void produce_activations(const Matmul& matmul, const Maps<S>& maps, Ring ring) {
+  wait_for_previous_kernel();
+  for_each_patch<S>(matmul, [&](const Run& run, int) {
+    const int steps = ceil_div(run.tokens, kStep);
+#pragma unroll 1
+    for (int tile = 0; tile < matmul.all.tiles(); ++tile, ring.advance()) {
+      fill_activations(ring, maps.by_width[steps - 1], steps * kStep, run.first, tile, 1);
+    }
+  });
+}
+
+template <typename T, typename S, int kLeast = 1, int kMost = S::kWidths, typename Sums>
+__device__ __forceinline__ void start_narrowest(Sums& sums, uint32_t (&a)[kHalfSteps][4], SharedAddress boxes, int half,
+                                                int steps) {
+  constexpr int kMiddle = (kLeast + kMost) / 2;
+  if constexpr (kLeast == kMost) {
+    start_half<T>(reinterpret_cast<float (&)[kLeast * kStep / kBlockTokens][4]>(sums), a, boxes, half);
+  } else if (steps <= kMiddle) {
+    start_narrowest<T, S, kLeast, kMiddle>(sums, a, boxes, half, steps);
+  } else {
+    start_narrowest<T, S, kMiddle + 1, kMost>(sums, a, boxes, half, steps);
+  }
+}
+
+template <typename T, typename S, int kGroup>
+__device__ __forceinline__ void consume(const Matmul& matmul, Ring ring, int warp) {
+  const int lane = threadIdx.x % kWarpSize;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for_each_patch<S>(matmul, [&](const Run& run, int first_band) {
+    const int steps = __shfl_sync(kAllLanes, ceil_div(run.tokens, kStep), 0);  // so that the compiler knows it uniform
+    float sums[S::kMostTokens / kBlockTokens][4] = {};
+    accumulate<T, kGroup>(sums, ring, matmul.all.tiles(), warp, lane,
+                          [&](auto& a, int half) { start_narrowest<T, S>(sums, a, ring.activations(), half, steps); });
+    Output<T>(matmul, run, first_band * kBandRows + warp * kStripRows, lane).store(sums, steps * kStep);
+  });
+}
+
+#endif  // __CUDA_ARCH_FEAT_SM90_ALL
+
+template <typename T, typename S, int kGroup>
+__global__ void __launch_bounds__(S::kThreads, 1)
+    wgmma_experts(const __grid_constant__ Matmul matmul, const __grid_constant__ Maps<S> maps, int stages,
+                  int most_tokens) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) char wgmma_experts_shared[];
+  const Ring ring(shared_address(wgmma_experts_shared), 0, stages, kTileHalves * most_tokens * kBoxRowBytes,
+                  S::kBands * band_bytes(kGroup));
+  ring.init_barriers(S::kConsumerWarps);
+  __syncthreads();
+
+  const int warp = uniform_warp_index();
+  if (warp < S::kConsumerWarps) {
+    raise_registers<S::kConsumerRegisters>();
+    consume<T, S, kGroup>(matmul, ring, warp);
+  } else {
+    lower_registers<kProducerRegisters>();
+    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(matmul, ring);
+    if (warp == S::kConsumerWarps + 1 && elect_one()) produce_activations<S>(matmul, maps, ring);
+  }
+#endif
+}
+
+template <typename S>
+cudaError_t launch(const Matmul& matmul, Cut cut, const Device& device, cudaStream_t stream) {
+  const Problem& all = matmul.all;
+  Maps<S> maps = {};
+  for (int steps = 1; steps * kStep <= cut.most_tokens; ++steps) {
+    AWQ_TRY(describe_matrix(&maps.by_width[steps - 1], all.x, all.tokens, all.inputs, steps * kStep));
+  }
+  const int budget = device.shared_budget(1),
+            stages = (budget - kBarrierBytes) / all.tile_bytes(S::kRows, cut.most_tokens);
+  const Launch launch(device, dim3(1, device.sm_count), S::kThreads, budget, stream);
+  return with_type_and_group(all, [&](auto type, auto group) {
+    return launch.run<wgmma_experts<decltype(type), S, decltype(group)::value>>(matmul, maps, stages, cut.most_tokens);
+  });
+}
+
+// Square patches are the quicker, unless they leave more SMs idle in the last round.
+cudaError_t launch_square_or_wide(const Matmul& matmul, Cut cut, const Device& device, cudaStream_t stream) {
+  constexpr double kSquareTime = 0.92;  // for each output, over a wide patch's
+  const auto rows_each_sm = [&](int rows) {
+    return rows * ceil_div(matmul.layer.experts * ceil_div(matmul.all.outputs, rows), device.sm_count);
+  };
+  const bool square = kSquareTime * rows_each_sm(Square::kRows) < rows_each_sm(Wide::kRows);
+  return (square ? launch<Square> : launch<Wide>)(matmul, cut, device, stream);
+}
+
+}  // namespace
+
+// An expert that needs a second run is dequantized twice, so the longest run lies well above the mean.
+Kernel wgmma_kernel(int tokens_each) {
+  constexpr double kFullest = 0.82;
+  if (tokens_each > kFullest * Square::kMostTokens) return {{Wide::kMostTokens, kStep}, launch<Wide>};
+  if (tokens_each > kFullest * Tall::kMostTokens) return {{Square::kMostTokens, kStep}, launch_square_or_wide};
+  return {{std::min(round_up(2 * tokens_each + kStep, kStep), Tall::kMostTokens), kStep}, launch<Tall>};
+}
+
+}  // namespace awq::moe
