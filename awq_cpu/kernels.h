@@ -62,6 +62,13 @@ struct Heads {
     Strides value_strides;
 };
 
+// Of a quantized cache, whose keys and values are bytes of codes. A plain cache has 0 bits.
+struct Grids {
+    int64_t bits;
+    Strides key_strides;
+    Strides value_strides;
+};
+
 struct Rotary {
     const void* qkv;           // [tokens, query heads + 2 * key heads, head size]
     const int32_t* positions;  // [tokens]
@@ -84,13 +91,16 @@ struct Rotary {
 struct Attention {
     const void* q;  // [tokens, query heads, head size]
     const void* keys;
+    const uint16_t* key_grids;  // null for a plain cache
     const void* values;
+    const uint16_t* value_grids;
     const int32_t* query_starts;  // [sequences + 1]
     const int32_t* key_starts;    // [sequences]
     const int32_t* key_lengths;   // [sequences]
     void* y;                      // as q
     int64_t tokens;
     Heads heads;
+    Grids grids;
     int64_t sequences;
     int64_t max_queries;
     int64_t causal;
@@ -98,6 +108,24 @@ struct Attention {
     DType dtype;
     double scale;
     double softcap;
+};
+
+struct Append {
+    const void* q;             // [tokens, query heads, head size]
+    const void* k;             // [tokens, key heads, head size]
+    const void* v;             // the same
+    const int32_t* slots;      // [tokens]
+    const float* key_offsets;  // [key heads, head size]
+    const float* key_scales;
+    uint8_t* key_codes;
+    uint16_t* key_grids;
+    uint8_t* value_codes;
+    uint16_t* value_grids;
+    void* y;  // as q
+    int64_t tokens;
+    Heads heads;
+    Grids grids;
+    DType dtype;
 };
 
 // An output head and its int8 copy, which head/screen.h describes.
@@ -119,6 +147,108 @@ struct Logits {
     DType dtype;  // of x
 };
 
+struct Route {
+    const void* x;       // [tokens, hidden]
+    const void* router;  // [experts, hidden]
+    int32_t* indices;    // [tokens, top_k]
+    float* weights;      // the same
+    int64_t tokens;
+    int64_t hidden;
+    int64_t experts;
+    int64_t top_k;
+    int64_t normalize;
+    DType dtype;
+};
+
+struct Experts {
+    const void* x;           // [tokens, hidden]
+    const int32_t* indices;  // [tokens, top_k], any values
+    const float* weights;    // the same
+    const int32_t* gate_up;  // one packed weight after another; the rows of gate and up alternate
+    const int32_t* down;
+    void* y;  // as x
+    int64_t tokens;
+    int64_t hidden;
+    int64_t experts;
+    int64_t top_k;
+    int64_t intermediate;
+    int64_t gate_up_group;
+    int64_t down_group;
+    Activation::Kind activation;
+    DType dtype;
+};
+
+// y = routed + sigmoid(x gate') shared
+struct SharedExpert {
+    const void* x;     // [tokens, hidden], as are all but the gate
+    const void* gate;  // [hidden]
+    const void* shared;
+    const void* routed;
+    void* y;
+    int64_t tokens;
+    int64_t hidden;
+    DType dtype;
+};
+
+struct QueryKeyNorm {
+    const void* qkv;  // [tokens, query features + 2 * key features]
+    const float* query_weight;
+    const float* key_weight;
+    void* y;
+    int64_t tokens;
+    int64_t query_features;
+    int64_t key_features;
+    DType dtype;
+    double eps;
+    double limit;  // of the results' magnitudes, or 0
+};
+
+// The orders of a Kronecker transform's factors. A token has their product of features.
+struct FactorSizes {
+    int64_t left;
+    int64_t right;
+};
+
+struct Transform {
+    const void* x;            // [tokens, features]
+    const uint16_t* factors;  // see transform/factors.h
+    void* y;                  // as x
+    int64_t tokens;
+    FactorSizes sizes;
+    DType dtype;
+    double scale;
+};
+
+// The transform of x is about codes * steps.
+struct Rounding {
+    const void* x;  // [tokens, features]
+    const uint16_t* factors;
+    int8_t* codes;  // as x
+    float* steps;   // [tokens]
+    int64_t tokens;
+    FactorSizes sizes;
+    int64_t bits;
+    DType dtype;
+    double clip;
+};
+
+constexpr int64_t kMaxIntegerInputs = 1 << 16;  // so that every sum fits int32
+
+// A Matmul of the tokens as Rounding gives them, by a weight with one group.
+struct IntegerMatmul {
+    const void* x;
+    const uint16_t* factors;
+    const int32_t* weight;
+    const void* bias;
+    void* y;
+    int64_t tokens;
+    int64_t outputs;
+    FactorSizes sizes;
+    int64_t bits;
+    DType dtype;
+    double clip;
+};
+
 struct Kernels {
     Status (*w4a16)(const Matmul&, int threads);
     Status (*rms_norm)(const Norm&, int threads);
@@ -127,6 +257,14 @@ struct Kernels {
     Status (*cached_attention)(const Attention&, int threads);
     Status (*build_screen)(const Screen&, int threads);
     Status (*logits)(const Logits&, int threads);
+    Status (*route)(const Route&, int threads);
+    Status (*quantized_experts)(const Experts&, int threads);
+    Status (*add_shared_expert)(const SharedExpert&, int threads);
+    Status (*norm_queries_and_keys)(const QueryKeyNorm&, int threads);
+    Status (*quantize_and_cache)(const Append&, int threads);
+    Status (*transform_tokens)(const Transform&, int threads);
+    Status (*quantize_tokens)(const Rounding&, int threads);
+    Status (*integer_matmul)(const IntegerMatmul&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "gemm/layout.h"
+#include "transform/factors.h"
 
 namespace awq {
 namespace {
@@ -17,10 +18,13 @@ bool positive(Sizes... sizes) {
 
 bool is_valid(DType dtype) { return dtype >= DType::kFloat32 && dtype <= DType::kFloat16; }
 
+bool is_grouped(int64_t inputs, int64_t group_size) {
+    if (!positive(inputs, group_size)) return false;
+    return group_size == inputs || (group_size % kChunk == 0 && inputs % group_size == 0);
+}
+
 bool is_valid(const Matmul& m) {
-    if (!positive(m.tokens, m.outputs, m.inputs, m.group_size)) return false;
-    const bool grouped = m.group_size == m.inputs || (m.group_size % kChunk == 0 && m.inputs % m.group_size == 0);
-    return grouped && m.x && m.weight && m.y;
+    return positive(m.tokens, m.outputs) && is_grouped(m.inputs, m.group_size) && m.x && m.weight && m.y;
 }
 
 bool is_valid(const Norm& n) { return positive(n.tokens, n.features) && n.x && n.weight && n.y; }
@@ -33,10 +37,20 @@ bool is_valid(const Rotary& r) {
            r.rotated <= r.heads.size && cache && r.qkv && r.positions && r.slots && r.cos_sin && r.q;
 }
 
+bool is_quantizable(const Heads& h, const Grids& g) { return (g.bits == 4 || g.bits == 8) && h.size % 32 == 0; }
+
+bool is_valid(const Append& a) {
+    const bool cache = a.heads.slots == 0 || (a.key_codes && a.key_grids && a.value_codes && a.value_grids);
+    return positive(a.tokens, a.heads.queries, a.heads.keys, a.heads.size) && a.heads.queries % a.heads.keys == 0 &&
+           is_quantizable(a.heads, a.grids) && cache && a.q && a.k && a.v && a.slots && a.key_offsets &&
+           a.key_scales && a.y;
+}
+
 bool is_valid(const Attention& a) {
+    const bool grids = a.grids.bits == 0 || (is_quantizable(a.heads, a.grids) && a.key_grids && a.value_grids);
     return positive(a.tokens, a.heads.queries, a.heads.keys, a.heads.size, a.heads.slots, a.sequences) &&
            a.heads.queries % a.heads.keys == 0 && a.q && a.keys && a.values && a.query_starts && a.key_starts &&
-           a.key_lengths && a.y;
+           a.key_lengths && a.y && grids;
 }
 
 bool is_valid(const Screen& s) { return positive(s.outputs, s.inputs) && s.weight && s.rows; }
@@ -45,6 +59,43 @@ bool is_valid(const Logits& l) {
     const bool screened = l.top == 0 || (l.top > 0 && l.top <= l.head.outputs && l.head.rows);
     return positive(l.tokens, l.head.outputs, l.head.inputs) && screened && is_valid(l.head.dtype) && l.head.weight &&
            l.x && l.y;
+}
+
+bool is_valid(const Route& r) {
+    return positive(r.tokens, r.hidden, r.top_k) && r.top_k <= r.experts && r.experts <= INT32_MAX && r.x && r.router &&
+           r.indices && r.weights;
+}
+
+bool is_valid(const Experts& e) {
+    return positive(e.tokens, e.experts, e.top_k) && is_grouped(e.hidden, e.gate_up_group) &&
+           is_grouped(e.intermediate, e.down_group) && e.x && e.indices && e.weights && e.gate_up && e.down && e.y;
+}
+
+bool is_valid(const SharedExpert& s) {
+    return positive(s.tokens, s.hidden) && s.x && s.gate && s.shared && s.routed && s.y;
+}
+
+bool is_valid(const QueryKeyNorm& n) {
+    return positive(n.tokens, n.query_features, n.key_features) && n.qkv && n.query_weight && n.key_weight && n.y;
+}
+
+bool is_valid(FactorSizes sizes) {
+    return positive(sizes.left, sizes.right) && greater(sizes.left, sizes.right) <= kMaxFactorOrder &&
+           sizes.right % kFactorTile == 0;
+}
+
+bool is_rounding(int64_t bits, double clip) { return (bits == 4 || bits == 8) && clip > 0 && clip <= 1; }
+
+bool is_valid(const Transform& t) { return positive(t.tokens) && is_valid(t.sizes) && t.x && t.factors && t.y; }
+
+bool is_valid(const Rounding& r) {
+    return positive(r.tokens) && is_valid(r.sizes) && is_rounding(r.bits, r.clip) && r.x && r.factors && r.codes &&
+           r.steps;
+}
+
+bool is_valid(const IntegerMatmul& m) {
+    return positive(m.tokens, m.outputs) && is_valid(m.sizes) && m.sizes.left * m.sizes.right <= kMaxIntegerInputs &&
+           is_rounding(m.bits, m.clip) && m.x && m.factors && m.weight && m.y;
 }
 
 class Reader {
@@ -85,6 +136,14 @@ Status run_next(const Kernels& kernels, Reader& reader, int threads) {
         case 4: return run(kernels.cached_attention, reader, threads);
         case 5: return run(kernels.build_screen, reader, threads);
         case 6: return run(kernels.logits, reader, threads);
+        case 7: return run(kernels.route, reader, threads);
+        case 8: return run(kernels.quantized_experts, reader, threads);
+        case 9: return run(kernels.add_shared_expert, reader, threads);
+        case 10: return run(kernels.norm_queries_and_keys, reader, threads);
+        case 11: return run(kernels.quantize_and_cache, reader, threads);
+        case 12: return run(kernels.transform_tokens, reader, threads);
+        case 13: return run(kernels.quantize_tokens, reader, threads);
+        case 14: return run(kernels.integer_matmul, reader, threads);
         default: return Status::kInvalid;
     }
 }

@@ -3,6 +3,7 @@
 
 #include "common/math.h"
 #include "common/threads.h"
+#include "kv/codes.h"
 
 namespace awq {
 namespace {
@@ -46,15 +47,43 @@ struct Rows {
     int64_t stride;
 };
 
+// The keys or the values.
+struct Half {
+    const void* data;
+    Strides strides;
+    const uint16_t* grids;
+    Strides grid_strides;
+};
+
+inline Half keys_of(const Attention& a) { return {a.keys, a.heads.key_strides, a.key_grids, a.grids.key_strides}; }
+
+inline Half values_of(const Attention& a) {
+    return {a.values, a.heads.value_strides, a.value_grids, a.grids.value_strides};
+}
+
+template <int Bits>
+void dequantize_rows(const Attention& a, const Half& half, int64_t head, int64_t slot, int64_t count, float* rows) {
+    const uint8_t* codes = static_cast<const uint8_t*>(half.data) + offset_in(half.strides, slot, head);
+    const uint16_t* grids = half.grids + offset_in(half.grid_strides, slot, head);
+    for (int64_t i = 0; i < count; ++i) {
+        const Grid grid = read_grid(a.dtype, grids + i * half.grid_strides.slot);
+        Codes<Bits>::read(codes + i * half.strides.slot, grid, a.heads.size, rows + i * a.heads.size);
+    }
+}
+
 // One head's keys or values in `count` slots, as floats: in the cache itself, or in `buffer` [count, padded size].
-inline Rows view_rows(const Attention& a, const void* cache, Strides strides, int64_t head, int64_t slot, int64_t count,
+inline Rows view_rows(const Attention& a, const Half& half, int64_t head, int64_t slot, int64_t count,
                       int64_t padded_size, float* buffer) {
-    const int64_t offset = slot * strides.slot + head * strides.head;
+    if (a.grids.bits) {  // its heads are whole vectors
+        (a.grids.bits == 4 ? dequantize_rows<4> : dequantize_rows<8>)(a, half, head, slot, count, buffer);
+        return {buffer, padded_size};
+    }
+    const int64_t offset = offset_in(half.strides, slot, head), stride = half.strides.slot;
     if (a.dtype == DType::kFloat32 && a.heads.size == padded_size) {
-        return {static_cast<const float*>(cache) + offset, strides.slot};
+        return {static_cast<const float*>(half.data) + offset, stride};
     }
     for (int64_t i = 0; i < count; ++i) {
-        read_floats(a.dtype, cache, offset + i * strides.slot, a.heads.size, padded_size, buffer + i * padded_size);
+        read_floats(a.dtype, half.data, offset + i * stride, a.heads.size, padded_size, buffer + i * padded_size);
     }
     return {buffer, padded_size};
 }

@@ -61,9 +61,8 @@ private:
         const int64_t end = lesser(span.first + (part + 1) * part_keys, span.end);
         for (int64_t slot = span.first + part * part_keys; slot < end; slot += kBlockKeys) {
             const int64_t count = lesser(kBlockKeys, end - slot);
-            const Rows keys = view_rows(a_, a_.keys, h.key_strides, head, slot, count, size_, buffer);
-            const Rows values =
-                view_rows(a_, a_.values, h.value_strides, head, slot, count, size_, buffer + kBlockKeys * size_);
+            const Rows keys = view_rows(a_, keys_of(a_), head, slot, count, size_, buffer);
+            const Rows values = view_rows(a_, values_of(a_), head, slot, count, size_, buffer + kBlockKeys * size_);
             for (int64_t g = 0; g < group_; ++g) {
                 float scores[kBlockKeys] = {};
                 for (int64_t key = 0; key < count; ++key) {
@@ -79,9 +78,10 @@ private:
 
     AWQ_INLINE void prefetch_slot(int64_t head, int64_t slot) const {
         const Heads& h = a_.heads;
-        const int64_t bytes = size_of(a_.dtype);
-        prefetch_run(a_.keys, (slot * h.key_strides.slot + head * h.key_strides.head) * bytes, h.size * bytes);
-        prefetch_run(a_.values, (slot * h.value_strides.slot + head * h.value_strides.head) * bytes, h.size * bytes);
+        const int64_t unit = a_.grids.bits ? 1 : size_of(a_.dtype);  // of the strides, in bytes
+        const int64_t bytes = a_.grids.bits ? h.size * a_.grids.bits / 8 : h.size * unit;
+        prefetch_run(a_.keys, offset_in(h.key_strides, slot, head) * unit, bytes);
+        prefetch_run(a_.values, offset_in(h.value_strides, slot, head) * unit, bytes);
     }
 
     // One step of the online softmax.

@@ -77,12 +77,12 @@ private:
         const Span &earliest = span_of(first), &latest = span_of(first + count - 1);
         for (int64_t slot = earliest.first; slot < latest.end; slot += kBlockKeys) {
             const int64_t keys = lesser(kBlockKeys, latest.end - slot);
-            const Rows k = view_rows(a_, a_.keys, h.key_strides, head, slot, keys, h.size, buffer);
+            const Rows k = view_rows(a_, keys_of(a_), head, slot, keys, h.size, buffer);
             multiply<kRows>({k.data, k.stride, 1}, keys, h.size, queries, nullptr, scores);
             scale_scores(a_, scores, keys * kWidth);
             if (slot < latest.first || slot + keys > earliest.end) hide(first, count, slot, keys, scores);
             weigh(scores, keys, softmax);
-            const Rows v = view_rows(a_, a_.values, h.value_strides, head, slot, keys, h.size, buffer);
+            const Rows v = view_rows(a_, values_of(a_), head, slot, keys, h.size, buffer);
             multiply<kRows>({v.data, 1, v.stride}, h.size, keys, scores, softmax.fade, sums);
         }
 

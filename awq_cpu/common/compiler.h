@@ -27,6 +27,13 @@
 #define AWQ_UNROLL
 #endif
 
+// Keeps a short loop whole for the vectorizer. GCC would unroll it first, and then leave it scalar.
+#if defined(__GNUC__) && !defined(__clang__)
+#define AWQ_VECTORIZE _Pragma("GCC unroll 1")
+#else
+#define AWQ_VECTORIZE
+#endif
+
 // Has an x86 vector computed here and now. GCC would put a chain of integer sums off to its end, and spill every term.
 #if defined(__GNUC__) && defined(__AVX2__)
 #define AWQ_PIN(vector) __asm__("" : "+v"(vector))

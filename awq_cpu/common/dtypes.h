@@ -60,6 +60,10 @@ AWQ_INLINE uint16_t to_float16(float value) {
 
 constexpr int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
+constexpr int64_t offset_in(Strides strides, int64_t slot, int64_t head) {
+    return slot * strides.slot + head * strides.head;
+}
+
 // Reads `count` elements from `offset` on, and fills `floats` with zeros from there up to `padded_count`.
 inline void read_floats(DType dtype, const void* tensor, int64_t offset, int64_t count, int64_t padded_count,
                         float* __restrict floats) {

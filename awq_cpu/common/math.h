@@ -20,6 +20,7 @@ AWQ_INLINE float select(bool condition, float yes, float no) {
 }
 
 AWQ_INLINE float larger(float a, float b) { return a > b ? a : b; }
+AWQ_INLINE float smaller(float a, float b) { return a < b ? a : b; }
 
 // For |x| < 2^22.
 AWQ_INLINE int32_t nearest_integer(float x) { return bit_cast<int32_t>(x + kRounder) - bit_cast<int32_t>(kRounder); }

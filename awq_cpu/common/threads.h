@@ -26,14 +26,14 @@ void parallel_for(int64_t count, int threads, const Body& body) {
     run_tasks(count, threads, call, &body);
 }
 
-// Calls body(task, scratch), where the scratch is that many floats of the thread's own.
-template <class Body>
-Status parallel_for(int64_t count, int threads, int64_t scratch_floats, const Body& body) {
-    scratch_floats = round_up(scratch_floats, kCacheLine / sizeof(float));
-    const Scratch<float> scratch(lesser(threads, count) * scratch_floats);
+// Calls body(task, scratch), where the scratch is that many values of the thread's own.
+template <class Value = float, class Body>
+Status parallel_for(int64_t count, int threads, int64_t scratch_values, const Body& body) {
+    scratch_values = round_up(scratch_values, kCacheLine / sizeof(Value));
+    const Scratch<Value> scratch(lesser(threads, count) * scratch_values);
     if (!scratch) return Status::kOutOfMemory;
-    float* const floats = scratch.data();
-    parallel_for(count, threads, [&](int64_t task, int worker) { body(task, floats + worker * scratch_floats); });
+    Value* const values = scratch.data();
+    parallel_for(count, threads, [&](int64_t task, int worker) { body(task, values + worker * scratch_values); });
     return Status::kOk;
 }
 

@@ -14,16 +14,21 @@ AWQ_INLINE float gelu_tanh(float x) {
     return x * sigmoid(kTwiceRootTwoOverPi * (x + kCubic * x * x * x));
 }
 
+template <int Stride>
+AWQ_INLINE void activate(Activation::Kind kind, const float* gate, const float* up, int64_t count,
+                         float* __restrict y) {
+    if (kind == Activation::Kind::kSilu) {
+        for (int64_t i = 0; i < count; ++i) y[i] = silu(gate[i * Stride]) * up[i * Stride];
+    } else {
+        for (int64_t i = 0; i < count; ++i) y[i] = gelu_tanh(gate[i * Stride]) * up[i * Stride];
+    }
+}
+
 inline Status gated_activation(const Activation& a, int threads) {
     const int64_t width = a.features;
     return for_each_row(a.tokens, width, threads, 3 * width, [&](int64_t token, float* __restrict y) {
         const float* gate = view_floats(a.dtype, a.gate_up, token * 2 * width, 2 * width, 2 * width, y + width);
-        const float* up = gate + width;
-        if (a.kind == Activation::Kind::kSilu) {
-            for (int64_t i = 0; i < width; ++i) y[i] = silu(gate[i]) * up[i];
-        } else {
-            for (int64_t i = 0; i < width; ++i) y[i] = gelu_tanh(gate[i]) * up[i];
-        }
+        activate<1>(a.kind, gate, gate + width, width, y);
         write_floats(a.dtype, a.y, token * width, width, y);
     });
 }

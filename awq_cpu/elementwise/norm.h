@@ -1,4 +1,4 @@
-// RMSNorm, with the residual add.
+// RMSNorm: with the residual add, and over all of a token's queries and all of its keys.
 #pragma once
 
 #include "common/math.h"
@@ -29,6 +29,23 @@ Status rms_norm(const Norm& n, int threads) {
         }
         normalize<Isa>(x, width, n.weight, n.eps);
         write_floats(n.dtype, n.y, offset, width, x);
+    });
+}
+
+template <class Isa>
+Status norm_queries_and_keys(const QueryKeyNorm& n, int threads) {
+    const int64_t width = n.query_features + 2 * n.key_features;
+    const float limit = n.limit > 0 ? static_cast<float>(n.limit) : -minus_infinity();
+    return for_each_row(n.tokens, width, threads, round_up(width, Isa::kLanes), [&](int64_t token, float* x) {
+        const auto run_part = [&](int64_t first, int64_t count, const float* weight) {
+            read_floats(n.dtype, n.qkv, token * width + first, count, round_up(count, Isa::kLanes), x);
+            if (weight) normalize<Isa>(x, count, weight, n.eps);
+            for (int64_t i = 0; i < count; ++i) x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
+            write_floats(n.dtype, n.y, token * width + first, count, x);
+        };
+        run_part(0, n.query_features, n.query_weight);
+        run_part(n.query_features, n.key_features, n.key_weight);
+        run_part(n.query_features + n.key_features, n.key_features, nullptr);
     });
 }
 

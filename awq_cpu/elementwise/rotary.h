@@ -40,9 +40,9 @@ void cache_head(const Rotary& r, int64_t index, float* head) {
         const int64_t slot = r.slots[token], position = r.positions[token];
         if (slot < 0 || slot >= h.slots || position < 0 || position >= r.known_positions) continue;
         rotate_head<Isa>(r, token, h.queries + index, r.key_norm, head);
-        write_floats(r.dtype, r.keys, slot * h.key_strides.slot + index * h.key_strides.head, h.size, head);
+        write_floats(r.dtype, r.keys, offset_in(h.key_strides, slot, index), h.size, head);
         const int64_t from = (token * (h.queries + 2 * h.keys) + h.queries + h.keys + index) * h.size;
-        const int64_t to = slot * h.value_strides.slot + index * h.value_strides.head;
+        const int64_t to = offset_in(h.value_strides, slot, index);
         std::memmove(static_cast<char*>(r.values) + to * bytes, static_cast<const char*>(r.qkv) + from * bytes,
                      h.size * bytes);
     }

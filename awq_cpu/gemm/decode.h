@@ -7,12 +7,11 @@
 #include "common/threads.h"
 #include "gemm/digits.h"
 #include "gemm/output.h"
+#include "gemm/tiling.h"
 
 namespace awq {
 namespace {
 
-constexpr int64_t kDecodePrefetchBytes = 4096;
-constexpr int64_t kMinThreadedBytes = 48 << 10;  // less weight is done before a second thread has started
 constexpr int64_t kDecodeTaskBytes = 512 << 10;  // long enough a stream that starting it cold doesn't show
 
 template <class Isa>
@@ -25,20 +24,18 @@ struct Decode {
     template <int Digits>
     static AWQ_INLINE void add_chunk(const int32_t* codes, const int8_t (&digits)[kMaxDigits][kChunk],
                                      Words (&low)[kVectors], Words (&high)[kVectors]) {
-        constexpr int32_t kNibbles = 0x0F0F0F0F;
-        Words dots[Digits][kVectors] = {};
+        typename Isa::Dots dots[Digits][kVectors] = {};
         AWQ_UNROLL
         for (int line = 0; line < kChunkLines; ++line) {
-            prefetch(codes + line * kPanel, kDecodePrefetchBytes);
+            prefetch(codes + line * kPanel, kStreamPrefetchBytes);
             AWQ_UNROLL
             for (int half = 0; half < 2; ++half) {
                 AWQ_UNROLL
                 for (int v = 0; v < kVectors; ++v) {
-                    const Words words = Isa::load(codes + line * kPanel + v * Isa::kLanes);
-                    const Words bytes = Isa::mask(Isa::shift_right(words, half * kCodeBits), kNibbles);
+                    const Words bytes = load_code_bytes<Isa>(codes + line * kPanel + v * Isa::kLanes, half);
                     AWQ_UNROLL
                     for (int d = 0; d < Digits; ++d) {
-                        const Words four_digits = Isa::splat_bytes(&digits[d][line * kLineInputs + half * 4]);
+                        const Words four_digits = Isa::splat_bytes(&digits[d][line * kLineInputs + half * kQuad]);
                         dots[d][v] = Isa::dot(dots[d][v], bytes, four_digits);
                         AWQ_PIN(dots[d][v]);
                     }
@@ -55,7 +52,7 @@ struct Decode {
     template <int Digits>
     static AWQ_INLINE void add_term(const int32_t* panel, const Term& term, Floats (&sums)[kVectors]) {
         Words low[kVectors] = {}, high[kVectors] = {};
-        prefetch(panel + term.scales_at, kDecodePrefetchBytes);
+        prefetch(panel + term.scales_at, kStreamPrefetchBytes);
         for (int chunk = 0; chunk < term.chunks; ++chunk) {
             add_chunk<Digits>(panel + term.codes_at + chunk * kChunkWords, term.digits[chunk], low, high);
         }

@@ -15,14 +15,17 @@ namespace {
 
 constexpr int kPanel = 16;      // outputs, and so words in a line
 constexpr int kLineInputs = 8;  // codes in a word
+constexpr int kQuad = 4;        // those in its low nibbles, or in its high ones
 constexpr int kChunk = 32;      // inputs; every group is a whole number of chunks
 constexpr int kChunkLines = kChunk / kLineInputs;
 constexpr int kChunkWords = kChunkLines * kPanel;
 constexpr int kCodeBits = 4;
 constexpr int32_t kCodeMask = (1 << kCodeBits) - 1;
 
+constexpr int64_t kStreamPrefetchBytes = 4096;  // how far ahead of its use a panel is asked for
+
 // Where in its word the code of a line's input is.
-constexpr int code_shift(int input) { return input % 4 * 8 + input / 4 * kCodeBits; }
+constexpr int code_shift(int input) { return input % kQuad * 8 + input / kQuad * kCodeBits; }
 
 struct Layout {
     explicit Layout(const Matmul& m)
@@ -44,6 +47,13 @@ struct Layout {
     int64_t panel_words;
     int64_t padded_inputs;
 };
+
+// The codes of a line's first or second four inputs, one in each byte.
+template <class Isa>
+AWQ_INLINE typename Isa::Words load_code_bytes(const int32_t* words, int half) {
+    constexpr int32_t kNibbles = 0x0F0F0F0F;
+    return Isa::mask(Isa::shift_right(Isa::load(words), half * kCodeBits), kNibbles);
+}
 
 template <class Isa>
 AWQ_INLINE typename Isa::Floats load_scales(const int32_t* words) {

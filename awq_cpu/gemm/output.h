@@ -1,4 +1,4 @@
-// The last step of both kernels: add the bias in fp32, round once, and drop the padding.
+// The last step of every matmul: add the bias in fp32, round once, and drop the padding.
 #pragma once
 
 #include "common/dtypes.h"

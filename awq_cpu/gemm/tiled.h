@@ -7,13 +7,12 @@
 
 #include "common/threads.h"
 #include "gemm/output.h"
+#include "gemm/tiling.h"
 
 namespace awq {
 namespace {
 
-constexpr int64_t kTileFloats = 4096;  // half of a 32 KB L1
-constexpr int64_t kMaxBlockTokens = 192;
-constexpr int64_t kMaxStripOutputs = 512;
+constexpr int64_t kTileFloats = kTileBytes / sizeof(float);
 constexpr int64_t kMinThreadedProducts = 1 << 17;  // fewer are done before a second thread has started
 
 template <class Isa>
@@ -22,7 +21,7 @@ public:
     static Status run(const Matmul& m, int threads) {
         if (m.tokens * m.outputs * m.inputs < kMinThreadedProducts) threads = 1;
         const Tiled plan(m, threads);
-        return parallel_for(plan.blocks_ * plan.strips_, threads, plan.scratch_floats(),
+        return parallel_for(plan.tiling_.tasks(), threads, plan.scratch_floats(),
                             [&](int64_t task, float* scratch) { plan.run_task(task, scratch); });
     }
 
@@ -34,22 +33,12 @@ private:
     static constexpr int kVectors = kWidth / Isa::kLanes;
     static constexpr int kRows = Isa::kTileTokens;
 
-    Tiled(const Matmul& m, int threads) : m_(m), layout_(m), tiles_(ceil_div(m.outputs, kWidth)) {
-        block_tokens_ = lesser(m.tokens, round_up(ceil_div(m.tokens, ceil_div(m.tokens, kMaxBlockTokens)), kRows));
-        blocks_ = ceil_div(m.tokens, block_tokens_);
-        // Wide strips read the activations less often, but each thread should get as many tasks as the next.
-        strips_ = ceil_div(tiles_ * kWidth, kMaxStripOutputs);
-        strips_ = lesser(tiles_, round_up(blocks_ * strips_, threads) / blocks_);
-        strip_outputs_ = ceil_div(tiles_, strips_) * kWidth;
-    }
+    Tiled(const Matmul& m, int threads) : m_(m), layout_(m), tiling_(m, kRows, kWidth, threads) {}
 
-    int64_t scratch_floats() const { return kTileFloats + block_tokens_ * (kDepth + strip_outputs_); }
+    int64_t scratch_floats() const { return kTileFloats + tiling_.block_tokens * (kDepth + tiling_.strip_outputs); }
 
     void run_task(int64_t task, float* scratch) const {
-        const int64_t first_token = task / strips_ * block_tokens_;
-        const int64_t tokens = lesser(block_tokens_, m_.tokens - first_token);
-        const int64_t first_tile = tiles_ * (task % strips_) / strips_;
-        const int64_t tiles = tiles_ * (task % strips_ + 1) / strips_ - first_tile;
+        const auto [first_token, tokens, first_tile, tiles] = tiling_.task(task);
         float* const weights = scratch;           // [kDepth, kWidth]
         float* const x = weights + kTileFloats;   // [tokens, kDepth]
         float* const sums = x + tokens * kDepth;  // [tiles, tokens, kWidth]
@@ -165,11 +154,7 @@ private:
 
     const Matmul& m_;
     Layout layout_;
-    int64_t tiles_;  // across the outputs
-    int64_t block_tokens_;
-    int64_t blocks_;
-    int64_t strips_;
-    int64_t strip_outputs_;  // at most
+    Tiling tiling_;
 };
 
 }  // namespace

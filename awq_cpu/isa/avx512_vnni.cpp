@@ -6,11 +6,12 @@ namespace {
 
 struct Avx512Vnni : Avx512 {
     static constexpr int kDecodeTokens = 8;
+    static constexpr bool kShortDots = false;
 
-    static AWQ_INLINE Words dot(Words dots, Words codes, Words digits) {
+    static AWQ_INLINE Dots dot(Dots dots, Words codes, Words digits) {
         return _mm512_dpbusd_epi32(dots, codes, digits);
     }
-    static AWQ_INLINE Words add_dots(Words sums, Words dots, int shift) {
+    static AWQ_INLINE Words add_dots(Words sums, Dots dots, int shift) {
         return _mm512_add_epi32(sums, shift ? _mm512_slli_epi32(dots, shift) : dots);
     }
 };

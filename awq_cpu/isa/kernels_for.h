@@ -7,31 +7,29 @@
 //   mask, shift_right           on each word, bringing in zeros
 //   to_floats, as_floats        by value, and by bits
 //   add_products(sums, a, b)    adds the products of 2 kLanes int8 and int16, two to each word
-//   kTileTokens, kTilePanels    the sums that the tiled kernel keeps in registers
-//   kDecodeTokens               up to how many tokens the decode kernel is the faster; if not 0, also:
+//   swap_lanes(a, distance)     lane i takes lane i ^ distance, for a power of two
 //   splat_bytes(p)              the four bytes at p in each word
-//   dot(dots, codes, digits)    adds each word's four products of bytes, in any form that holds 8 such calls
+//   Dots                        sums of products of bytes, for each word, in any form; `{}` is zero
+//   dot(dots, codes, digits)    adds each word's four products of 4-bit codes and signed bytes
 //   add_dots(sums, dots, n)     sums + (dots << n), as int32
+//   kShortDots                  whether dots are int16, each taking up to two products a call. Those hold 8 calls.
+//   kTileTokens, kTilePanels    the sums that the tiled kernel keeps in registers
+//   kDecodeTokens               up to how many tokens the decode kernel is the faster; may be 0
 #pragma once
 
 #include "attention/decode.h"
 #include "attention/prefill.h"
 #include "elementwise/activation.h"
 #include "elementwise/rotary.h"
-#include "gemm/decode.h"
-#include "gemm/tiled.h"
+#include "gemm/integer.h"
+#include "gemm/w4a16.h"
 #include "head/logits.h"
+#include "kv/append.h"
+#include "moe/experts.h"
+#include "moe/route.h"
 
 namespace awq {
 namespace {
-
-template <class Isa>
-Status w4a16(const Matmul& m, int threads) {
-    if constexpr (Isa::kDecodeTokens > 0) {
-        if (m.tokens <= Isa::kDecodeTokens && Decode<Isa>::run(m, threads)) return Status::kOk;
-    }
-    return Tiled<Isa>::run(m, threads);
-}
 
 template <class Isa>
 Status cached_attention(const Attention& a, int threads) {
@@ -45,8 +43,10 @@ Status cached_attention(const Attention& a, int threads) {
 
 template <class Isa>
 constexpr Kernels kernels_for() {
-    return {w4a16<Isa>,        rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
-            build_screen<Isa>, logits<Isa>};
+    return {w4a16<Isa>, rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
+            build_screen<Isa>, logits<Isa>, route<Isa>, quantized_experts<Isa>, add_shared_expert<Isa>,
+            norm_queries_and_keys<Isa>, quantize_and_cache<Isa>, transform_tokens<Isa>, quantize_tokens<Isa>,
+            integer_matmul<Isa>};
 }
 
 }  // namespace
