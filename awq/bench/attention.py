@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Unavailable, Workload
 from awq.bench.timing import copies_past_cache
+from awq.ops import kv
 from awq.ops.attention import cached_attention, reference
 from awq.ops.w4a16.reference import TOLERANCE
 
 HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
 SHORTEST_SHARE = 32  # in a mixed batch, lengths rise evenly from the longest over this
 MAX_COPIES = 64
+FULL_BITS = 16
 BACKENDS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
@@ -37,25 +39,30 @@ class _Batch:
         return torch.tensor(rows, device=self.q.device)
 
     @functools.cached_property
-    def indices(self) -> list[Tensor]:
+    def indices(self) -> tuple[Tensor, Tensor, Tensor]:
         """A sequence's slots start past all heads of the one before."""
         key_starts = [index * KEY_HEADS * max(self.key_lengths) for index in range(len(self.key_lengths))]
         lists = ([0, *itertools.accumulate(self.query_lengths)], key_starts, self.key_lengths)
-        return [torch.tensor(numbers, dtype=torch.int32, device=self.q.device) for numbers in lists]
+        first, second, third = (torch.tensor(numbers, dtype=torch.int32, device=self.q.device) for numbers in lists)
+        return first, second, third
 
-    def packed_arguments(self, cache: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        longest = max(self.key_lengths)
-        shape = (((len(self.key_lengths) - 1) * KEY_HEADS + 1) * longest, KEY_HEADS, HEAD_SIZE)
-        keys, values = (half.as_strided(shape, (HEAD_SIZE, longest * HEAD_SIZE, 1)) for half in cache)
-        query_starts, key_starts, key_lengths = self.indices
-        return keys, values, query_starts, key_starts, key_lengths
+    def by_slot(self, half: Tensor) -> Tensor:
+        """From [B, heads, longest, width] to a view [slots, heads, width]."""
+        sequences, heads, longest, width = half.shape
+        return half.as_strided((((sequences - 1) * heads + 1) * longest, heads, width), (width, longest * width, 1))
 
 
-def _ours(batch: _Batch) -> list[Call]:
-    def call(arguments: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], q: Tensor) -> Tensor:
-        return cached_attention(q, *arguments, max(batch.query_lengths))
+def _ours(batch: _Batch, attend: Callable[..., Tensor], caches: Iterable[Iterable[Tensor]]) -> list[Call]:
+    def call(cache: list[Tensor], q: Tensor) -> Tensor:
+        return attend(q, *cache, *batch.indices, max(batch.query_lengths))
 
-    return [functools.partial(call, batch.packed_arguments(cache)) for cache in batch.caches]
+    return [functools.partial(call, [batch.by_slot(half) for half in cache]) for cache in caches]
+
+
+def _ours_quantized(batch: _Batch, codes: Tensor, grids: Tensor) -> list[Call]:
+    copies = min(copies_past_cache(codes.nbytes, codes.device), MAX_COPIES)
+    tensors = codes[0], grids[0], codes[1], grids[1]
+    return _ours(batch, kv.quantized_attention, ([tensor.clone() for tensor in tensors] for _ in range(copies)))
 
 
 def _sdpa(backend: SDPBackend, batch: _Batch) -> list[Call]:
@@ -72,7 +79,7 @@ def _sdpa(backend: SDPBackend, batch: _Batch) -> list[Call]:
     return [functools.partial(call, *cache) for cache in batch.caches]
 
 
-def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, longest: int) -> Point:
+def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, bits: int, longest: int) -> Point:
     shortest = max(1, longest // SHORTEST_SHARE) if mixed else longest
     key_lengths = torch.linspace(shortest, longest, sequences).round().int().tolist()
     query_lengths = [1] * sequences if decode else key_lengths
@@ -82,16 +89,23 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, longes
         return torch.randn(shape, generator=generator, device=settings.device, dtype=settings.dtype)
 
     cache = normal(2, sequences, KEY_HEADS, longest, HEAD_SIZE)
+    if bits < FULL_BITS:  # the peers get the same values, in 16 bits
+        codes, grids = kv.reference.quantize(cache.float(), bits, kv.grid_dtype(cache.dtype))
+        cache = kv.reference.dequantize(codes, grids, bits).to(cache.dtype)
     copies = min(copies_past_cache(cache.nbytes, settings.device), MAX_COPIES)
     padded_q = normal(sequences, max(query_lengths), HEADS, HEAD_SIZE)
     batch = _Batch(query_lengths, key_lengths, padded_q, [cache.clone() for _ in range(copies)])
     q = padded_q.flatten(0, 1)[batch.real_rows]
-    arguments = batch.packed_arguments(cache)
+    arguments = (batch.by_slot(cache[0]), batch.by_slot(cache[1]), *batch.indices)
     expected = reference.cached_attention(q.float(), *arguments, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
 
     scores = HEADS * sum(length if decode else length * (length + 1) // 2 for length in key_lengths)
-    moved = 2 * q.nbytes + 2 * sum(key_lengths) * KEY_HEADS * HEAD_SIZE * q.element_size()
-    providers = {OURS: functools.partial(_ours, batch)}
+    providers = {OURS: functools.partial(_ours, batch, cached_attention, batch.caches)}
+    cache_bytes = cache.nbytes
+    if bits < FULL_BITS:
+        providers = {OURS: functools.partial(_ours_quantized, batch, codes, grids), "awq-16-bit": providers[OURS]}
+        cache_bytes = codes.nbytes + grids.nbytes
+    moved = 2 * q.nbytes + cache_bytes * sum(key_lengths) // (sequences * longest)
     providers |= {name: functools.partial(_sdpa, backend, batch) for name, backend in BACKENDS.items()}
 
     def without_padding(out: Tensor) -> Tensor:
@@ -100,9 +114,16 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, longes
     return Point(q, expected, 4 * scores * HEAD_SIZE, moved, providers, without_padding)
 
 
-def _op(purpose: str, sequences: int, tokens: tuple[int, ...], decode: bool = False, mixed: bool = False) -> Op:
+def _op(
+    purpose: str,
+    sequences: int,
+    tokens: tuple[int, ...],
+    decode: bool = False,
+    mixed: bool = False,
+    bits: int = FULL_BITS,
+) -> Op:
     def workloads(settings: Settings) -> Iterator[Workload]:
-        point = functools.partial(_point, settings, sequences, decode, mixed)
+        point = functools.partial(_point, settings, sequences, decode, mixed, bits)
         yield Workload(
             f"{sequences} x {HEADS}/{KEY_HEADS} heads of {HEAD_SIZE}", point, SLACK * TOLERANCE[settings.dtype]
         )
@@ -113,6 +134,8 @@ def _op(purpose: str, sequences: int, tokens: tuple[int, ...], decode: bool = Fa
 OPS = {
     "decode-attention": _op("one query against a cache", 1, (512, 8192, 32768), decode=True),
     "batch-decode-attention": _op("the same for 16 sequences", 16, (2048,), decode=True),
+    "kv8-attention": _op("one query against an 8-bit cache", 1, (512, 8192, 32768), decode=True, bits=8),
+    "kv4-attention": _op("one query against a 4-bit cache", 1, (512, 8192, 32768), decode=True, bits=4),
     "prefill-attention": _op("one causal sequence", 1, (2048, 8192)),
     "mixed-attention": _op("16 causal sequences of different lengths, which SDPA must pad", 16, (2048,), mixed=True),
 }

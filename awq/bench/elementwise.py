@@ -1,14 +1,14 @@
 """The kernels between the matmuls, at Llama-3-8B's sizes, beside torch's own where it has them."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from awq.bench.attention import HEAD_SIZE, HEADS, KEY_HEADS, MAX_COPIES
-from awq.bench.spec import OURS, Call, Op, Point, Settings, Workload
+from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.ops import activation, norm, rotary
 from awq.ops.activation import reference as activation_reference
@@ -60,17 +60,20 @@ def _rotary(x: Tensor) -> _Ways:
     )
 
 
-def _point(settings: Settings, features: int, make: Callable[[Tensor], _Ways], tokens: int) -> Point:
-    generator = torch.Generator(settings.device).manual_seed(tokens)
-    x = torch.randn(tokens, features, generator=generator, device=settings.device, dtype=settings.dtype)
-    ours, peer, reference, traffic = make(x)
+def on_own_copies(x: Tensor, functions: Mapping[str, Call]) -> dict[str, Provider]:
+    """Each call reads a copy of x of its own, so that none finds it in a cache."""
     inputs = [x.clone() for _ in range(min(copies_past_cache(x.nbytes, x.device), MAX_COPIES))]
 
     def on_each_input(function: Call) -> list[Call]:
         return [functools.partial(lambda own, _: function(own), own) for own in inputs]
 
-    functions = {OURS: ours} | ({"torch": peer} if peer else {})
-    providers = {name: functools.partial(on_each_input, function) for name, function in functions.items()}
+    return {name: functools.partial(on_each_input, function) for name, function in functions.items()}
+
+
+def _point(settings: Settings, features: int, make: Callable[[Tensor], _Ways], tokens: int) -> Point:
+    x = random_tokens(tokens, features, settings.dtype, settings.device)
+    ours, peer, reference, traffic = make(x)
+    providers = on_own_copies(x, {OURS: ours} | ({"torch": peer} if peer else {}))
     return Point(x, reference(x.float()), 0, int(x.nbytes * traffic), providers)
 
 

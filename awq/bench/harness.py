@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from awq.bench import timing
-from awq.bench.spec import Call, Op, Point, Settings, Unavailable, Workload
+from awq.bench.spec import OURS, Call, Op, Point, Settings, Unavailable, Workload
 from awq.errors import InputError
 from awq.messages import listing, summary
 from awq.ops.w4a16.reference import relative_error
@@ -64,7 +64,7 @@ def _time_case(
     for name in names:
         with _noting_failure(notes, name):
             calls = point.providers[name]()
-            errors[name] = _check(calls[0], point, workload.tolerance)
+            errors[name] = _check(name, calls[0], point, workload.tolerance)
             jobs[name] = [functools.partial(call, point.x) for call in calls]
 
     samples = timing.compare(jobs, op.clock, device)
@@ -74,8 +74,9 @@ def _time_case(
     return [timed.get(name) or row(name, floor, note=notes[name]) for name in names]
 
 
-def _check(call: Call, point: Point, tolerance: float) -> float:
-    error = relative_error(point.comparable(call(point.x)), point.expected)
+def _check(name: str, call: Call, point: Point, tolerance: float) -> float:
+    expected = point.expected if name == OURS or point.expected_of_peers is None else point.expected_of_peers
+    error = relative_error(point.comparable(call(point.x)), expected)
     if not error <= tolerance:
         raise Unavailable(f"wrong result: off by {error:.1e}")
     return error

@@ -40,6 +40,7 @@ class Point:
     bytes_moved: int  # the least that our kernel could move
     providers: Mapping[str, Provider]
     comparable: Call = lambda result: result  # brings a provider's result to the layout of `expected`
+    expected_of_peers: Tensor | None = None  # where they compute something else
 
 
 @dataclass(frozen=True)
@@ -55,3 +56,8 @@ class Op:
     clock: Clock
     workloads: Callable[[Settings], Iterator[Workload]]
     tokens: Mapping[str, tuple[int, ...]]  # the default, by device type
+
+
+def random_tokens(tokens: int, features: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(tokens)
+    return torch.randn(tokens, features, generator=generator, device=device).to(dtype)

@@ -3,16 +3,17 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
+from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
 from awq.formats import gemm
 from awq.formats.plain import QuantizedWeight
-from awq.modules.linear import QuantLinear
+from awq.modules.quant_linear import QuantLinear
 from awq.ops.w4a16 import reference
 
 Maker = Callable[[QuantizedWeight, torch.dtype], list[Call]]
@@ -20,16 +21,16 @@ Maker = Callable[[QuantizedWeight, torch.dtype], list[Call]]
 GRID_BYTES = 2.5  # a scale and a zero point, as a checkpoint stores them
 
 
-def _ours(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
+def layers(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     layer = QuantLinear(weight)
-    return [copy.deepcopy(layer) for _ in _copies(weight, bits=4)]
+    return [copy.deepcopy(layer) for _ in copies(weight, bits=4)]
 
 
-def _dense(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
+def dense(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     """cuBLAS on a GPU, and torch's BLAS on a CPU."""
     layer = nn.Linear(weight.in_features, weight.out_features, bias=False, device="meta")
     layer.weight = nn.Parameter(weight.dequantize(dtype), requires_grad=False)
-    return [copy.deepcopy(layer) for _ in _copies(weight, bits=8 * dtype.itemsize)]
+    return [copy.deepcopy(layer) for _ in copies(weight, bits=8 * dtype.itemsize)]
 
 
 def _torch_int4(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
@@ -48,28 +49,34 @@ def _torch_int4(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     def call(packed: Tensor, grids: Tensor, x: Tensor) -> Tensor:
         return matmul(x, packed, weight.group_size, grids)
 
-    return [functools.partial(call, packed.clone(), grids.clone()) for _ in _copies(weight, bits=4)]
+    return [functools.partial(call, packed.clone(), grids.clone()) for _ in copies(weight, bits=4)]
 
 
-def _humming(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
-    if not weight.q.is_cuda:
+def humming_layer(like: QuantizedWeight, tensors: dict[str, Tensor], dtype: torch.dtype, **settings: Any) -> Call:
+    """From AWQ GEMM tensors, unless `settings` of HummingLayer say otherwise."""
+    if not like.q.is_cuda:
         raise Unavailable("needs a GPU")
     try:
         from humming.layer import HummingLayer
     except ImportError:
         raise Unavailable("not installed: pip install humming-kernels") from None
-    settings = {"quant_method": "awq", "bits": 4, "group_size": weight.group_size, "zero_point": True}
+    settings.setdefault(
+        "weight_config", {"quant_method": "awq", "bits": 4, "group_size": like.group_size, "zero_point": True}
+    )
+    with like.q.device:
+        layer = HummingLayer(like.out_features, like.in_features, torch_dtype=dtype, **settings)
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def stored_bytes(weight: QuantizedWeight) -> int:
+    return weight.q.numel() // 2 + int(weight.scales.numel() * GRID_BYTES)
+
+
+def _humming(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     tensors = gemm.pack(weight)
-
-    def load() -> Call:
-        shape = {"shape_n": weight.out_features, "shape_k": weight.in_features}
-        with weight.q.device:
-            layer = HummingLayer(**shape, weight_config=dict(settings), torch_dtype=dtype)
-        layer.load_from_tensors(tensors)
-        layer.transform()
-        return layer
-
-    return [load() for _ in _copies(weight, bits=4)]
+    return [humming_layer(weight, tensors, dtype) for _ in copies(weight, bits=4)]
 
 
 def _ours_from_checkpoint(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
@@ -77,7 +84,7 @@ def _ours_from_checkpoint(weight: QuantizedWeight, dtype: torch.dtype) -> list[C
     return [lambda x: QuantLinear(gemm.unpack(tensors))(x)]
 
 
-def _copies(weight: QuantizedWeight, bits: int) -> range:
+def copies(weight: QuantizedWeight, bits: int) -> range:
     return range(copies_past_cache(max(1, weight.q.numel() * bits // 8), weight.q.device))
 
 
@@ -93,32 +100,27 @@ def _workloads(makers: Mapping[str, Maker], settings: Settings) -> Iterator[Work
         providers = {
             name: functools.cache(functools.partial(make, weight, settings.dtype)) for name, make in makers.items()
         }
-        point = functools.partial(_point, weight, settings.dtype, providers)
-        yield Workload(f"{inputs}x{outputs}", point, SLACK * reference.TOLERANCE[settings.dtype])
+        points = functools.partial(point, weight, settings.dtype, providers)
+        yield Workload(f"{inputs}x{outputs}", points, SLACK * reference.TOLERANCE[settings.dtype])
 
 
-def _point(weight: QuantizedWeight, dtype: torch.dtype, providers: Mapping[str, Provider], tokens: int) -> Point:
-    device = weight.q.device
-    generator = torch.Generator(device).manual_seed(tokens)
-    x = torch.randn(tokens, weight.in_features, generator=generator, device=device).to(dtype)
-    weight_bytes = weight.q.numel() // 2 + int(weight.scales.numel() * GRID_BYTES)
-    activation_bytes = tokens * (weight.in_features + weight.out_features) * dtype.itemsize
-    return Point(
-        x, reference.linear(x, weight), 2 * tokens * weight.q.numel(), weight_bytes + activation_bytes, providers
-    )
+def point(weight: QuantizedWeight, dtype: torch.dtype, providers: Mapping[str, Provider], tokens: int) -> Point:
+    x = random_tokens(tokens, weight.in_features, dtype, weight.q.device)
+    moved = stored_bytes(weight) + tokens * (weight.in_features + weight.out_features) * dtype.itemsize
+    return Point(x, reference.linear(x, weight), 2 * tokens * weight.q.numel(), moved, providers)
 
 
 OPS = {
     "w4a16": Op(
         "the matmul",
         "device",
-        functools.partial(_workloads, {OURS: _ours, "dense": _dense, "humming": _humming, "torch-int4": _torch_int4}),
+        functools.partial(_workloads, {OURS: layers, "dense": dense, "humming": _humming, "torch-int4": _torch_int4}),
         {"cpu": (1, 8, 64, 512), "cuda": (1, 8, 16, 32, 64, 128, 256, 512, 2048)},
     ),
     "w4a16-call": Op(
         "the host's cost of one call of the layer, without CUDA graphs",
         "host",
-        functools.partial(_workloads, {OURS: _ours, "dense": _dense}),
+        functools.partial(_workloads, {OURS: layers, "dense": dense}),
         {"cuda": (1, 256)},
     ),
     "w4a16-load": Op(

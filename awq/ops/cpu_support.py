@@ -5,6 +5,7 @@ import functools
 import logging
 import mmap
 import struct
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -29,9 +30,17 @@ _FIELDS = {
     "rms_norm": "4P3qd",
     "gated_activation": "2P4q",
     "rotate_and_cache": "9P13qd",
-    "cached_attention": "7P14q2d",
+    "cached_attention": "9P19q2d",
     "build_screen": "2P3q",
     "logits": "4P6q",
+    "route": "4P6q",
+    "quantized_experts": "6P9q",
+    "add_shared_expert": "5P3q",
+    "norm_queries_and_keys": "4P4q2d",
+    "quantize_and_cache": "11P15q",
+    "transform_tokens": "3P4qd",
+    "quantize_tokens": "4P5qd",
+    "integer_matmul": "5P6qd",
 }
 
 
@@ -68,8 +77,8 @@ def dtype_number(dtype: torch.dtype) -> int:
 
 def heads(q: Tensor, keys: Tensor, values: Tensor) -> tuple[int, ...]:
     """The struct Heads."""
-    slots, key_heads, head_size = keys.shape
-    return q.shape[1], key_heads, head_size, slots, *keys.stride()[:2], *values.stride()[:2]
+    slots, key_heads, _ = keys.shape
+    return q.shape[1], key_heads, q.shape[2], slots, *keys.stride()[:2], *values.stride()[:2]
 
 
 def on_huge_pages(empty: Tensor) -> Tensor:
@@ -80,6 +89,12 @@ def on_huge_pages(empty: Tensor) -> Tensor:
         if (length := (empty.nbytes - skipped) // HUGE_PAGE * HUGE_PAGE) > 0:  # a refusal costs only speed
             ctypes.CDLL(None).madvise(ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(length), advice)
     return empty
+
+
+def trim_heap() -> None:
+    """Hands freed memory back to the system. glibc keeps blocks of up to 32 MB, and they count as the process's."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @functools.cache

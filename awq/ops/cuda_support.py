@@ -18,17 +18,25 @@ VECTOR_VALUES = 8
 @functools.cache
 def extension(device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The kernels, if they can run on this device in this dtype."""
-    code = device_code(device)
+    offered = dtypes(device)
     if dtype not in DTYPES:
         raise KernelError(f"The CUDA kernels take fp16 or bf16 inputs, not {dtype}. Convert the model to one.")
-    if dtype is torch.bfloat16 and code == "75":
+    if dtype not in offered:
         raise KernelError("Turing's tensor cores have no bf16. Convert the model to fp16.")
     return _native.load("cuda")
 
 
-def launch(name: str, x: Tensor, *arguments: Tensor | float | None) -> None:
-    """Starts a kernel on the current stream of x's device. Tensors, x first, are passed as their addresses."""
-    function, index = getattr(extension(x.device, x.dtype), name), x.get_device()
+def dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """What the kernels take on this device. Raises KernelError if they can't run there."""
+    return (torch.float16,) if device_code(device) == "75" else DTYPES
+
+
+def launch(name: str, x: Tensor, *arguments: Tensor | float | None, dtype: torch.dtype | None = None) -> None:
+    """Starts a kernel on the current stream of x's device. Tensors, x first, are passed as their addresses.
+
+    `dtype` is that of the kernel's 16-bit values, if x isn't among them. Every card that runs the extension has fp16.
+    """
+    function, index = getattr(extension(x.device, dtype or x.dtype), name), x.get_device()
     try:
         function(*addresses(x, *arguments), torch._C._cuda_getCurrentRawStream(index), index)
     except ValueError as error:
@@ -50,10 +58,15 @@ def failed_launch(name: str, device: torch.device, error: RuntimeError) -> AWQEr
     return AWQError(f"awq's {name} didn't launch on {device}: {error}. Run `awq doctor`.")
 
 
+def is_aligned(tensor: Tensor, boundary: int = VECTOR_BYTES) -> bool:
+    """Whether each of its rows starts at a multiple of so many bytes."""
+    offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
+    return not any(offset % boundary for offset in offsets)
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if any of its rows would start inside a vector."""
-    offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
-    return tensor.clone(memory_format=torch.contiguous_format) if any(o % VECTOR_BYTES for o in offsets) else tensor
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def version_text(version: int) -> str:

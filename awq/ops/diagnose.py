@@ -10,11 +10,12 @@ from torch import Tensor
 
 from awq import _native
 from awq.errors import AWQError, KernelError
-from awq.formats.plain import QuantizedWeight
-from awq.ops import cuda_support
+from awq.formats.plain import ACTIVATION_BITS, FACTOR_DTYPE, QuantizedWeight
+from awq.ops import cuda_support, integer, kronecker, moe, w4a16
 from awq.ops.activation.reference import gated_activation
 from awq.ops.attention.reference import cached_attention
 from awq.ops.dispatch import Function, kernel_of
+from awq.ops.moe.reference import quantized_experts
 from awq.ops.norm.reference import rms_norm
 from awq.ops.rotary.reference import rotate_and_cache
 from awq.ops.w4a16 import cpu, cuda, reference
@@ -23,6 +24,7 @@ from awq.ops.w4a16.reference import TOLERANCE, relative_error
 Report = dict[str, Any]
 
 OUTPUTS, INPUTS, GROUP_SIZE, HEAD_SIZE = 96, 256, 64, 64
+COLUMNS = 16  # and as many rows
 TOKEN_COUNTS = (1, 40)  # few tokens and many have different kernels
 
 
@@ -85,7 +87,7 @@ def _check_gpu(device: torch.device) -> Report:
     report: Report = {"name": torch.cuda.get_device_name(device), "capability": capability, "problem": None}
     try:
         report["code"] = cuda_support.device_code(device)
-        report |= _run_kernels(device, [torch.float16] if report["code"] == "75" else cuda_support.DTYPES)
+        report |= _run_kernels(device, cuda_support.dtypes(device))
     except AWQError as error:
         report["problem"] = str(error)
     except RuntimeError as error:
@@ -102,7 +104,7 @@ def _run_kernels(device: torch.device, dtypes: Sequence[torch.dtype]) -> Report:
             results = _results(x)
             for name, (result, expected) in results.items():
                 error = relative_error(result, expected.float())
-                if not error <= TOLERANCE[dtype]:
+                if not error <= (moe.reference.TOLERANCE if name == quantized_experts.__name__ else TOLERANCE)[dtype]:
                     raise KernelError(
                         f"{name} in {dtype} on {device} is off by {error:.1e}. Reinstall awq; if it stays, report it."
                     )
@@ -120,12 +122,32 @@ def _results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     heads = x.unflatten(1, (-1, HEAD_SIZE))
     cache, table = heads[:, :1].contiguous(), heads[:, 1].float().contiguous()
     bounds = positions.new_tensor([0, len(x)])
+    gate, down = (QuantizedWeight.random(INPUTS, INPUTS, GROUP_SIZE, x.device, seed) for seed in range(2))
+    stack = moe.pack([(gate, down, down), (down, gate, gate)], 2)
+    choices = (positions[:, None] % 2, torch.ones(len(x), 1, device=x.device))
     calls: dict[Function, tuple[Any, ...]] = {
         rms_norm: (x, None, x[0].float(), 1e-5),
         gated_activation: (x, "silu"),
         rotate_and_cache: (x, positions, positions, table, cache.clone(), cache.clone(), False, None, None, 0.0),
         cached_attention: (heads, cache, cache, bounds, bounds[:1], bounds[1:], len(x), True, 0, 0.1, 0.0),
+        quantized_experts: (x, *choices, stack.gate_up, stack.down, INPUTS, GROUP_SIZE, GROUP_SIZE, "silu"),
     }
     for function, arguments in calls.items():
         results[function.__name__] = kernel_of(function, x.device.type)(*arguments), function(*arguments)
+    return results | _integer_results(torch.cat([x, -x]))
+
+
+def _integer_results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """The matmul's reference takes the kernel's own codes, as a value near a tie may be rounded either way."""
+    weight, factor = QuantizedWeight.random(OUTPUTS, INPUTS, INPUTS, x.device), x[0].view(-1, COLUMNS).to(FACTOR_DTYPE)
+    factors = kronecker.pack(factor / COLUMNS, factor.T)
+    transform, quantize, matmul = (
+        kernel_of(function, x.device.type)
+        for function in (kronecker.reference.transform, kronecker.reference.quantize, integer.reference.linear)
+    )
+    expected = kronecker.reference.transform(x.float(), factors, COLUMNS, 1.0)
+    results = {"kronecker": (transform(x, factors, COLUMNS, 1.0), expected)}
+    for bits in ACTIVATION_BITS:
+        expected = integer.reference.multiply(quantize(x, factors, COLUMNS, 1.0, bits), weight)
+        results[f"w4a{bits}"] = matmul(x, w4a16.pack(weight), None, factors, OUTPUTS, COLUMNS, 1.0, bits), expected
     return results

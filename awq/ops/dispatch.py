@@ -4,7 +4,7 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,25 @@ from awq.errors import InputError, KernelError
 logger = logging.getLogger(__name__)
 
 Function = Callable[..., Tensor]
+Result = TypeVar("Result")
+
+_slow_calls = 0
 
 
 def needs_dispatcher(x: Tensor) -> bool:
     """Whether a call is being traced. The dispatcher costs more than a launch, so other calls go around it."""
     return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+
+
+def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+
+
+def autocast(x: Tensor) -> Tensor:
+    """The input of a matmul, in autocast's dtype where that is on."""
+    if torch._C._is_any_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def register(name: str, schema: str, run: Function, fake: Function, mutates: Sequence[str] = ()) -> Function:
@@ -34,7 +48,7 @@ def register(name: str, schema: str, run: Function, fake: Function, mutates: Seq
     return call
 
 
-def run_kernel(reference: Function, x: Tensor, *arguments: Any) -> Tensor:
+def run_kernel(reference: Callable[..., Result], x: Tensor, *arguments: Any) -> Result:
     """Calls the reference's namesake in the `cpu` or `cuda` module beside it; or, if that declines, the reference.
 
     A kernel declines by raising KernelError before it has done anything.
@@ -46,7 +60,14 @@ def run_kernel(reference: Function, x: Tensor, *arguments: Any) -> Tensor:
         return reference(x, *arguments)
 
 
+def slow_calls() -> int:
+    """How many calls have fallen back to a reference so far. A reference may wait for the device."""
+    return _slow_calls
+
+
 def warn_of_slow_path(reason: str) -> None:
+    global _slow_calls
+    _slow_calls += 1
     warn_once(f"{reason} Until then, awq takes a much slower PyTorch path.")
 
 
@@ -68,7 +89,7 @@ def check_floats(name: str, tensor: Tensor, axes: str) -> None:
 
 
 @functools.cache
-def kernel_of(reference: Function, device_type: str) -> Function:
+def kernel_of(reference: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     package = reference.__module__.rpartition(".")[0]
     return getattr(
         importlib.import_module(f"{package}.{'cpu' if device_type == 'cpu' else 'cuda'}"), reference.__name__

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from awq.bench import attention, elementwise, harness, shapes, timing
+from awq.bench import attention, elementwise, experts, harness, integer, shapes, timing
 from awq.bench.spec import Op, Point, Settings, Unavailable, Workload
 from awq.cli import main
 from awq.errors import InputError
@@ -63,6 +63,20 @@ def test_the_engines_ops_are_right_in_the_harness(device, capsys):
     assert not [row for rows in results.values() for row in rows if "wrong" in (row["note"] or "")]
 
 
+def test_the_integer_ops_are_right_in_the_harness(device, capsys):
+    assert main(["bench", *integer.OPS, "--shape", "576x64", "--tokens", "70", "--device", device, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["ops"]
+    assert list(results) == list(integer.OPS)
+    assert all(row["p50"] for rows in results.values() for row in rows if row["provider"] != "humming")
+
+
+def test_a_layer_of_experts_is_right_in_the_harness(device):
+    settings = Settings(torch.device(device), torch.bfloat16, (), 32)
+    rows = harness.run(experts.op("a small layer", 4, 2, 64, 32), settings, [5], ROOFLINE)
+    assert all(row.p50 for row in rows if row.provider == "awq")
+    assert not [row for row in rows if "wrong" in (row.note or "")]
+
+
 def test_the_table_and_the_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["bench", *SMALL, "--device", "cpu", "--plot", str(tmp_path / "speed.svg")]) == 0
@@ -76,6 +90,7 @@ def test_the_table_and_the_plot(tmp_path, capsys):
         (["softmax"], "no benchmark 'softmax'"),
         (["--model", "nowhere"], "llama-3-8b"),
         (["--shape", "100x64"], "don't divide 100 inputs"),
+        (["w4a8", "--shape", "100x64"], "No transform takes 100 inputs"),
         ([*SMALL, "--providers", "marlin"], "no provider marlin"),
         (["--plot", "nowhere/speed.png"], "a folder that exists"),
     ],

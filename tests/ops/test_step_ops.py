@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from support import step_cases as cases
-from support.every_plan import gpu_dtypes
 from support.matmuls import normal
 from torch.nn import functional
 
@@ -14,15 +13,6 @@ from awq.ops import activation, attention, dispatch, norm, rotary
 
 MIXED = [(1, 1), (70, 70), (0, 5), (33, 300), (5, 2), (150, 150), (3, 0)]
 DECODE = [(1, 700), (1, 1), (1, 0), (1, 64), (1, 1301)]
-
-
-@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-def dtype(request, device, caplog):
-    if device == "cuda" and request.param not in gpu_dtypes():
-        pytest.skip("Turing has no bf16")
-    dispatch.warn_once.cache_clear()
-    yield request.param
-    assert not caplog.get_records("call"), "nothing took a slow path"
 
 
 @pytest.mark.parametrize("features", [8, 576, 4096, 4104, 16384])
@@ -60,6 +50,24 @@ def test_attention(lengths, head_size, dtype, device):
 )
 def test_long_attention(lengths):
     cases.check_attention(cases.attention_case(lengths, 32, 8, 128, torch.float16, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sequences", "longest"), [(16, 900), (33, 400), (70, 200), (1100, 9)])
+def test_many_sequences_in_one_prefill(sequences, longest):
+    rng = random.Random(sequences)
+    queries = [rng.choice([0, 1, longest, *[rng.randint(1, longest)] * 4]) for _ in range(sequences)]
+    case = cases.attention_case([(n, n + rng.choice([0, 70])) for n in queries], 32, 8, 64, torch.float16, "cuda")
+    for window in (0, 50):
+        cases.check_attention(case, window=window)
+
+
+@pytest.mark.parametrize("slope", [0.002, 0.05, -0.05])
+def test_scores_that_keep_rising_or_falling(slope, dtype, device):
+    for lengths in ([(70, 1500)], [(1, 1500)]):
+        q, keys, *rest = cases.attention_case(lengths, 2, 1, 64, dtype, device)
+        q[..., 0], keys[:, 0, 0] = 8, slope * torch.arange(len(keys), device=device)
+        cases.check_attention((q, keys, *rest))
 
 
 def test_the_reference_is_torchs_attention():

@@ -147,7 +147,7 @@ def test_bad_arguments_never_reach_a_kernel(device):
         with pytest.raises(InputError, match=message):
             w4a16.linear(*bad)
     with pytest.raises(InputError, match="fp16 or bf16 scales"):
-        w4a16.pack(QuantizedWeight(weight.q, weight.zeros, weight.scales.float()))
+        w4a16.pack(QuantizedWeight(weight.q, weight.zeros, weight.scales.float() / 3))
 
 
 def test_gradients_match_a_dense_layer(device):

@@ -8,7 +8,7 @@ from support.matmuls import assert_close, assert_same_weight, exact_case, is_rou
 
 from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
-from awq.modules.linear import QuantLinear
+from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
 from awq.ops.w4a16 import cuda, reference
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 LINUX = "manylinux_2_28_x86_64"
+PYTHON_FILES = ("awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py")
 CU121 = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "compute_90")
 CU128 = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120", "compute_100")
 
@@ -55,7 +56,7 @@ def module(name, *, data=b"", code="", links=None, symbol_version=None, flags=()
 
 
 def package(cuda=None):
-    files = {"awq/__init__.py": b"", "awq/_cpu.abi3.so": module("_cpu")}
+    files = dict.fromkeys(PYTHON_FILES, b"") | {"awq/_cpu.abi3.so": module("_cpu")}
     return files | ({"awq/_cuda.abi3.so": module("_cuda", data=cuda)} if cuda else {})
 
 
@@ -94,7 +95,7 @@ def tar(files, mode="w"):
 
 
 def sdist(folder, version, *, without=None, extra=None):
-    names = ["LICENSE", "setup.py", "CMakeLists.txt", "cmake/Extension.cmake", "awq/__init__.py"]
+    names = ["LICENSE", "setup.py", "CMakeLists.txt", "cmake/Extension.cmake", *PYTHON_FILES]
     files = dict.fromkeys([*names, "awq_cpu/a.cpp", "awq_cuda/a.cu", extra or "README.md"], b"")
     files["PKG-INFO"] = metadata(version).encode()
     path = folder / f"awq-{version}.tar.gz"

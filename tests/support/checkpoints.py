@@ -3,11 +3,14 @@
 import json
 from contextlib import contextmanager
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.tiny import token_ids
 
 from awq import AutoAWQForCausalLM
+
+reads_pickles = pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch can't read pickles safely")
 
 
 def quantized_model(source, quant_config=None, device="cpu"):

@@ -4,10 +4,12 @@ import math
 import random
 
 import torch
+from support import kv_cases
 from support.cpu_checks import assert_same, torch_threads
+from support.experts import PER_CHANNEL, Layer, check_route
 from support.matmuls import normal
 
-from awq.ops import activation, attention, norm, rotary
+from awq.ops import activation, attention, kv, moe, norm, qk_norm, rotary, shared_expert
 from awq.ops.cpu_support import DTYPES
 from awq.ops.head import Head
 
@@ -49,6 +51,42 @@ def norms():
             y = norm.add_rms_norm(x, residual, weight, 1e-6)
             assert_close(y, norm.reference.rms_norm(x, expected, weight, 1e-6))
             assert_same(residual, expected)
+
+
+@check
+def norms_over_all_queries_and_keys():
+    for dtype in DTYPES:
+        for tokens, queries, keys, limit in [(1, 1, 1, 0.0), (3, 21, 7, 0.5), (40, 1024, 128, 0.0), (2, 64, 64, 2.0)]:
+            qkv = normal(tokens, queries + 2 * keys, dtype=dtype) * 3
+            qkv[0, -1] = math.nan
+            arguments = (qkv, normal(queries, seed=1), normal(keys, seed=2), 0.1, limit)
+            assert_close(qk_norm.norm_queries_and_keys(*arguments), qk_norm.reference.norm_queries_and_keys(*arguments))
+
+
+@check
+def shared_experts_and_routing():
+    for dtype in DTYPES:
+        for tokens, hidden, count, top_k in [(1, 1, 1, 1), (3, 50, 7, 7), (19, 1100, 70, 4), (70, 16, 256, 8)]:
+            check_route(tokens, hidden, count, top_k, tokens > 10, dtype)
+            x, shared, routed = (normal(tokens, hidden, dtype=dtype, seed=seed) for seed in range(3))
+            tensors = (x, normal(1, hidden, dtype=dtype, seed=3) * hidden**-0.5, shared, routed)
+            expected = shared_expert.reference.add_shared_expert(*(tensor.float() for tensor in tensors))
+            assert_close(shared_expert.add_shared_expert(*tensors), expected.to(dtype))
+
+
+@check
+def experts_with_any_indices_and_threads():
+    rng = random.Random(0)
+    shapes = [(64, 32, 32), (50, 21, PER_CHANNEL), (544, 32, 32), (64, 320, 64), (17, 3, PER_CHANNEL)]
+    for seed, (tokens, shape) in enumerate(zip([7, 20, 1, 3, 200], shapes, strict=True)):
+        layer, activation = Layer(3, *shape), rng.choice(["silu", "gelu_tanh"])
+        x, indices, weights = layer.inputs(tokens, 3, DTYPES[(seed + 2) % 3], seed)
+        indices[:, 0] = ints(*rng.choices([0, 1, 1, 2, -1, 3, INT32.min, INT32.max], k=tokens))
+        with torch_threads(1):
+            expected = layer.check(x, indices, weights, activation)
+        with torch_threads(3):
+            assert_same(moe.experts(x, indices, weights, layer.stack, activation), expected)
+        assert not moe.experts(x, indices * 0 - 1, weights, layer.stack).any()
 
 
 @check
@@ -134,6 +172,18 @@ def attention_with_scores_far_apart():
         q = (normal(most, 2, 16) * 20).round()
         q[:, :, 0] = 50
         assert_attends(q, keys, values, ints(0, most), ints(0), ints(2100), most, True, 0, 1.0, 0.0)
+
+
+@check
+def a_quantized_cache():
+    rng = random.Random(0)
+    for index, size in enumerate(kv.HEAD_SIZES):
+        for bits in kv.BITS:
+            dtype, group, key_heads = DTYPES[(index + bits) % 3], rng.choice([1, 3]), rng.randint(1, 2)
+            kv_cases.check_append(kv_cases.append_case(9, group, key_heads, size, dtype, "cpu"), bits)
+            lengths = [(1, 270), (1, 3)] if index % 2 else [(20, 70), (2, 2)]
+            case = kv_cases.quantized_case(lengths, group * key_heads, key_heads, size, bits, dtype, "cpu")
+            kv_cases.check_attention(case, window=rng.choice([0, 9]))
 
 
 @check

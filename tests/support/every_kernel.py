@@ -3,8 +3,10 @@
 import sys
 
 import torch
-from support import step_cases
+from support import experts, integer_cases, kv_cases, step_cases
 from support.every_plan import check_plans, gpu, gpu_dtypes
+
+from awq.ops import kronecker
 
 
 def main():
@@ -14,6 +16,11 @@ def main():
     check_plans(13, 40, 8256, 64, last, lambda name: name.startswith(("decode", "wgmma 64x32, 1 clusters of 1")))
     check_plans(129, 17288, 136, 136, last, lambda name: "staged" in name and "x128" in name)
 
+    integer_cases.check_transform(kronecker.transform, 2500, 17, 16, half, gpu())  # with a second stage
+    for bits in (8, 4):
+        integer_cases.check_gpu_plans(131, 264, 19, 64, bits, last, gpu())
+    integer_cases.check_gpu_plans(300, 17288, 5, 32, 8, half, gpu())
+
     for features in (584, 4104):
         step_cases.check_norm(2, features, half, gpu())
     step_cases.check_activation(2, 1032, "silu", half, gpu())
@@ -21,6 +28,17 @@ def main():
         step_cases.check_rotary(head_size, 30, False, True, half, gpu())
         for lengths in ([(70, 300), (1, 2)], [(1, 450)], [(1, 450)] + [(1, 1)] * 70):
             step_cases.check_attention(step_cases.attention_case(lengths, 3, 1, head_size, half, gpu()))
+    for bits, head_size in ((4, 96), (8, 64)):
+        kv_cases.check_append(kv_cases.append_case(3, 2, 1, head_size, half, gpu()), bits)
+        for lengths in ([(70, 300), (1, 2)], [(1, 900)]):
+            kv_cases.check_attention(kv_cases.quantized_case(lengths, 3, 1, head_size, bits, half, gpu()))
+
+    experts.check_route(3, 136, 40, 3, True, last, gpu())
+    layer = experts.Layer(4, 160, 96, 32, gpu())
+    for tokens in (1, 7, 50, 200, 450):  # one for each kernel
+        x, indices, weights = layer.inputs(tokens, 2, last)
+        indices[0, 0] = layer.count
+        layer.check(x, indices, weights)
     sys.stdout.write("all ran\n")
 
 

@@ -12,7 +12,7 @@ def gpu():
 
 
 def gpu_dtypes():
-    return (torch.float16,) if cuda_support.device_code(gpu()) == "75" else cuda_support.DTYPES
+    return cuda_support.dtypes(gpu())
 
 
 def check_plans(tokens, outputs, inputs, group_size, dtype, wanted=lambda name: True):

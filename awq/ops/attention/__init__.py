@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from awq.errors import InputError
 from awq.ops.attention import cudnn, reference
-from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
+from awq.ops.dispatch import Function, check_floats, check_tensor, register, run_kernel
 
 
 def attention(
@@ -95,10 +96,10 @@ def _check_settings(window: int, scale: float, softcap: float) -> None:
         raise InputError(f"The window and softcap can't be negative, nor the scale 0: {window}, {softcap}, {scale}.")
 
 
-def _run(
+def run_on_sequences(
+    function: Function,
     q: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: Sequence[Tensor],
     query_starts: Tensor,
     key_starts: Tensor,
     key_lengths: Tensor,
@@ -108,7 +109,7 @@ def _run(
     scale: float,
     softcap: float,
 ) -> Tensor:
-    _check_heads(q, keys, values)
+    """Checks the sequences, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
     _check_settings(window, scale, softcap)
     sequences = key_starts.numel()
     check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, q.device)
@@ -118,12 +119,18 @@ def _run(
         raise InputError(
             f"{sequences} sequences of up to {max_queries} queries can't make {len(q)}. Raise max_queries."
         )
-    if len(q) == 0 or len(keys) == 0:
+    slots = len(cache[0])
+    if len(q) == 0 or slots == 0:
         return q.new_zeros(q.shape)
-    caches = (cache if cache.stride(2) == 1 else cache.contiguous() for cache in (keys, values))
     indices = (index.contiguous() for index in (query_starts, key_starts, key_lengths))
-    settings = (min(max_queries, len(q)), causal, min(window, len(keys) + len(q)), scale, softcap)
-    return run_kernel(reference.cached_attention, q.contiguous(), *caches, *indices, *settings)
+    settings = (min(max_queries, len(q)), causal, min(window, slots + len(q)), scale, softcap)
+    return run_kernel(function, q.contiguous(), *cache, *indices, *settings)
+
+
+def _run(q: Tensor, keys: Tensor, values: Tensor, *sequences_and_settings: Any) -> Tensor:
+    _check_heads(q, keys, values)
+    cache = [half if half.stride(2) == 1 else half.contiguous() for half in (keys, values)]
+    return run_on_sequences(reference.cached_attention, q, cache, *sequences_and_settings)
 
 
 _cached_attention = register(

@@ -1,13 +1,33 @@
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from awq.ops.cuda_support import addresses, aligned, declined, extension, launch
 
+UNIT_BYTES = 2
+NO_GRIDS = (0,) * 6
 
-def cached_attention(
+
+def cached_attention(q: Tensor, keys: Tensor, values: Tensor, *sequences_and_settings: Any) -> Tensor:
+    caches = (*describe(aligned(keys), aligned(values)), *NO_GRIDS)
+    return attend(q, caches, keys.shape, 16, *sequences_and_settings)
+
+
+def describe(*caches: Tensor) -> list[Tensor | int]:
+    """Each as the kernels take it: its address, and its strides in 16-bit units."""
+    fields: list[Tensor | int] = []
+    for cache in caches:
+        fields += [cache, *(stride * cache.element_size() // UNIT_BYTES for stride in cache.stride()[:2])]
+    return fields
+
+
+def attend(
     q: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    caches: Sequence[Tensor | int],
+    cache_shape: Sequence[int],
+    bits: int,
     query_starts: Tensor,
     key_starts: Tensor,
     key_lengths: Tensor,
@@ -18,11 +38,9 @@ def cached_attention(
     softcap: float,
 ) -> Tensor:
     native = extension(q.device, q.dtype)
-    q, keys, values = aligned(q), aligned(keys), aligned(values)
-    out = q.new_empty(q.shape)
-    tokens, heads, head_size = q.shape
-    caches: tuple[Tensor | int, ...] = (keys, *keys.stride()[:2], values, *values.stride()[:2])
-    sizes = (tokens, len(key_starts), heads, keys.shape[1], head_size, len(keys), max_queries, window)
+    q, out = aligned(q), q.new_empty(q.shape)
+    (tokens, heads, head_size), (slots, key_heads, _) = q.shape, cache_shape
+    sizes = (tokens, len(key_starts), heads, key_heads, head_size, slots, bits, max_queries, window)
     settings = (scale, softcap, causal, q.dtype is torch.bfloat16)
     problem: tuple[Tensor | float, ...] = (out, *caches, query_starts, key_starts, key_lengths, *sizes, *settings)
     try:

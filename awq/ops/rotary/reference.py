@@ -26,12 +26,17 @@ def rotate_and_cache(
 
     def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
         x = x.float() if norm is None else rms_norm(x.float(), None, norm, eps)
-        turning, still = x.split([cos_sin.shape[1], head_size - cos_sin.shape[1]], dim=-1)
-        a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2).flatten(-2)
-        return torch.cat([turned, still], dim=-1).to(qkv.dtype)
+        return turn(x, cos, sin, interleaved).to(qkv.dtype)
 
     written = (known_positions == positions) & (slots >= 0) & (slots < len(keys))
     keys[slots[written]] = rotate(k, key_norm)[written]
     values[slots[written]] = v[written]
     return rotate(q, query_norm)
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Rotates the first channels of x [..., head size] in pairs, by the angles of `cos` and `sin` [..., pairs]."""
+    turning, still = x.tensor_split([2 * cos.shape[-1]], dim=-1)
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned, still], dim=-1)

@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
-from awq.ops.dispatch import needs_dispatcher, warn_of_slow_path, warn_once
+from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, warn_of_slow_path, warn_once
 from awq.ops.w4a16 import cpu, cuda, reference
 
-__all__ = ["linear", "pack", "unpack"]
+__all__ = ["linear", "pack", "packed_size", "round_scales", "unpack"]
 
 GROUP_MULTIPLE = 32  # the kernels change scales only at multiples of this many inputs
 PACKED_ALIGNMENT = 16  # bytes
@@ -27,13 +27,27 @@ Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def pack(weight: QuantizedWeight) -> Tensor:
-    """The weight in the kernel layout of its device. Scales wider than 16 bits are refused, not rounded."""
-    if weight.scales.dtype not in (torch.float16, torch.bfloat16):
-        raise InputError(f"The kernels take fp16 or bf16 scales, not {weight.scales.dtype}. Convert them first.")
+    """The weight in the kernel layout of its device. Scales with more than 16 significant bits are refused."""
+    weight.require("A kernel's layout")
+    scales = weight.scales
+    if scales.dtype.itemsize > 2 and (scales.dtype != torch.float32 or not torch.equal(round_scales(scales), scales)):
+        raise InputError(f"The kernels take fp16 or bf16 scales, or fp32 from `round_scales`, not {scales.dtype}.")
     padding = _group_padding(weight.in_features, weight.group_size)
     if padding:
         weight = QuantizedWeight(_pad_groups(weight.q, weight.group_size, padding), weight.zeros, weight.scales)
     return _backend(weight.q.device).pack(weight)
+
+
+def packed_size(device: torch.device, out_features: int, in_features: int, group_size: int) -> int:
+    """The number of int32 words that `pack` gives on this device."""
+    if min(out_features, in_features, group_size) < 1 or in_features % group_size:
+        raise InputError(f"A weight can't be {out_features} x {in_features} in groups of {group_size}.")
+    return _backend(device).packed_size(out_features, *_padded(in_features, group_size))
+
+
+def round_scales(scales: Tensor) -> Tensor:
+    """fp32 scales to within 2**-16 of their value: the layouts keep the zero point in the lowest byte."""
+    return (scales.view(torch.int32) + 0x80 & ~0xFF).view(torch.float32)
 
 
 def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int) -> QuantizedWeight:
@@ -46,9 +60,9 @@ def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int)
 def linear(
     x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
 ) -> Tensor:
-    """Maps x [..., in_features] to [..., out_features] in the same dtype, accumulating in fp32."""
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if needs_grad or needs_dispatcher(x):
+    """Maps x [..., in_features] to [..., out_features] in the same dtype, or in autocast's, accumulating in fp32."""
+    x = autocast(x)
+    if needs_gradient(x, bias) or needs_dispatcher(x):
         return torch.ops.awq.w4a16_linear(x, packed, bias, out_features, in_features, group_size)
     return _run(x, packed, bias, out_features, in_features, group_size)
 
@@ -56,24 +70,30 @@ def linear(
 def _run(
     x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
 ) -> Tensor:
-    device, dtype = x.device, x.dtype
-    kernel, packed_size = _select(device, dtype, out_features, in_features, group_size)
-    shape = x.shape
+    kernel, words = _select(x.device, x.dtype, out_features, in_features, group_size)
+    bias = checked_bias(x, packed, bias, words, out_features, in_features, group_size)
+    if 0 in x.shape:
+        return x.new_empty((*x.shape[:-1], out_features))
+    return kernel(x.contiguous(), packed, bias)
+
+
+def checked_bias(
+    x: Tensor, packed: Tensor, bias: Tensor | None, words: int, out_features: int, in_features: int, group_size: int
+) -> Tensor | None:
+    """Refuses a matmul's operands if they don't fit each other, and returns the bias as a kernel takes it."""
+    device, shape = x.device, x.shape
     if not shape or shape[-1] != in_features:
         raise InputError(f"This layer takes {in_features} inputs, and the input has the shape {list(shape)}.")
     if packed.device != device:
         raise InputError(f"The input is on {device} and the layer on {packed.device}. Move one with `.to(...)`.")
-    whole = packed.dtype is torch.int32 and packed.numel() == packed_size and packed.is_contiguous()
+    whole = packed.dtype is torch.int32 and packed.numel() == words and packed.is_contiguous()
     if not whole or packed.data_ptr() % PACKED_ALIGNMENT:
         raise InputError(f"The weight wasn't packed on {device} as {out_features} x {in_features}, group {group_size}.")
-    if bias is not None:
-        if bias.shape != (out_features,) or bias.device != device:
-            raise InputError(f"The bias must be [{out_features}] on {device}, not {list(bias.shape)} on {bias.device}.")
-        if bias.dtype is not dtype or not bias.is_contiguous():
-            bias = bias.to(dtype).contiguous()
-    if 0 in shape:
-        return x.new_empty((*shape[:-1], out_features))
-    return kernel(x.contiguous(), packed, bias)
+    if bias is None:
+        return None
+    if bias.shape != (out_features,) or bias.device != device:
+        raise InputError(f"The bias must be [{out_features}] on {device}, not {list(bias.shape)} on {bias.device}.")
+    return bias if bias.dtype is x.dtype and bias.is_contiguous() else bias.to(x.dtype).contiguous()
 
 
 @functools.cache
@@ -83,23 +103,23 @@ def _select(
     """The kernel for a kind of call and the size of its packed weight: all that needn't be decided per call."""
     if not dtype.is_floating_point:
         raise InputError(f"A quantized layer takes floating-point inputs, not {dtype}.")
-    if min(out_features, in_features, group_size) < 1 or in_features % group_size:
-        raise InputError(f"A weight can't be {out_features} x {in_features} in groups of {group_size}.")
+    words = packed_size(device, out_features, in_features, group_size)
     backend = _backend(device)
     shape = (out_features, *_padded(in_features, group_size))
     try:
         kernel: Kernel = backend.kernel(device, dtype, *shape)
     except KernelError as error:
-        warn_of_slow_path(str(error))
+        reason = str(error)
 
         def kernel(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+            warn_of_slow_path(reason)
             return reference.linear(x, backend.unpack(packed, *shape), bias).to(dtype)
 
     padding = _group_padding(in_features, group_size)
     if not padding:
-        return kernel, backend.packed_size(*shape)
+        return kernel, words
     warn_once(f"Groups of {group_size} are padded on each call, which is slower. Use a multiple of {GROUP_MULTIPLE}.")
-    return lambda x, *rest: kernel(_pad_groups(x, group_size, padding), *rest), backend.packed_size(*shape)
+    return lambda x, *rest: kernel(_pad_groups(x, group_size, padding), *rest), words
 
 
 def _backend(device: torch.device) -> ModuleType:

@@ -28,13 +28,13 @@ _BYTE_ORDER_INVERSE = tuple(_BYTE_ORDER.index(axis) for axis in range(len(_BYTE_
 
 def packed_size(out_features: int, in_features: int, group_size: int) -> int:
     bands, tiles = _grid(out_features, in_features)
-    groups_per_tile = TILE_INPUTS // _tile_group(in_features, group_size)
+    groups_per_tile = TILE_INPUTS // tile_group(in_features, group_size)
     return bands * tiles * STRIPS * (STRIP_CODE_WORDS + STRIP_ROWS * groups_per_tile)
 
 
 def pack(weight: QuantizedWeight) -> Tensor:
     bands, tiles = _grid(weight.out_features, weight.in_features)
-    tile_group = _tile_group(weight.in_features, weight.group_size)
+    group = tile_group(weight.in_features, weight.group_size)
     rows, inputs = bands * BAND_ROWS, tiles * TILE_INPUTS
 
     q = _pad_to(weight.q, rows, inputs)
@@ -42,11 +42,14 @@ def pack(weight: QuantizedWeight) -> Tensor:
     codes = pairs.permute(_BYTE_ORDER).reshape(bands, tiles, STRIPS, -1).view(torch.int32)
 
     scales = weight.scales.float().view(torch.int32) | weight.zeros
-    scales = scales.repeat_interleave(math.ceil(weight.group_size / tile_group), dim=1)
-    scales = _pad_to(scales, rows, inputs // tile_group).reshape(bands, STRIPS, STRIP_ROWS, tiles, -1)
-    packed = torch.cat([codes, scales.permute(0, 3, 1, 4, 2).flatten(3)], dim=3).flatten()
+    scales = scales.repeat_interleave(math.ceil(weight.group_size / group), dim=1)
+    scales = _pad_to(scales, rows, inputs // group).reshape(bands, STRIPS, STRIP_ROWS, tiles, -1)
+    return settle(torch.cat([codes, scales.permute(0, 3, 1, 4, 2).flatten(3)], dim=3).flatten())
+
+
+def settle(packed: Tensor) -> Tensor:
+    """Must follow any write of packed weights: a matmul reads them before the kernel ahead of it has ended."""
     if packed.is_cuda and not torch.cuda.is_current_stream_capturing():
-        # A matmul starts to read its weights before the kernel ahead of it in the stream has ended.
         torch.cuda.current_stream(packed.device).synchronize()
     return packed
 
@@ -61,7 +64,7 @@ def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int)
     q = torch.stack([pairs & 0xF, pairs >> 4], dim=1).view(rows, -1)[:out_features, :in_features]
 
     scales = strips[..., STRIP_CODE_WORDS:].unflatten(3, (-1, STRIP_ROWS)).permute(0, 2, 4, 1, 3).reshape(rows, -1)
-    repeats = math.ceil(group_size / _tile_group(in_features, group_size))
+    repeats = math.ceil(group_size / tile_group(in_features, group_size))
     scales = scales[:out_features, ::repeats][:, : in_features // group_size].contiguous()
     return QuantizedWeight(q, (scales & ZERO_MASK).to(torch.uint8), (scales & ~ZERO_MASK).view(torch.float32))
 
@@ -72,8 +75,8 @@ def kernel(
     """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
     launch = extension(device, dtype).w4a16
     current_stream, index = torch._C._cuda_getCurrentRawStream, device.index
-    outputs, inputs, tile_group = _launch_shape(out_features, in_features, group_size)
-    constants = (outputs, inputs, tile_group, dtype is torch.bfloat16, plan)
+    outputs, inputs, group = _launch_shape(out_features, in_features, group_size)
+    constants = (outputs, inputs, group, dtype is torch.bfloat16, plan)
 
     def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         if x.data_ptr() % VECTOR_BYTES:
@@ -105,14 +108,14 @@ def plans(device: torch.device, tokens: int, out_features: int, in_features: int
 def _launch_shape(out_features: int, in_features: int, group_size: int) -> tuple[int, int, int]:
     """Rows of x and y are whole vectors."""
     outputs, inputs = (count + -count % VECTOR_VALUES for count in (out_features, in_features))
-    return outputs, inputs, _tile_group(in_features, group_size)
+    return outputs, inputs, tile_group(in_features, group_size)
 
 
 def _grid(out_features: int, in_features: int) -> tuple[int, int]:
     return math.ceil(out_features / BAND_ROWS), math.ceil(in_features / TILE_INPUTS)
 
 
-def _tile_group(in_features: int, group_size: int) -> int:
+def tile_group(in_features: int, group_size: int) -> int:
     """32, 64 or 128: a longer group is stored as several of these with the same scale."""
     return TILE_INPUTS if group_size == in_features else math.gcd(group_size, TILE_INPUTS)
 

@@ -1,0 +1,181 @@
+"""A layer of experts. awq does all of it, from the router on; a peer is timed on its two matmuls alone."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
+from awq.bench.w4a16 import humming_layer, stored_bytes
+from awq.formats import gemm
+from awq.formats.plain import QuantizedWeight
+from awq.ops import moe
+from awq.ops.activation.reference import gated_activation
+from awq.ops.moe import reference
+
+ROUTERS = 12  # they take turns, so that a call's experts aren't in cache from the last one
+
+
+@dataclass
+class _Layer:
+    settings: Settings
+    count: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+    @functools.cached_property
+    def experts(self) -> list[tuple[QuantizedWeight, QuantizedWeight]]:
+        """Gate above up, and down."""
+
+        def random(outputs: int, inputs: int, seed: int) -> QuantizedWeight:
+            group_size = self.settings.group_size if self.settings.group_size > 0 else inputs
+            return QuantizedWeight.random(outputs, inputs, group_size, self.settings.device, seed)
+
+        return [
+            (random(2 * self.intermediate, self.hidden, 2 * seed), random(self.hidden, self.intermediate, 2 * seed + 1))
+            for seed in range(self.count)
+        ]
+
+    @functools.cached_property
+    def stack(self) -> moe.Stack:
+        def apart(both: QuantizedWeight, down: QuantizedWeight) -> Any:
+            halves = zip(both.q.chunk(2), both.zeros.chunk(2), both.scales.chunk(2), strict=True)
+            return (*(QuantizedWeight(*half) for half in halves), down)
+
+        return moe.pack((apart(*expert) for expert in self.experts), self.count)
+
+    @functools.cached_property
+    def dense(self) -> list[Tensor]:
+        return [
+            torch.stack([weight.dequantize(self.settings.dtype) for weight in weights]).mT
+            for weights in zip(*self.experts, strict=True)
+        ]
+
+    @functools.cached_property
+    def humming(self) -> list[Any]:
+        def load(weights: tuple[QuantizedWeight, ...]) -> Any:
+            each = [gemm.pack(weight) for weight in weights]
+            tensors = {name: torch.stack([packed[name] for packed in each]) for name in each[0]}
+            return humming_layer(weights[0], tensors, self.settings.dtype, num_experts=self.count)
+
+        return [load(weights) for weights in zip(*self.experts, strict=True)]
+
+
+def _ours(layer: _Layer, routers: Tensor) -> list[Call]:
+    def call(router: Tensor, x: Tensor) -> Tensor:
+        return moe.experts(x, *moe.route(x, router, layer.top_k), layer.stack)
+
+    return [functools.partial(call, router) for router in routers]
+
+
+def _two_matmuls(gate_up: Call, down: Call, inputs: Tensor) -> Call:
+    """What lies between them is computed beforehand, from the peer's own first result."""
+    between = gated_activation(gate_up(inputs), "silu")
+
+    def call(_: Tensor) -> Tensor:
+        gate_up(inputs)
+        return down(between)
+
+    return call
+
+
+def _order(indices: Tensor) -> Tensor:
+    return indices.flatten().argsort(stable=True)
+
+
+def _ends(layer: _Layer, indices: Tensor) -> Tensor:
+    return indices.flatten().bincount(minlength=layer.count).cumsum(0)
+
+
+def _grouped_mm(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+    if not hasattr(torch, "_grouped_mm") or x.dtype is not torch.bfloat16:
+        raise Unavailable("needs torch 2.8 and --dtype bfloat16")
+    ends = _ends(layer, indices).int()
+    gate_up, down = (functools.partial(torch._grouped_mm, mat2=stack, offs=ends) for stack in layer.dense)
+    return _two_matmuls(gate_up, down, x[_order(indices) // layer.top_k])
+
+
+def _humming_matmul(matmul: Any, kind: str, slots: int) -> tuple[Any, int]:
+    """The matmul with Humming's own choice of kernel for this many slots, and that kernel's tokens a block."""
+    from humming.tune import get_heuristics_config
+
+    choice = get_heuristics_config(matmul.humming_config, shape_m=slots, gemm_type=kind)
+    configs = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(choice)}
+    return functools.partial(matmul, **configs), choice["block_shape"][0]
+
+
+def _humming_sorted(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+    starts = torch.nn.functional.pad(_ends(layer, indices), (1, 0))
+    gate_up, down = (
+        functools.partial(_humming_matmul(matmul, "grouped_contiguous", indices.numel())[0], expert_layout=starts)
+        for matmul in layer.humming
+    )
+    return _two_matmuls(gate_up, down, x[_order(indices) // layer.top_k])
+
+
+def _humming_indexed(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+    def prepare(matmul: Any, top_k: int) -> Call:
+        from humming.testing.data import generate_moe_tensors
+
+        call, block = _humming_matmul(matmul, "indexed", indices.numel())
+        *_, slots, experts, padded = generate_moe_tensors(indices.long(), layer.count, "indexed", block)
+        return functools.partial(call, sorted_ids=slots, expert_ids=experts, num_tokens_padded=padded, top_k=top_k)
+
+    both = _two_matmuls(prepare(layer.humming[0], layer.top_k), prepare(layer.humming[1], 1), x)
+    return lambda x: both(x).unflatten(0, indices.shape)
+
+
+PEERS: dict[str, Callable[[_Layer, Tensor, Tensor], Call]] = {
+    "grouped-mm": _grouped_mm,
+    "humming": _humming_indexed,
+    "humming-tma": _humming_sorted,
+}
+
+
+def _point(layer: _Layer, tokens: int) -> Point:
+    device, dtype = layer.settings.device, layer.settings.dtype
+    generator = torch.Generator(device).manual_seed(tokens)
+    x = torch.randn(tokens, layer.hidden, generator=generator, device=device).to(dtype)
+    routers = torch.randn(ROUTERS, layer.count, layer.hidden, generator=generator, device=device)
+    routers = (routers / layer.hidden**0.5).to(dtype)
+    routes = [moe.route(x, router, layer.top_k) for router in routers]
+    indices, weights = routes[0]
+    stack = layer.stack
+    sizes = stack.intermediate, stack.gate_up_group, stack.down_group
+    expected = reference.quantized_experts(x.float(), indices, weights, stack.gate_up, stack.down, *sizes, "silu")
+
+    def summed(result: Tensor) -> Tensor:
+        """A peer gives each slot's result: by token and choice, or else sorted by expert."""
+        if result.shape == x.shape:
+            return result
+        by_slot = result if result.dim() == 3 else result[_order(indices).argsort()].unflatten(0, indices.shape)
+        return (by_slot * weights[..., None]).sum(dim=1)
+
+    def peer(make: Callable[[_Layer, Tensor, Tensor], Call]) -> Provider:
+        return lambda: [make(layer, x, chosen) for chosen, _ in routes]
+
+    providers: dict[str, Provider] = {OURS: functools.partial(_ours, layer, routers)}
+    providers |= {name: peer(make) for name, make in PEERS.items()}
+    in_use = sum(len(chosen.unique()) for chosen, _ in routes) / ROUTERS
+    moved = int(in_use * sum(map(stored_bytes, layer.experts[0]))) + 2 * x.nbytes
+    return Point(x, expected, 6 * indices.numel() * layer.hidden * layer.intermediate, moved, providers, summed)
+
+
+def op(purpose: str, count: int, top_k: int, hidden: int, intermediate: int) -> Op:
+    def workloads(settings: Settings) -> Iterator[Workload]:
+        point = functools.partial(_point, _Layer(settings, count, top_k, hidden, intermediate))
+        label = f"{top_k} of {count} experts of {hidden}x{intermediate}"
+        yield Workload(label, point, SLACK * reference.TOLERANCE[settings.dtype])
+
+    return Op(purpose, "device", workloads, {"cuda": (1, 16, 256, 2048)})
+
+
+OPS = {
+    "mixtral-experts": op("a layer of Mixtral-8x7B's experts", 8, 2, 4096, 14336),
+    "qwen3-experts": op("a layer of Qwen3-30B-A3B's experts", 128, 8, 2048, 768),
+}

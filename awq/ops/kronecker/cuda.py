@@ -1,0 +1,80 @@
+"""The Kronecker transform on a GPU. awq_cuda/common/tokens.cuh draws the rounded tokens."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from awq.errors import KernelError
+from awq.ops import cuda_support
+from awq.ops.kronecker import layout
+from awq.ops.kronecker.reference import Tokens, highest_code
+
+SPARE_GRIDS = 256  # a matmul reads those of a whole patch
+MAX_TURING_FEATURES = 14336  # a token and the right factor must fit its shared memory
+
+
+class _Result(enum.IntEnum):
+    VALUES = 0
+    ROUNDED_VALUES = 1
+    BYTES = 2
+    NIBBLES = 3
+
+
+class PackedTokens(NamedTuple):
+    """Rounded tokens as the integer matmuls read them."""
+
+    codes: Tensor  # int8 [T, K], or [T, K / 2] as nibbles
+    grids: Tensor  # int32 [T + SPARE_GRIDS, 2]: the bits of the step, and the sum of the codes
+    nibbles: bool
+
+    def unpack(self) -> Tokens:
+        vectors = self.codes.unflatten(1, (-1, 1, 16))
+        if self.nibbles:
+            vectors = torch.cat([vectors << 4, vectors], dim=2) >> 4
+        codes = vectors.unflatten(3, (8, 2)).transpose(3, 4).flatten(1)
+        return Tokens(codes, self.grids[: len(codes), 0].view(torch.float32).contiguous())
+
+
+def transform(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
+    return _launch(x, factors, x.new_empty(x.shape), None, columns, _Result.VALUES, scale, 0)
+
+
+def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tokens:
+    return packed_tokens(x, factors, columns, clip, bits, nibbles=False).unpack()
+
+
+def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int, nibbles: bool) -> PackedTokens:
+    tokens, features = x.shape
+    codes = x.new_empty(tokens, features // 2 if nibbles else features, dtype=torch.int8)
+    grids = x.new_empty(tokens + SPARE_GRIDS, 2, dtype=torch.int32)
+    _launch(x, factors, codes, grids, columns, _Result.NIBBLES if nibbles else _Result.BYTES, *_grid(clip, bits))
+    return PackedTokens(codes, grids, nibbles)
+
+
+def rounded_values(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tensor:
+    """Each code times its token's step, in x's dtype."""
+    return _launch(x, factors, x.new_empty(x.shape), None, columns, _Result.ROUNDED_VALUES, *_grid(clip, bits))
+
+
+def _grid(clip: float, bits: int) -> tuple[float, int]:
+    return clip / highest_code(bits), highest_code(bits)
+
+
+def _launch(
+    x: Tensor, factors: Tensor, y: Tensor, grids: Tensor | None, columns: int, result: _Result, scale: float, top: int
+) -> Tensor:
+    tokens, features = x.shape
+    rows = features // columns
+    if not layout.has_kernel(rows, columns):
+        raise KernelError(
+            f"There is no CUDA transform for factors of {rows} and {columns}. "
+            f"Use a size that is at most {layout.MAX_ROWS} times one of {layout.COLUMNS}."
+        )
+    if features > MAX_TURING_FEATURES and cuda_support.device_code(x.device) == "75":
+        raise KernelError(f"On Turing a transform takes up to {MAX_TURING_FEATURES} features. Use W4A16.")
+    own = factors.chunk(len(layout.DTYPES))[x.dtype is torch.float16]
+    arguments = (tokens, rows, columns, result, scale, top, x.dtype is torch.bfloat16)
+    cuda_support.launch("kronecker", cuda_support.aligned(x), own, y, grids, *arguments)
+    return y

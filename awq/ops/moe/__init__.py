@@ -1,0 +1,175 @@
+"""A mixture of experts: each token goes through the few gated MLPs that its router picks, and no others are read."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from awq.errors import InputError
+from awq.ops import w4a16
+from awq.ops.activation.reference import KINDS
+from awq.ops.dispatch import check_floats, check_tensor, needs_dispatcher, register, run_kernel, warn_of_slow_path
+from awq.ops.moe import reference
+from awq.ops.moe.dense import dense_experts
+from awq.ops.moe.gradient import gradients
+from awq.ops.moe.stack import Stack, pack, unpack
+
+__all__ = ["Stack", "experts", "pack", "route", "unpack"]
+
+
+def route(x: Tensor, router: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` likeliest experts, int32 [tokens, k], and their probabilities, fp32 [tokens, k].
+
+    The logits are `x @ router.T`, rounded to the dtype of both. Of two equal ones, the lower index comes first.
+    With `normalize`, a token's k probabilities are scaled to sum to 1.
+    """
+    indices, weights = _route(x, router, top_k, normalize)
+    return indices, weights
+
+
+def experts(
+    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack | Sequence[Tensor], activation: str = "silu"
+) -> Tensor:
+    """For each token, the sum over its experts of `weight * down(activation(gate(x)) * up(x))`.
+
+    x          [tokens, H]
+    indices    int32 or int64 [tokens, k]; one that names no expert adds nothing
+    weights    floats [tokens, k]
+    stack      4-bit weights from `pack`; or two tensors in the dtype of x: [experts, 2 * I, H] with the gate's rows
+               first, and [experts, H, I]
+    activation "silu" or "gelu_tanh"
+
+    With 4-bit weights it has a gradient for `x` and `weights`.
+    """
+    if not isinstance(stack, Stack):
+        if not isinstance(stack, tuple | list) or len(stack) != 2 or not all(isinstance(t, Tensor) for t in stack):
+            raise InputError("`stack` is what `pack` returns, or a pair of tensors: gate and up together, and down.")
+        return _dense(x, indices, weights, *stack, activation)
+    if x.shape[-1:] != (stack.hidden,):
+        raise InputError(f"These experts take {stack.hidden} inputs, and `x` has the shape {list(x.shape)}.")
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+    run = torch.ops.awq.quantized_experts if needs_grad or needs_dispatcher(x) else _run_quantized
+    sizes = stack.intermediate, stack.gate_up_group, stack.down_group
+    return run(x, indices, weights, stack.gate_up, stack.down, *sizes, activation)
+
+
+def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
+    check_floats("x", x, "tokens, features")
+    check_floats("router", router, "experts, features")
+    check_tensor("router", router, (len(router), x.shape[1]), x.dtype, x.device)
+    if not 1 <= top_k <= len(router):
+        raise InputError(f"`top_k` is from 1 to the number of experts, {len(router)}, not {top_k}.")
+    if len(x) == 0:
+        return _fake_route(x, router, top_k, normalize)
+    function: Any = reference.route  # the one op with two results
+    return run_kernel(function, x.contiguous(), router.contiguous(), top_k, normalize)
+
+
+def _run_quantized(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    intermediate: int,
+    gate_up_group: int,
+    down_group: int,
+    activation: str,
+) -> Tensor:
+    _check_tokens(x, indices, weights, activation)
+    device, sizes = x.device, (intermediate, gate_up_group, down_group)
+    if gate_up.device != device:
+        raise InputError(f"The input is on {device} and the experts on {gate_up.device}. Move one with `.to(...)`.")
+    *words, is_padded = _layout(device, x.shape[1], *sizes)
+    for packed, size in zip((gate_up, down), words, strict=True):
+        whole = packed.dtype is torch.int32 and packed.shape == (*gate_up.shape[:1], size) and packed.is_contiguous()
+        if not whole or not len(packed) or packed.device != device or packed.data_ptr() % w4a16.PACKED_ALIGNMENT:
+            raise InputError(f"The experts weren't packed on {device} with the sizes that they claim. Use `pack`.")
+    if 0 in indices.shape:
+        return x.new_zeros(x.shape)
+    arguments = (x.contiguous(), *_narrowed(indices, weights, len(gate_up)), gate_up, down, *sizes, activation)
+    if is_padded:
+        warn_of_slow_path(f"The experts' kernels take groups that are multiples of {w4a16.GROUP_MULTIPLE}. Use one.")
+        return reference.quantized_experts(*arguments)
+    return run_kernel(reference.quantized_experts, *arguments)
+
+
+def _run_dense(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+    _check_tokens(x, indices, weights, activation)
+    check_floats("down", down, "experts, hidden, intermediate")
+    count, _, intermediate = down.shape
+    check_tensor("down", down, (count or 1, x.shape[1], intermediate), x.dtype, x.device)
+    check_tensor("gate_up", gate_up, (count, 2 * intermediate, x.shape[1]), x.dtype, x.device)
+    if 0 in indices.shape:
+        return x.new_zeros(x.shape)
+    return dense_experts(x.contiguous(), *_narrowed(indices, weights, count), gate_up, down, activation)
+
+
+def _check_tokens(x: Tensor, indices: Tensor, weights: Tensor, activation: str) -> None:
+    check_floats("x", x, "tokens, features")
+    if indices.dim() != 2 or indices.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"`indices` must be int32 or int64 [tokens, k], not {indices.dtype} {list(indices.shape)}.")
+    shape = (len(x), indices.shape[1])
+    check_tensor("indices", indices, shape, indices.dtype, x.device)
+    check_tensor("weights", weights, shape, weights.dtype if weights.is_floating_point() else torch.float32, x.device)
+    if activation not in KINDS:
+        raise InputError(f"An expert's activation is one of {KINDS}, not {activation!r}.")
+
+
+def _narrowed(indices: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    if indices.dtype is torch.int64:
+        indices = indices.clamp(-1, count).int()  # a plain cast would wrap a huge index around to some expert
+    return indices.contiguous(), weights.float().contiguous()
+
+
+@functools.cache
+def _layout(
+    device: torch.device, hidden: int, intermediate: int, gate_up_group: int, down_group: int
+) -> tuple[int, int, bool]:
+    """The words of an expert's two weights, and whether packing has padded the groups of either."""
+    shapes = (2 * intermediate, hidden, gate_up_group), (hidden, intermediate, down_group)
+    first, second = (w4a16.packed_size(device, *shape) for shape in shapes)
+    return first, second, any(group % w4a16.GROUP_MULTIPLE and group != inputs for _, inputs, group in shapes)
+
+
+def _fake(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fake_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
+    return tuple(x.new_empty((x.shape[0], top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x_grad, weights_grad = torch.ops.awq.quantized_experts_backward(grad, *ctx.saved_tensors, *ctx.settings)
+    return x_grad, None, weights_grad, None, None, None, None, None, None
+
+
+_DENSE = "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down"
+_QUANTIZED = f"{_DENSE}, int intermediate, int gate_up_group, int down_group, str activation"
+
+_route = register(
+    "route", "(Tensor x, Tensor router, int top_k, bool normalize) -> (Tensor, Tensor)", _run_route, _fake_route
+)
+_dense = register("dense_experts", f"({_DENSE}, str activation) -> Tensor", _run_dense, _fake)
+
+_op = torch.library.custom_op(
+    "awq::quantized_experts", _run_quantized, mutates_args=(), schema=f"({_QUANTIZED}) -> Tensor"
+)
+_op.register_fake(_fake)
+_op.register_autograd(_backward, setup_context=_save_for_backward)
+
+# An op of its own, since a compiler can't trace a loop over the experts that happen to be in use.
+torch.library.custom_op(
+    "awq::quantized_experts_backward",
+    gradients,
+    mutates_args=(),
+    schema=f"(Tensor grad, {_QUANTIZED}) -> (Tensor, Tensor)",
+).register_fake(lambda grad, x, indices, weights, *_: (_fake(x), _fake(weights)))

@@ -1,0 +1,88 @@
+"""Running the quantizer in tests, in this process or in others."""
+
+import copy
+import multiprocessing
+import os
+import sys
+
+import torch
+from support.checkpoints import logits
+from support.tiny import token_ids
+from transformers.pytorch_utils import Conv1D
+
+from awq.cli import main
+from awq.config import W4A16, QuantConfig
+from awq.corpus import Corpus
+from awq.models.blocks import find_blocks
+from awq.models.devices import resolve_device
+from awq.models.output import Output
+from awq.quantize.job import Job
+from awq.quantize.loop import Request
+from awq.quantize.workers import Workers
+
+
+def quantize_folder(source, out, device="cpu", samples=16, effort="fast", scheme=W4A16, **config):
+    """What `awq quantize` does, on random tokens. Returns the summary."""
+    output = Output(out, overwrite=False)
+    request = Request(QuantConfig(**config).with_output(scheme=scheme), samples, 32, effort)
+    job = Job(str(source), request, Workers(resolve_device(device)))
+    with output.claimed():
+        summary = job.lead(output, Corpus(token_ids(64, 32)))
+        output.discard_state()
+    return summary
+
+
+def divergence(model, original, input_ids=None):
+    """The mean KL from the original, in nats."""
+    input_ids = token_ids(16, 32, seed=1) if input_ids is None else input_ids
+    ours, theirs = (logits(each, input_ids)[:, :-1].log_softmax(-1) for each in (model, original))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+@torch.no_grad()
+def rounded_to_nearest(model, group_size=64):
+    """A copy with the matrices of its blocks, but for routers, on plain 4-bit grids with zero points."""
+    model = copy.deepcopy(model)
+    for block in find_blocks(model).values():
+        for name, module in block.named_modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter.dim() > 1 and not name.endswith("gate"):
+                    weight = parameter.T if isinstance(module, Conv1D) else parameter
+                    groups = weight.reshape(-1, group_size)
+                    low, high = groups.aminmax(dim=1, keepdim=True)
+                    step = (high - low).clamp(min=1e-9) / 15
+                    zero = (-low / step).round()
+                    weight.copy_(((((groups / step).round() + zero).clamp(0, 15) - zero) * step).view_as(weight))
+    return model
+
+
+def command(*arguments):
+    sys.exit(main([str(argument) for argument in arguments]))
+
+
+def start(function, *arguments, **environment):
+    """Run a module's function in a new process. Where the system can, all are forked from one that has the imports."""
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    if can_fork:
+        context.set_forkserver_preload(["awq.quantize.job", "transformers.models.llama.modeling_llama"])
+    process = context.Process(target=_call, args=(function, arguments, environment), daemon=True)
+    process.start()
+    return process
+
+
+def finish(*processes):
+    """Their exit codes; None for one that hangs."""
+    try:
+        for process in processes:
+            process.join(timeout=240)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _call(function, arguments, environment):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    torch.set_num_threads(1)
+    function(*arguments)
