@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from awq.config import QuantConfig
+from awq.config import COMPRESSED, COMPRESSED_SYMMETRIC, GEMV_FAST, QuantConfig
 from awq.errors import InputError
 
 
@@ -35,15 +35,75 @@ def test_unsupported_settings_are_refused(given, message):
         QuantConfig.from_user(given)
 
 
+def compressed(weights=(), scheme=(), **settings):
+    """As llm-compressor writes them."""
+    weights = {"num_bits": 4, "type": "int", "group_size": 128, "strategy": "group", "actorder": None, **dict(weights)}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, **dict(scheme)}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": group}, **settings}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"w_bit": 4, "q_group_size": 64, "version": "GEMV-Fast"}, QuantConfig(64, format=GEMV_FAST)),
+        (compressed(ignore=["lm_head"]), QuantConfig(128, ("lm_head",), COMPRESSED_SYMMETRIC)),
+        (compressed({"symmetric": False, "actorder": "weight"}), QuantConfig(128, (), COMPRESSED)),
+        (compressed({"actorder": "group"}), QuantConfig(128, (), COMPRESSED_SYMMETRIC, activation_order=True)),
+        (compressed({"strategy": "channel", "group_size": None}), QuantConfig(-1, (), COMPRESSED_SYMMETRIC)),
+        (compressed({"strategy": None}, quant_method=None), QuantConfig(128, (), COMPRESSED_SYMMETRIC)),
+    ],
+)
+def test_other_formats_settings_round_trip(given, expected):
+    assert QuantConfig.from_checkpoint(given) == expected
+    assert QuantConfig.from_checkpoint(expected.to_checkpoint()) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (compressed({"num_bits": 8}), "num_bits is 8"),
+        (compressed({"type": "float"}), "type is 'float'"),
+        (compressed({"strategy": "tensor"}), "strategy is 'tensor'"),
+        (compressed(scheme={"input_activations": {"num_bits": 8}}), "input_activations is"),
+        (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config is"),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
+    ],
+)
+def test_other_compressed_tensors_schemes_are_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        QuantConfig.from_checkpoint(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"format_version": None}, "whole number from 1, not None"),
+        ({"format_version": True}, "whole number from 1, not True"),
+        ({"format_version": 0}, "whole number from 1, not 0"),
+        ({"format_version": 2}, "Upgrade awq"),
+        ({"version": "gemm"}, "version is 'gemm'"),
+        ({"group_size": 128}, "group_size is 128"),
+        ({"bits": 8}, "bits is 8"),
+    ],
+)
+def test_unsound_settings_of_a_scheme_are_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        QuantConfig.from_checkpoint({"quant_method": "awq", "version": "w4a8", "format_version": 1, **given})
+
+
 KEYS = ["bits", "w_bit", "group_size", "q_group_size", "version", "zero_point", "modules_to_not_convert", "other"]
 SCALARS = st.none() | st.booleans() | st.integers(-2, 130) | st.floats() | st.text(max_size=4)
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.text(max_size=2), SCALARS, max_size=1)
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
-def test_any_json_is_read_soundly_or_refused(content):
+@given(
+    st.sampled_from([{}, {"version": "w4a4", "format_version": 1}]),
+    st.dictionaries(st.sampled_from([*KEYS, "format_version"]), VALUES, max_size=3),
+)
+def test_any_json_is_read_soundly_or_refused(start, content):
     with contextlib.suppress(InputError):
-        config = QuantConfig.from_checkpoint(content)
+        config = QuantConfig.from_checkpoint(start | content)
         assert config.group_size is None or config.inputs_per_group(256) >= 1
         assert QuantConfig.from_checkpoint(config.to_checkpoint()) == config

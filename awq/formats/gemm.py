@@ -10,19 +10,25 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from awq.errors import CheckpointError, InputError
+from awq.errors import CheckpointError
+from awq.formats.nibbles import CODES_PER_WORD, Part
 from awq.formats.plain import QuantizedWeight
 
 TENSOR_NAMES = ("qweight", "qzeros", "scales")
-CODES_PER_WORD = 8
+_SLAB_WORDS = 1 << 19  # unpacked at a time, which bounds the temporaries
+
+
+def layout(out_features: int, in_features: int, group_size: int) -> dict[str, Part]:
+    words, groups = out_features // CODES_PER_WORD, in_features // group_size
+    return {
+        "qweight": Part((in_features, words), torch.int32),
+        "qzeros": Part((groups, words), torch.int32),
+        "scales": Part((groups, out_features), None),
+    }
 
 
 def pack(weight: QuantizedWeight) -> dict[str, Tensor]:
-    if weight.out_features % CODES_PER_WORD:
-        raise InputError(
-            f"The AWQ format needs a multiple of {CODES_PER_WORD} outputs, and this layer has {weight.out_features}. "
-            "Leave the layer unquantized."
-        )
+    weight.require("The AWQ format", outputs_multiple=CODES_PER_WORD)
     return {"qweight": _pack(weight.q), "qzeros": _pack(weight.zeros), "scales": weight.scales.T.contiguous()}
 
 
@@ -60,6 +66,9 @@ def _pack(codes: Tensor) -> Tensor:
 def _unpack(words: Tensor) -> Tensor:
     """int32 [rows, N/8] to uint8 [N, rows]."""
     rows = len(words)
-    paired = words.T.reshape(-1).view(torch.uint8).view(-1, rows, 2, 2).permute(0, 3, 2, 1)  # word, a, c, row
-    paired = paired.contiguous()
-    return torch.stack([paired & 0xF, paired >> 4], dim=2).view(-1, rows)
+    codes = words.new_empty((words.shape[1], 2, 2, 2, rows), dtype=torch.uint8)  # word, a, b, c, row
+    step = max(1, _SLAB_WORDS // rows)
+    for columns, slab in zip(words.split(step, dim=1), codes.split(step), strict=True):
+        paired = columns.T.reshape(-1).view(torch.uint8).view(-1, rows, 2, 2).permute(0, 3, 2, 1).contiguous()
+        slab[:, :, 0], slab[:, :, 1] = paired & 0xF, paired >> 4
+    return codes.view(-1, rows)

@@ -1,13 +1,51 @@
 """The plain form of a 4-bit weight, which every disk format and kernel layout converts through."""
 
+from ctypes import c_float
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from awq.config import INPUT_BITS
 from awq.errors import InputError
 
 MAX_CODE = 15
+FACTOR_DTYPE = torch.bfloat16
+ACTIVATION_BITS = tuple(INPUT_BITS.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """How a layer's inputs become integers.
+
+    A token, read as a matrix X [A, B], becomes `left @ X @ right.T`. That is rounded to signed codes of `bits` bits,
+    with a step that puts the highest code at `clip` times its largest magnitude.
+    """
+
+    left: Tensor  # FACTOR_DTYPE [A, A]
+    right: Tensor  # FACTOR_DTYPE [B, B]
+    clip: float  # rounded to fp32, as it is stored
+    bits: int
+
+    def __post_init__(self) -> None:
+        for factor in (self.left, self.right):
+            if factor.dtype != FACTOR_DTYPE or factor.dim() != 2 or not 0 < len(factor) == factor.shape[1]:
+                raise InputError(f"A transform takes square bf16 factors, not {factor.dtype} {list(factor.shape)}.")
+        object.__setattr__(self, "clip", c_float(self.clip).value)
+        if not 0 < self.clip <= 1 or self.bits not in ACTIVATION_BITS:
+            raise InputError(f"A transform takes a clip in (0, 1] and 8 or 4 bits, not {self.clip:g} and {self.bits}.")
+
+    @property
+    def features(self) -> int:
+        return len(self.left) * len(self.right)
+
+    def to(self, device: torch.device | str) -> "Transform":
+        return Transform(self.left.to(device), self.right.to(device), self.clip, self.bits)
+
+
+def apply_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`x @ torch.kron(left, right).T` for x [..., A * B], in x's dtype."""
+    return (left.to(x.dtype) @ (x.unflatten(-1, (len(left), len(right))) @ right.to(x.dtype).T)).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -17,6 +55,8 @@ class QuantizedWeight:
     q: Tensor  # uint8 [N, K], 0 to MAX_CODE
     zeros: Tensor  # uint8 [N, G], 0 to MAX_CODE
     scales: Tensor  # floating point [N, G]
+    input_order: Tensor | None = None  # int32 [K], the input that each column multiplies; None if they are in order
+    transform: Transform | None = None  # with one, the columns multiply its codes, and there is one group
 
     def __post_init__(self) -> None:
         q, zeros, scales = self.q, self.zeros, self.scales
@@ -30,6 +70,11 @@ class QuantizedWeight:
             raise InputError(
                 "A quantized weight takes codes [N, K] and zeros and scales [N, G] with G dividing K, "
                 f"not {list(q.shape)}, {list(zeros.shape)} and {list(scales.shape)}."
+            )
+        if self.transform is not None and (self.transform.features, 1) != (q.shape[1], scales.shape[1]):
+            raise InputError(
+                f"A transform of {self.transform.features} features takes a weight with as many inputs in one group, "
+                f"not {q.shape[1]} in {scales.shape[1]}."
             )
 
     @property
@@ -46,13 +91,32 @@ class QuantizedWeight:
         return self.in_features // self.scales.shape[1]
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        return QuantizedWeight(self.q.to(device), self.zeros.to(device), self.scales.to(device))
+        order = None if self.input_order is None else self.input_order.to(device)
+        transform = None if self.transform is None else self.transform.to(device)
+        return QuantizedWeight(self.q.to(device), self.zeros.to(device), self.scales.to(device), order, transform)
+
+    def require_no_transform(self, holder: str) -> None:
+        if self.transform is not None:
+            raise InputError(f"{holder} can't hold the transform of a layer with {self.transform.bits}-bit inputs.")
+
+    def require(self, holder: str, outputs_multiple: int = 1, inputs_multiple: int = 1) -> None:
+        """Refuse a weight that `holder`, a format or a layout with no table of inputs or transform, can't hold."""
+        self.require_no_transform(holder)
+        if self.input_order is not None:
+            raise InputError(f"{holder} can't hold activation order, where a group's inputs are not neighbours.")
+        sizes = {"outputs": (self.out_features, outputs_multiple), "inputs": (self.in_features, inputs_multiple)}
+        for axis, (size, multiple) in sizes.items():
+            if size % multiple:
+                raise InputError(f"{holder} needs a multiple of {multiple} {axis}, and this layer has {size}.")
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The dense [N, K] weight, computed in fp32 and rounded once."""
+        """The dense [N, K] weight for the inputs as the layer gets them, computed in fp32 and rounded once."""
         groups = self.q.reshape(self.out_features, -1, self.group_size).float()
         groups.sub_(self.zeros.unsqueeze(-1)).mul_(self.scales.unsqueeze(-1))
-        return groups.flatten(1).to(dtype)
+        if self.transform is not None:
+            groups = apply_factors(groups, self.transform.left.T, self.transform.right.T)
+        dense = groups.flatten(1).to(dtype)
+        return dense if self.input_order is None else dense[:, self.input_order.argsort()]
 
     @classmethod
     def random(

@@ -1,17 +1,20 @@
 """A model as a chain of blocks that can be run one at a time."""
 
-from collections.abc import Callable, Iterator
+import copy
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from awq.errors import InputError
+from awq.errors import AWQError, InputError, is_out_of_memory
 from awq.messages import summary
+from awq.models.tree import replace, set_parameter
 
 PROBE_TOKENS = 8
 
@@ -30,67 +33,108 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def to(self, device: torch.device) -> "Call":
-        """On `device`, in fp32."""
+    def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Call":
+        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype))
 
-        def convert(tensor: Tensor) -> Tensor:
-            return tensor.to(device).float() if tensor.is_floating_point() else tensor.to(device)
-
-        return Call(*tree_map_only(Tensor, convert, (self.args, self.kwargs)))
+    def map(self, convert: Callable[[Tensor], Tensor]) -> "Call":
+        """A copy with containers of its own."""
+        return Call(_map_tensors(convert, self.args), _map_tensors(convert, self.kwargs))
 
     def __call__(self, block: nn.Module, hidden: Tensor) -> Tensor:
-        return _hidden_of(block(hidden, *self.args, **self.kwargs))
+        own = self.map(lambda tensor: tensor)  # a block may leave things for later ones in a dictionary
+        return _hidden_of(block(hidden, *own.args, **own.kwargs))
 
 
 def unsupported(model: nn.Module, reason: str) -> InputError:
     return InputError(
         f"awq can't quantize {type(model).__name__}: {reason}. "
-        "It takes dense decoders made of nn.Linear layers, such as Llama, Mistral, Qwen and Gemma."
+        "It takes language models that pass their hidden states through a list of blocks, one after the other."
     )
 
 
-def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The blocks by name, in order: the list of modules that holds the most weights. Works on a skeleton too."""
-    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
-    if not lists:
-        raise unsupported(model, "it has no list of blocks")
-    prefix = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
-    modules = dict(lists[prefix].named_modules(prefix=prefix))
-    if any(name.endswith(".experts") for name in modules):
-        raise unsupported(model, "it is a mixture of experts")
-    if len(dict(lists[prefix].named_parameters(remove_duplicate=False))) > len(list(lists[prefix].parameters())):
-        raise unsupported(model, "its blocks share weights")
-    for name, module in modules.items():
-        if not isinstance(module, nn.Linear) and any(p.squeeze().dim() > 1 for p in module.parameters(recurse=False)):
-            raise unsupported(model, f"{name} is a {type(module).__name__}")
-    return {f"{prefix}.{index}": block for index, block in enumerate(lists[prefix])}
+def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The blocks by name, in order: the list of modules nearest to the token embedding. Works on a skeleton too.
+
+    So in a vision-language model they are the language part's, even if the vision tower is larger.
+    """
+    try:
+        embedding = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        embedding = None
+    scope = next((name for name, module in model.named_modules() if module is embedding), None)
+    if scope is None or not isinstance(getattr(embedding, "weight", None), Tensor):
+        raise unsupported(model, "it has no single embedding of tokens")
+    while scope:
+        scope = scope.rpartition(".")[0]
+        modules = model.get_submodule(scope).named_modules(prefix=scope)
+        lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList) and module}
+        if lists:
+            prefix = max(lists, key=lambda name: _rank(name, lists[name]))
+            return {f"{prefix}.{index}": block for index, block in enumerate(lists[prefix])}
+    raise unsupported(model, "it has no list of blocks")
+
+
+def _rank(name: str, modules: nn.ModuleList) -> tuple[bool, int, int]:
+    """Blocks before lists of single layers or norms, then the nearest, then the largest."""
+    sizes = [parameter.numel() for parameter in modules.parameters()]
+    return any(list(module.children()) for module in modules), -name.count("."), sum(sizes)
 
 
 def linear_layers(block: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in block.named_modules() if isinstance(module, nn.Linear)}
 
 
-class BlockChain:
-    """Checks that a model's blocks feed each other and nothing else, and records how the model calls them."""
+def with_linear_layers(block: nn.Module) -> nn.Module:
+    """In place, turn each `Conv1D`, which is a linear layer stored transposed, into an `nn.Linear`."""
+    for name, layer in list(block.named_modules()):
+        if isinstance(layer, Conv1D):
+            inputs, outputs = layer.weight.shape
+            replace(block, name, nn.Linear(inputs, outputs, device="meta"))
+            set_parameter(block, f"{name}.weight", layer.weight.detach().T.contiguous())
+            replace(block, f"{name}.bias", layer.bias)
+    return block
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
-        self.blocks = find_blocks(model)
+
+# What runs in a block's place: from the block's name, its hidden states and the rest of its arguments.
+_Visitor = Callable[[str, Tensor, Call], Any]
+
+
+class BlockChain:
+    """Checks that a model's blocks feed each other, and records how the model calls them.
+
+    With `load_block`, which gives a block by its name, the model's own blocks need no weights.
+    """
+
+    def __init__(self, model: PreTrainedModel, load_block: Callable[[str], nn.Module] | None = None) -> None:
+        self.model = model  # may be exchanged for another copy, or for a skeleton while it isn't needed
+        self._load_block = load_block
+        self._listed = list(find_blocks(model))
         self._probe_ids = torch.arange(PROBE_TOKENS)[None] + 1
-        self._outputs = self._check_chain()
+        self._outputs: dict[str, Any] = {}  # on the probe; they show what a stand-in must return
+        self._passes_state = False  # whether a block's arguments depend on the blocks before it, as shared keys do
+        self.is_plain = True  # whether hidden states [B, T, ...] are all that goes from block to block and to the head
+        with self._explaining_failure():
+            self._check()
+
+    @property
+    def blocks(self) -> dict[str, nn.Module]:
+        """Those that text passes through, in order. Others may run only on images."""
+        return {name: self.model.get_submodule(name) for name in self._outputs}
 
     def record(self, input_ids: Tensor) -> tuple[Tensor, list[Call]]:
-        """The first block's input and every block's call, found without running any block."""
+        """The first block's input and every block's call. No block runs, unless the blocks pass state."""
         inputs: list[Tensor] = []
         calls: list[Call] = []
 
-        def stand_in(index: int, forward: Callable[..., Any], hidden: Tensor, call: Call) -> Any:
-            inputs.append(hidden)
-            calls.append(call)
-            output = self._outputs[index]
-            return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+        def visit(name: str, hidden: Tensor, call: Call) -> Any:
+            inputs[:] = inputs or [hidden.clone()]
+            calls.append(call.map(lambda tensor: tensor))
+            if len(calls) == len(self._outputs):
+                raise StopForward
+            return self._run_block(name, hidden, call) if self._passes_state else self._stand_in(name, hidden)
 
-        self._run(input_ids, stand_in)
+        with suppress(StopForward), torch.no_grad():
+            self._run(input_ids, visit)
         return inputs[0], calls
 
     def probe(self) -> tuple[Tensor, list[Call]]:
@@ -98,63 +142,121 @@ class BlockChain:
         hidden, calls = self.record(self._probe_ids)
         return torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu"), calls
 
-    def _check_chain(self) -> list[Any]:
-        outputs: list[Any] = []
+    def logits(self, hidden: Tensor) -> Tensor:
+        """What a plain model makes of its last block's output [B, T, ...]: the final norm, the head and any scaling."""
+        last = next(reversed(self._outputs))
+        input_ids = torch.ones(hidden.shape[:2], dtype=torch.int64)
 
-        def check(index: int, forward: Callable[..., Any], hidden: Tensor, call: Call) -> Any:
-            previous = _hidden_of(outputs[-1]) if outputs else hidden
-            chained = previous.shape == hidden.shape and torch.allclose(previous, hidden, 0, 0, equal_nan=True)
-            if index != len(outputs) or hidden.dim() != 3 or not chained:
-                raise unsupported(self.model, "its blocks don't form a plain chain")
-            # On copies, so that blocks which pass state to each other through their arguments fail here.
-            args, kwargs = tree_map_only(Tensor, Tensor.clone, (call.args, call.kwargs))
-            outputs.append(forward(hidden, *args, **kwargs))
-            return outputs[-1]
+        def visit(name: str, given: Tensor, call: Call) -> Any:
+            return self._stand_in(name, hidden.to(given, copy=True) if name == last else given)
 
-        try:
-            self._run(self._probe_ids, check)
-        except (InputError, torch.cuda.OutOfMemoryError):
-            raise
-        except Exception as error:  # the model's own code can fail in any way
-            raise unsupported(
-                self.model, f"its blocks don't run one at a time on token ids ({summary(error)})"
-            ) from error
-        if len(outputs) != len(self.blocks):
-            raise unsupported(self.model, "some of its blocks never run")
-        return outputs
+        return self._run(input_ids, visit).logits
 
-    def _run(self, input_ids: Tensor, visit: Callable[[int, Callable[..., Any], Tensor, Call], Any]) -> None:
-        """Run the model as far as its last block, with `visit` in the place of each block's forward."""
+    @torch.no_grad()
+    def _check(self) -> None:
+        calls: list[Call] = []
+        not_a_chain = unsupported(self.model, "its blocks don't form a plain chain")
 
-        def patched(index: int, forward: Callable[..., Any]) -> Callable[..., Any]:
-            def call(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-                output = visit(index, forward, hidden_states, Call(args, kwargs))
-                if index == len(self.blocks) - 1:
-                    raise StopForward
-                return output
+        def visit(name: str, hidden: Tensor, call: Call) -> Any:
+            previous = _hidden_of(next(reversed(self._outputs.values()), hidden))
+            if name in self._outputs or hidden.shape[:-1].numel() % PROBE_TOKENS or not _same(previous, hidden):
+                raise not_a_chain
+            calls.append(call.map(Tensor.clone))
+            output = self._run_block(name, hidden, call)
+            self._outputs[name] = _map_tensors(Tensor.clone, output)
+            return output
 
-            return call
+        weights = [weight for name in self._listed for weight in self.model.get_submodule(name).parameters()]
+        weights = [weight for weight in weights if not weight.is_inference()]  # torch counts no writes to those
+        versions = [weight._version for weight in weights]
+        logits = self._run(self._probe_ids, visit).logits
+        if versions != [weight._version for weight in weights]:
+            raise unsupported(self.model, "it changes its own weights as it runs")
+        if not self._outputs:
+            raise not_a_chain
+        last = _hidden_of(next(reversed(self._outputs.values())))
+        first, replayed = self.record(self._probe_ids)
+        if last.shape != first.shape:
+            raise not_a_chain
+        for real, recorded in zip(calls, replayed, strict=True):
+            ours, theirs = _tensors(recorded), _tensors(real)
+            self._passes_state |= len(ours) != len(theirs) or not all(map(_same, ours, theirs))
+        is_by_token = last.shape[:2] == self._probe_ids.shape
+        self.is_plain = not self._passes_state and is_by_token and _same(self.logits(last), logits)
 
-        with _patching(list(self.blocks.values()), patched), suppress(StopForward), torch.no_grad():
-            input_ids = input_ids.to(self.model.device)
+    def _stand_in(self, name: str, hidden: Tensor) -> Any:
+        output = self._outputs[name]
+        return hidden if isinstance(output, Tensor) else (hidden, *_map_tensors(torch.zeros_like, output[1:]))
+
+    def _run_block(self, name: str, hidden: Tensor, call: Call) -> Any:
+        if self._load_block is not None:
+            return self._load_block(name)(hidden, *call.args, **call.kwargs)
+        return type(block := self.model.get_submodule(name)).forward(block, hidden, *call.args, **call.kwargs)
+
+    def _run(self, input_ids: Tensor, visit: _Visitor) -> Any:
+        input_ids = input_ids.to(self.model.get_input_embeddings().get_parameter("weight").device)
+        with _visiting({name: self.model.get_submodule(name) for name in self._listed}, visit):
             # Given no mask, transformers fails to build a batch's sliding window under torch 2.4.
-            self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+            return self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the model's own code can fail in any way
+            if isinstance(error, AWQError) or is_out_of_memory(error):
+                raise
+            reason = f"its blocks don't run one at a time on token ids ({summary(error)})"
+            raise unsupported(self.model, reason) from error
 
 
 @contextmanager
-def _patching(
-    blocks: list[nn.Module], patched: Callable[[int, Callable[..., Any]], Callable[..., Any]]
-) -> Iterator[None]:
-    own = [vars(block).get("forward") for block in blocks]
+def _visiting(blocks: dict[str, nn.Module], visit: _Visitor) -> Iterator[None]:
+    def patched(name: str, first: str) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            hidden = args[0] if args else kwargs.pop(first)
+            return visit(name, hidden, Call(args[1:], kwargs))
+
+        return forward
+
+    own = {name: vars(block).get("forward") for name, block in blocks.items()}
     try:
-        for index, block in enumerate(blocks):
-            block.forward = patched(index, block.forward)
+        for name, block in blocks.items():
+            block.forward = patched(name, [*inspect.signature(type(block).forward).parameters][1])
         yield
     finally:
-        for block, forward in zip(blocks, own, strict=True):
+        for name, block in blocks.items():
             vars(block).pop("forward", None)
-            if forward is not None:
+            if (forward := own[name]) is not None:
                 block.forward = forward
+
+
+def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) in (tuple, list):
+        return type(value)(_map_tensors(convert, item) for item in value)
+    if isinstance(value, MutableMapping):
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            mapped[key] = _map_tensors(convert, item)
+        return mapped
+    return value
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    call.map(keep)
+    return found
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other.to(one), 0, 0, equal_nan=True)
 
 
 def _hidden_of(output: Any) -> Tensor:

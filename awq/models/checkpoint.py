@@ -2,20 +2,22 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
 
 from awq.config import QuantConfig
 from awq.errors import CheckpointError, InputError
+from awq.formats import FLOATS, PART_NAMES
 from awq.messages import summary
+from awq.models.stored import StoredTensor, list_tensors
 
+CARD = "README.md"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+SETTINGS_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' before 0.7
 SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
@@ -29,11 +31,20 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
+CODE_FILES = ("*.py", "*.tiktoken")  # what a model's own code needs; fetched and copied only when it is trusted
+HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "etag_timeout", "max_workers")
+MAX_CARD = 1_000_000  # bytes
+MAX_JSON = 100_000_000  # bytes; the index of a model with 400 experts in each of 60 layers has 25 million
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_JSON:
+            raise ValueError(f"it has more than {MAX_JSON:,} bytes")
         content = json.loads(path.read_bytes())  # from bytes, json knows a BOM and UTF-16
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"Can't read {path}: {summary(error)}. Repair it or download it again.") from error
@@ -43,27 +54,50 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A model's folder. Opening one reads its settings only; the weights are fetched and read on demand."""
+    """A model's folder. Opening one reads its settings only; the weights are fetched and read on demand.
 
-    def __init__(self, name: str | Path) -> None:
+    `weights_file` names the weights if they have an unusual name. `hub` takes `HUB_OPTIONS`.
+    """
+
+    def __init__(
+        self,
+        name: str | Path,
+        *,
+        trust_remote_code: bool = False,
+        weights_file: str | None = None,
+        subfolder: str | None = None,
+        **hub: Any,
+    ) -> None:
+        if name == "":  # as from a shell variable that was never set; a Path would take it for "."
+            raise InputError("The model's name is empty. Give a folder or a hub id.")
+        if unknown := [option for option in hub if option not in HUB_OPTIONS]:
+            raise InputError(f"There is no download option {unknown[0]!r}. There are {', '.join(HUB_OPTIONS)}.")
+        if weights_file and not _is_file_name(weights_file):
+            raise InputError(f"{weights_file!r} must be the name of a file in the model's folder.")
         self.name = str(name)
-        self.folder = Path(name).expanduser().absolute()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
-            if self.folder.exists():
+        self.trust_remote_code = trust_remote_code
+        self._subfolder = Path(subfolder or "")
+        self._weight_names = (weights_file,) if weights_file else WEIGHT_FILES
+        root = Path(name).expanduser().absolute()
+        self.folder = root / self._subfolder
+        self._hub = None if root.is_dir() else hub
+        if self._hub is not None:
+            if root.exists():
                 raise CheckpointError(f"{name} is a file. Give the folder that holds the model's {CONFIG}.")
-            indexes = [weights + INDEX_SUFFIX for weights in WEIGHT_FILES]
-            self._fetch(CONFIG, GENERATION_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes)
+            indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]
+            code = CODE_FILES if trust_remote_code else ()
+            self._fetch(CARD, CONFIG, GENERATION_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
         if not (self.folder / CONFIG).is_file():
             raise CheckpointError(f"{name} has no {CONFIG}. Give a model in the format that transformers saves.")
         self.config = read_json(self.folder / CONFIG)
+        self._tensors: dict[str, StoredTensor] | None = None
 
     @property
     def is_quantized(self) -> bool:
         return self._settings() is not None
 
     def quant_config(self) -> QuantConfig | None:
-        """None for a model that is not quantized; an error for one in a format that isn't AWQ GEMM."""
+        """None for a model that is not quantized; an error for one in a format that awq doesn't read."""
         if (settings := self._settings()) is None:
             return None
         try:
@@ -74,31 +108,8 @@ class Checkpoint:
             raise CheckpointError(f"Can't load {self.name}: its quantization settings have no group_size. Add it.")
         return config
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every stored tensor, mapped from disk: none takes memory until it is used."""
-        tensors: dict[str, Tensor] = {}
-        for path in self._weight_files():
-            for name, tensor in _map_tensors(path):
-                if name in tensors:
-                    raise CheckpointError(f"{self.name} holds {name} in two shards. Download the model again.")
-                tensors[name] = tensor
-        return tensors
-
-    def copy_tokenizer(self, destination: Path) -> None:
-        """Without the BOM that a Windows editor adds, which transformers can't read."""
-        for name in TOKENIZER_FILES:
-            if (self.folder / name).is_file():
-                (destination / name).write_bytes((self.folder / name).read_bytes().removeprefix(codecs.BOM_UTF8))
-
-    def _settings(self) -> object:
-        for section in (self.config, self.config.get("text_config")):
-            if isinstance(section, dict) and section.get("quantization_config") is not None:
-                return section["quantization_config"]
-        files = [self.folder / name for name in SETTINGS_FILES]
-        return next((read_json(path) for path in files if path.is_file()), None)
-
-    def _weight_files(self) -> list[Path]:
-        for weights in WEIGHT_FILES:
+    def weight_files(self) -> list[Path]:
+        for weights in self._weight_names:
             self._fetch(weights)
             if (self.folder / weights).is_file():
                 return [self.folder / weights]
@@ -108,24 +119,69 @@ class Checkpoint:
                 if missing := [shard for shard in shards if not (self.folder / shard).is_file()]:
                     raise CheckpointError(f"{self.name} lacks the shard {missing[0]}. Download the model again.")
                 return [self.folder / shard for shard in shards]
-        raise CheckpointError(f"{self.name} has no {' or '.join(WEIGHT_FILES)}. Download the model's weights.")
+        raise CheckpointError(f"{self.name} has no {' or '.join(self._weight_names)}. Download the model's weights.")
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every stored tensor, by its name on disk. Only the files' headers are read."""
+        if self._tensors is None:
+            tensors: dict[str, StoredTensor] = {}
+            for shard in map(list_tensors, self.weight_files()):
+                if repeated := sorted(shard.keys() & tensors.keys()):
+                    raise CheckpointError(f"{self.name} holds {repeated[0]} in two shards. Download the model again.")
+                tensors.update(shard)
+            self._tensors = tensors
+        return self._tensors
+
+    def stored_dtype(self) -> torch.dtype:
+        """The type of most unquantized weights. A config's own word on it is often missing or wrong."""
+        sizes: Counter[torch.dtype] = Counter()
+        for name, tensor in self.tensors().items():
+            if tensor.dtype in FLOATS and name.rpartition(".")[2] not in PART_NAMES:
+                sizes[tensor.dtype] += tensor.nbytes // tensor.dtype.itemsize
+        if not sizes:
+            raise CheckpointError(f"{self.name} holds no 16-bit or 32-bit weights. Download the model again.")
+        return sizes.most_common(1)[0][0]
+
+    def copy_tokenizer(self, destination: Path) -> None:
+        """With a processor's files and trusted code, and without a BOM, which transformers can't read."""
+        for pattern in (*TOKENIZER_FILES, *(CODE_FILES if self.trust_remote_code else ())):
+            for path in filter(Path.is_file, self.folder.glob(pattern)):
+                (destination / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+
+    def card(self) -> str | None:
+        """The start of the model's README.md."""
+        if not (self.folder / CARD).is_file():
+            return None
+        with (self.folder / CARD).open("rb") as file:
+            return file.read(MAX_CARD).decode("utf-8-sig", errors="replace")
+
+    def _settings(self) -> object:
+        for section in (self.config, self.config.get("text_config")):
+            for key in SETTINGS_KEYS:
+                if isinstance(section, dict) and section.get(key) is not None:
+                    return section[key]
+        files = [self.folder / name for name in SETTINGS_FILES]
+        return next((read_json(path) for path in files if path.is_file()), None)
 
     def _fetch(self, *files: str) -> None:
         """Bring those of the files that the hub has into its cache."""
-        if not self._on_hub:
+        if self._hub is None:
             return
         from huggingface_hub import errors, snapshot_download
 
-        missing = f"There is no folder {self.name}"
+        missing, patterns = f"There is no folder {self.name}", [(self._subfolder / file).as_posix() for file in files]
         try:
-            self.folder = Path(snapshot_download(self.name, allow_patterns=list(files)))
+            snapshot = Path(snapshot_download(self.name, allow_patterns=patterns, **self._hub))
         except errors.HFValidationError as error:
             raise CheckpointError(f"{missing}. Give a model's folder, or a hub id such as owner/name.") from error
         except Exception as error:  # the hub's errors come from one of several HTTP libraries, by version
+            revision = f" at the revision {self._hub['revision']}" if self._hub.get("revision") else ""
             raise CheckpointError(
-                f"{missing}, and the hub gave no model of that name ({summary(error)}). "
+                f"{missing}, and the hub gave no model of that name{revision} ({summary(error)}). "
                 "Check the name and the connection; a private or gated model needs `hf auth login`."
             ) from error
+        self.folder = snapshot / self._subfolder
+        self._hub = {**self._hub, "revision": snapshot.name}  # its commit: a branch may move before the next fetch
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -134,24 +190,12 @@ def _shard_names(index: Path) -> list[str]:
         raise CheckpointError(f"{index} has no weight_map from tensors to file names. Download the model again.")
     shards = sorted(set(weight_map.values()))
     for shard in shards:
-        # A Windows path knows both separators and drives, so this holds on every system.
-        if PureWindowsPath(shard).name != shard or shard in ("", "..") or not shard.isprintable():
-            raise CheckpointError(f"{index} names the shard {shard!r}, which is not a file in its folder. Refused.")
+        if not _is_file_name(shard):
+            raise CheckpointError(f"{index} names the shard {shard!r:.80}, which is not a file in its folder. Refused.")
     return shards
 
 
-def _map_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, framework="pt") as file:
-                names = file.keys()
-                yield from ((name, file.get_tensor(name)) for name in names)
-            return
-        for name, tensor in torch.load(path, map_location="cpu", weights_only=True, mmap=True).items():
-            if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-                raise TypeError(f"{name!r} is not a plain tensor")
-            yield name, tensor
-    except Exception as error:  # a damaged pickle can raise anything
-        raise CheckpointError(
-            f"{path} is truncated, damaged or holds more than tensors ({summary(error)}). Download or copy it again."
-        ) from error
+def _is_file_name(name: str) -> bool:
+    # A Windows path knows both separators and drives, so this holds on every system.
+    is_plain = name.isprintable() and 0 < len(name.encode()) < 256 and not set(name) & set("*?[")
+    return is_plain and name != ".." and PureWindowsPath(name).name == name

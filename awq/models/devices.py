@@ -2,8 +2,10 @@
 
 import torch
 
-from awq.errors import InputError
+from awq.errors import InputError, KernelError
+from awq.ops import cuda_support
 
+CPU = torch.device("cpu")
 DeviceLike = str | int | torch.device | None
 FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -18,7 +20,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
     except (RuntimeError, TypeError) as error:
         raise unknown from error
     if resolved.type == "cpu":
-        return torch.device("cpu")
+        return CPU
     if resolved.type != "cuda":
         raise unknown
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -40,5 +42,8 @@ def running_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """The fastest type for a model: most CPUs emulate 16-bit arithmetic, and the GPU kernels are made for it."""
     if device.type == "cpu":
         return torch.float32
-    native_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.bfloat16 if stored == torch.bfloat16 and native_bf16 else torch.float16
+    try:
+        supported = cuda_support.dtypes(device)
+    except KernelError:  # the layers say why when they take the slow path
+        supported = cuda_support.DTYPES
+    return stored if stored in supported else torch.float16

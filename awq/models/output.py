@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from safetensors import SafetensorError
+from filelock import FileLock, Timeout
 
 from awq.errors import CheckpointError
 from awq.messages import summary
@@ -30,41 +29,137 @@ CHECKPOINT_FILES = (
 
 
 class Output:
-    """Where a checkpoint will go. Making one checks the place, so that a bad path fails before the long work."""
+    """Where a checkpoint will go. Making one checks the place, so that a bad path fails before the long work.
 
-    def __init__(self, path: str | Path, overwrite: bool) -> None:
-        self.name = str(path)
-        self.overwrite = overwrite
-        with self._explaining_failure():
-            self.folder = Path(os.path.realpath(Path(path).expanduser()))
-            self._check_existing()
-            # Staging beside the output keeps it on one file system, where a rename is atomic.
-            self._anchor = next(parent for parent in self.folder.parents if parent.exists())
-            self._new_sibling("partial").rmdir()
+    The work is done beside it, on one file system, where a rename is atomic:
+
+        OUT.partial/awq.lock    held by the one process that may write
+        OUT.partial/awq-state/  what a killed run needs to go on
+        OUT.partial/awq-new/    the checkpoint being written
+        OUT.partial/awq-old/    the checkpoint being replaced, for the moment of the swap
+        OUT.partial/awq-trash/  the state being deleted
+
+    `ours` says that the caller itself wrote what is there now, and `resumes` that it keeps a state here.
+    """
+
+    def __init__(self, path: str | Path, overwrite: bool, ours: bool = False, resumes: bool = False) -> None:
+        if not (name := str(path)).strip():
+            raise CheckpointError("The output's name is empty. Give a new folder.")
+        self.name = name
+        self.overwrite, self._ours, self._resumes = overwrite, ours, resumes
+        self.folder = Path(os.path.realpath(Path(path).expanduser()))
+        self.workspace = self.folder.parent / f"{self.folder.name}.partial"
+        self.state, self._new, self._old, self._trash = (
+            self.workspace / f"awq-{role}" for role in ("state", "new", "old", "trash")
+        )
+        self._published = self.state / "published"  # the run that owns the state made the output, and died just after
+        self._is_claimed = False
+        with self.claimed():
+            pass
 
     def require_space(self, size: int) -> None:
-        if (free := shutil.disk_usage(self._anchor).free) < size:
+        anchor = next(parent for parent in self.folder.parents if parent.exists())
+        if (free := shutil.disk_usage(anchor).free) < size:
             raise CheckpointError(
                 f"No space for {self.name}: it needs {size / 1e6:,.1f} MB and the disk has {free / 1e6:,.1f} MB free. "
                 "Free some space or choose another disk."
             )
 
     @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other processes from this output, and put right what a killed one left half done."""
+        if self._is_claimed:
+            yield
+            return
+        with ExitStack() as release:
+            with self.explaining_failure():
+                self._check_place()
+                for missing in reversed([path for path in (self.workspace, *self.folder.parents) if not path.exists()]):
+                    missing.mkdir(exist_ok=True)
+                    release.callback(_remove_if_empty, missing)
+                release.callback(_remove_if_empty, self.workspace)
+                release.enter_context(self._locked())
+                self._recover()
+                self._check_contents()
+            self._is_claimed = True
+            try:
+                yield
+            finally:
+                self._is_claimed = False
+
+    @contextmanager
     def staged(self) -> Iterator[Path]:
         """A folder to write into, which becomes the output if the block ends well and is removed if not."""
-        with self._explaining_failure():
-            staging = self._new_sibling("partial")
+        with self.claimed(), self.explaining_failure():
             try:
-                yield staging
-                for file in filter(Path.is_file, staging.rglob("*")):
+                self._new.mkdir()
+                yield self._new
+                self._check_place()
+                self._check_contents()  # hours may have passed
+                if self._holds_only_a_tokenizer():
+                    shutil.copytree(self.folder, self._new, dirs_exist_ok=True)
+                for file in filter(Path.is_file, self._new.rglob("*")):
                     with file.open("rb+") as handle:  # some file systems report a full disk only now
                         os.fsync(handle.fileno())
-                self._check_existing()  # hours may have passed
-                self._publish(staging)
+                if self._resumes:
+                    self._published.touch()
+                if self.folder.exists():
+                    shutil.copymode(self.folder, self._new)
+                    self.folder.rename(self._old)
+                self._new.rename(self.folder)
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                self._recover()
 
-    def _check_existing(self) -> None:
+    def discard_state(self) -> None:
+        """In one step, so that no kill leaves a part of it."""
+        with self.explaining_failure():
+            if self.state.exists():
+                self.state.rename(self._trash)
+                shutil.rmtree(self._trash)
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"Can't write {self.name}: {summary(error)}. Free some space or choose another place."
+            ) from error
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock with the process, however that ends."""
+        path = self.workspace / "awq.lock"
+        lock = FileLock(path, timeout=0)
+        busy = CheckpointError(f"Another run is writing {self.name}. Wait for it to end, or give another folder.")
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise busy from error
+        try:
+            if not path.exists():  # its last holder removed it just as we opened it
+                raise busy
+            yield
+        finally:
+            if os.name != "nt":  # there, an open file can't be removed, and releasing it does that
+                path.unlink(missing_ok=True)
+            lock.release()
+
+    def _recover(self) -> None:
+        """Afterwards either the old folder is back, or the new one has the user's files."""
+        if self._old.exists() and not self.folder.exists():
+            self._old.rename(self.folder)
+        elif self._old.exists():
+            for entry in self._old.iterdir():
+                replaced = (self.folder / entry.name).exists()
+                if not replaced and not any(fnmatch(entry.name, pattern) for pattern in CHECKPOINT_FILES):
+                    entry.rename(self.folder / entry.name)
+        if self._new.exists():
+            self._published.unlink(missing_ok=True)
+        for leftover in (self._old, self._new, self._trash):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _check_place(self) -> None:
         if not self.folder.exists():
             return
         if not self.folder.is_dir():
@@ -74,53 +169,24 @@ class Output:
                 f"{self.name} is a mount point or holds the working directory, so it can't be replaced in one step. "
                 "Give a new folder inside it."
             )
-        if not any(self.folder.iterdir()):
+
+    def _check_contents(self) -> None:
+        if not self.folder.exists() or self._holds_only_a_tokenizer() or self._ours:
             return
         if not ((self.folder / CONFIG).is_file() and Checkpoint(self.folder).is_quantized):
             raise CheckpointError(
                 f"{self.name} already exists and isn't a quantized model, so awq won't overwrite it. Give a new folder."
             )
-        if not self.overwrite:
+        if not self.overwrite and not (self._resumes and self._published.exists()):
             raise CheckpointError(
                 f"{self.name} already exists. Give a new folder, or replace it with --overwrite (overwrite=True)."
             )
 
-    def _publish(self, staging: Path) -> None:
-        if not self.folder.exists():
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
-            staging.rename(self.folder)
-            return
-        previous = self._sibling_name("previous")
-        shutil.copymode(self.folder, staging)
-        try:
-            self.folder.rename(previous)
-            staging.rename(self.folder)
-        finally:  # also on Ctrl-C: either the old folder is back, or the new one has the user's files
-            if not self.folder.exists():
-                previous.rename(self.folder)
-            elif previous.exists() and not staging.exists():
-                self._carry_over(previous)
+    def _holds_only_a_tokenizer(self) -> bool:
+        """Or nothing. Scripts often save the tokenizer before the model."""
+        return self.folder.is_dir() and all(entry.name in TOKENIZER_FILES for entry in self.folder.iterdir())
 
-    def _carry_over(self, previous: Path) -> None:
-        for entry in previous.iterdir():
-            replaced = (self.folder / entry.name).exists()
-            if not replaced and not any(fnmatch(entry.name, pattern) for pattern in CHECKPOINT_FILES):
-                entry.rename(self.folder / entry.name)
-        shutil.rmtree(previous, ignore_errors=True)
 
-    def _sibling_name(self, role: str) -> Path:
-        return self._anchor / f".{self.folder.name[:40]}.{role}-{uuid.uuid4().hex[:8]}"
-
-    def _new_sibling(self, role: str) -> Path:
-        path = self._sibling_name(role)
-        path.mkdir()  # not mkdtemp, whose private mode the output would keep
-        return path
-
-    @contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(
-                f"Can't write {self.name}: {summary(error)}. Free some space or choose another place."
-            ) from error
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,5 +1,7 @@
 """A model with its structure and settings but no weights."""
 
+import copy
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,42 +10,78 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from awq.errors import AWQError, CheckpointError
+from awq.errors import AWQError, CheckpointError, InputError, is_out_of_memory
 from awq.messages import summary, torch_too_old
-from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint, read_json
+from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, SETTINGS_KEYS, Checkpoint, read_json
 
-MAX_BLOCKS = 1024  # far beyond any model; a larger count would only fill the memory with empty modules
+# Far beyond any model. Larger counts would only fill the memory with empty modules.
+MAX_BLOCKS = 1024
+MAX_TENSORS = 500_000
+_BLOCK_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # arguments of the model, not of its config
+
+
+def runs_own_code(checkpoint: Checkpoint) -> bool:
+    """Only if the user trusts it, and transformers has none for this model."""
+    is_known = str(checkpoint.config.get("model_type")) in CONFIG_MAPPING
+    return checkpoint.trust_remote_code and "auto_map" in checkpoint.config and not is_known
 
 
 def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
     if not transformers.is_torch_available():
         raise AWQError(torch_too_old(transformers.__version__, torch.__version__))
+    if runs_own_code(checkpoint):
+        with _blaming_config(checkpoint, CONFIG):
+            return _unquantized(AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True))
     model_type = checkpoint.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise CheckpointError(
-            f"{checkpoint.name} has the model_type {model_type!r}, which transformers {transformers.__version__} "
-            "doesn't know, and awq never runs a checkpoint's own code. A newer transformers may know it."
-        )
-    if "rope_parameters" in checkpoint.config and transformers.__version__.startswith("4."):
-        raise CheckpointError(
-            f"{checkpoint.name} keeps its rotary settings where transformers 4 would ignore them. "
-            "Run `pip install -U transformers`."
+            f"{checkpoint.name} has the model_type {model_type!r:.80}, which transformers {transformers.__version__} "
+            "doesn't know, and awq never runs a checkpoint's own code without trust_remote_code=True. "
+            "A newer transformers may know it."
         )
     with _blaming_config(checkpoint, CONFIG):
         return CONFIG_MAPPING[model_type].from_dict(_model_settings(checkpoint.config))
 
 
-def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
-    """The model with its parameters on the meta device. Buffers are real: checkpoints leave out computed ones."""
-    config = parse_config(checkpoint)
-    config.name_or_path = checkpoint.name
+def build_skeleton(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    architecture: type[PreTrainedModel] | None = None,
+    config: PretrainedConfig | None = None,
+    **overrides: Any,
+) -> PreTrainedModel:
+    """The model with its parameters on the meta device. Buffers are real: checkpoints leave out computed ones.
+
+    `architecture` and `config` replace the checkpoint's own, and `overrides` single settings of the config.
+    """
+    config = parse_config(checkpoint) if config is None else _unquantized(copy.deepcopy(config))
+    config.name_or_path = str(checkpoint.folder) if runs_own_code(checkpoint) else checkpoint.name
+    options = {key: value for key in _IMPLEMENTATIONS if (value := overrides.pop(key, None)) is not None}
+    for key, value in overrides.items():
+        if not (sections := [section for section in (config, config.get_text_config()) if hasattr(section, key)]):
+            raise InputError(f"{key!r} is neither an argument of awq nor a setting of a {config.model_type} model.")
+        for section in sections:
+            setattr(section, key, value)
     with _blaming_config(checkpoint, CONFIG), _parameters_on_meta(), torch.random.fork_rng(devices=[]):
-        if getattr(config.get_text_config(), "num_hidden_layers", 0) > MAX_BLOCKS:
-            raise ValueError(f"it has more than {MAX_BLOCKS} layers")
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        if architecture is not None:
+            model = architecture._from_config(config, dtype=dtype, **options)
+        else:
+            auto: Any = AutoModelForImageTextToText if _sees_images(config) else AutoModelForCausalLM
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=runs_own_code(checkpoint), **options)
+    _widen_sensitive(model, dtype)
     if (path := checkpoint.folder / GENERATION_CONFIG).is_file():
         settings = read_json(path)
         settings.pop("_from_model_config", None)  # with it, transformers 4 expects state that only its own reader sets
@@ -52,13 +90,69 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMode
     return model.eval()
 
 
+def _sees_images(config: PretrainedConfig) -> bool:
+    is_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    is_known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return is_known and not config.is_encoder_decoder and not (is_text_only and _has_text_model(config))
+
+
+def _has_text_model(config: PretrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _widen_sensitive(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """To fp32, the tensors that transformers keeps so, such as the bias by which DeepSeek-V3 picks its experts."""
+    parts = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    for key, tensor in model.state_dict(keep_vars=True).items() if parts else ():
+        if tensor.dtype == dtype and any(f".{part}." in f".{key}." for part in parts):
+            tensor.data = tensor.data.float()
+
+
+def _unquantized(config: PretrainedConfig) -> PretrainedConfig:
+    for section in (config, config.get_text_config()):
+        for key in SETTINGS_KEYS:
+            vars(section).pop(key, None)
+    return config
+
+
 def _model_settings(section: dict[str, Any]) -> dict[str, Any]:
     """A copy without the quantization settings and the keys that can name code for transformers to download."""
+    if any(type(count) is int and count > MAX_BLOCKS for count in map(section.get, _BLOCK_COUNTS)):
+        raise ValueError(f"it has more than {MAX_BLOCKS} layers")
+    if "rope_parameters" in section and transformers.__version__.startswith("4."):
+        section = _with_older_rotary(section)
     return {
-        key: _model_settings(value) if isinstance(value, dict) else value
+        key: _setting(value)
         for key, value in section.items()
-        if key != "quantization_config" and not key.endswith(("_implementation", "_implementation_internal"))
+        if key not in SETTINGS_KEYS and not key.endswith(("_implementation", "_implementation_internal"))
     }
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_setting(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    # JSON has no infinity, so transformers 5 writes {"__float__": "Infinity"}.
+    return float(value["__float__"]) if value.keys() == {"__float__"} else _model_settings(value)
+
+
+def _with_older_rotary(section: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`, which 4 would silently ignore. Most families' have an older spelling."""
+    rest = dict(section)
+    scaling = dict(rest.pop("rope_parameters") or {})
+    older = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    if scaling.get("rope_type", "default") != "default":
+        older["rope_scaling"] = scaling
+    model_type = str(section.get("model_type"))
+    known = inspect.signature(CONFIG_MAPPING[model_type].__init__).parameters if model_type in CONFIG_MAPPING else {}
+    is_plain = "rope_scaling" in older or scaling.keys() <= {"rope_type", "type"}  # not one set for each kind of layer
+    if not is_plain or not older.keys() <= known.keys():
+        raise CheckpointError(
+            f"This {model_type} model has rotary settings that transformers 4 can't read. "
+            "Run `pip install -U transformers`."
+        )
+    return rest | older
 
 
 @contextmanager
@@ -66,6 +160,8 @@ def _blaming_config(checkpoint: Checkpoint, file: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a model's constructor can fail in any way on a wrong setting
+        if isinstance(error, AWQError) or is_out_of_memory(error):
+            raise
         raise CheckpointError(
             f"The {file} of {checkpoint.name} doesn't describe a causal language model that transformers can build "
             f"({summary(error)}). Check the file."
@@ -75,12 +171,26 @@ def _blaming_config(checkpoint: Checkpoint, file: str) -> Iterator[None]:
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     thread = threading.get_ident()  # the hook is global, and other threads' modules are not ours to empty
+    count = 0
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        nonlocal count
         if parameter.is_meta or threading.get_ident() != thread:
             return None
+        if (count := count + 1) > MAX_TENSORS:
+            raise ValueError(f"it has more than {MAX_TENSORS:,} tensors")
         return nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
 
     register: Any = nn.modules.module.register_module_parameter_registration_hook  # its annotation omits the result
-    with register(to_meta):
+    with register(to_meta), _LayersOnMeta():
         yield
+
+
+class _LayersOnMeta(TorchFunctionMode):
+    """Weights that are allocated only to be dropped leave holes in the heap, which add up to the model's size."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and kwargs.get("device", "") is None:  # as torch's own layers call it for parameters
+            kwargs = {**kwargs, "device": "meta"}
+        return func(*args, **kwargs)

@@ -1,18 +1,21 @@
 """A block's structure, found by running it: which layers share an input, and where a scale on that input can go."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from torch.nn import functional as F
 
-from awq.models.blocks import Call, linear_layers, unsupported
-from awq.models.tree import set_parameter, weight_of, working_copy
+from awq.models.blocks import PROBE_TOKENS, Call, linear_layers
+from awq.models.experts import ExpertGroup, find_experts
+from awq.models.trace import Visit, trace, watching_weights
+from awq.models.tree import is_within, replace, set_parameter, weight_of, working_copy
 
 TOLERANCE = 1e-3  # relative; fp32 noise is near 1e-6, and a wrong fold is off by tenths
+MAX_TRIAL_GAIN = 1024.0  # a trial makes the source this much louder, so that it meets any clamp that real text might
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Fold:
         return result.index_put_((self.channels,), scales)
 
     def apply(self, block: nn.Module, scales: Tensor) -> None:
-        """Divide the input by `scales` [K]. The caller multiplies the stage's weights."""
+        """Divide the input by `scales` [K]. The caller multiplies the weights of all that read it."""
         divisor, weight = self.source_scales(block, scales), weight_of(block, self.source)
         gain = (weight + self.offset) / (divisor if weight.dim() == 1 else divisor[:, None])
         set_parameter(block, f"{self.source}.weight", gain - self.offset)
@@ -44,109 +47,201 @@ class Stage:
     layers: tuple[str, ...]
     fold: Fold | None
     residual: str | None  # if the one layer's output is added to the residual stream: a module that reads it before
-
-    def scale(self, block: nn.Module, scales: Tensor) -> None:
-        """Multiply the layers' input channels by `scales` [K], leaving the block's function unchanged."""
-        assert self.fold is not None
-        self.fold.apply(block, scales)
-        for name in self.layers:
-            set_parameter(block, f"{name}.weight", weight_of(block, name) * scales)
+    readers: tuple[str, ...] = ()  # modules left whole, such as routers, whose weight [*, K] must take the scales too
 
 
 @dataclass(frozen=True)
-class _Visit:
-    name: str
-    input: Tensor
-    output: Tensor
+class Experts(ExpertGroup):
+    """Routed experts with the fold of their input. A shared expert on that input is a stage with the same fold."""
+
+    fold: Fold | None
+    readers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """In the order that they run."""
+
+    stages: list[Stage]
+    experts: list[Experts]
+    refused: dict[str, str]  # what was to be quantized and can't be, with the reason
+
+
+def probing_copy(block: nn.Module, device: torch.device) -> nn.Module:
+    """The block in fp32 on `device`, but for its routed experts, which may be too many for that."""
+    stand_ins = {group.module: group.parked(block) for group in find_experts(block)}
+    return working_copy(block, device, torch.float32, stand_ins)
 
 
 @torch.no_grad()
-def find_stages(
-    model: PreTrainedModel, block: nn.Module, hidden: Tensor, call: Call, skipped: Collection[str] = ()
-) -> list[Stage]:
-    """The stages of an fp32 block, in the order that they run. Skipped layers are neither scaled nor folded into."""
-    visits = _trace(block, hidden, call)
-    layers = [name for name in linear_layers(block) if name not in skipped]
-    for name in layers:
-        if [visit.input.shape[:-1].numel() for visit in visits if visit.name == name] != [hidden.shape[:-1].numel()]:
-            raise unsupported(model, f"its layer {name} doesn't see each token exactly once")
+def find_structure(
+    block: nn.Module, hidden: Tensor, call: Call, wanted: Collection[str] | None = None, fixed: Collection[str] = ()
+) -> Structure:
+    """Run a copy of the block on the `hidden` states of a probe, on their device.
 
-    groups: dict[int, list[int]] = {}  # by the identity of the input, which the trace keeps alive
+    `wanted` names the linear layers and groups of experts to quantize, all by default. `fixed` modules must not change.
+    """
+    groups = find_experts(block)
+    copy = probing_copy(block, hidden.device)
+    layers = [name for name in linear_layers(copy) if wanted is None or name in wanted]
+    groups = [group for group in groups if wanted is None or group.module in wanted]
+    entries = {group.module if group.parent is None else group.parent: group for group in groups}
+    with watching_weights(copy, layers) as read_directly:
+        visits = trace(copy, hidden, call, entries)
+
+    runs = defaultdict(list)
+    for visit in visits:
+        runs[visit.name].append(visit)
+    problems = {name: _layer_problem(copy, name, runs[name], read_directly) for name in layers}
+    problems |= {group.module: _experts_problem(block, copy, group, runs[name]) for name, group in entries.items()}
+    refused = {name: problem for name, problem in problems.items() if problem}
+    layers = [name for name in layers if name not in refused]
+    entries = {name: group for name, group in entries.items() if group.module not in refused}
+
+    by_input = defaultdict(list)
     for position, visit in enumerate(visits):
-        if visit.name in layers:
-            groups.setdefault(id(visit.input), []).append(position)
+        by_input[visit.input_identity].append(position)
+    sharing = [[p for p in same if visits[p].name in (*layers, *entries)] for same in by_input.values()]
 
-    stages = []
-    for positions in groups.values():
+    prober = _Prober(copy, hidden, call, visits)
+    found = Structure([], [], refused)
+    for positions in sorted(filter(None, sharing)):
         first = positions[0]
-        names = tuple(visits[position].name for position in positions)
-        sources = [visit.name for visit in reversed(visits[:first]) if visit.name not in skipped]
-        candidates = (
-            Stage(names, fold, None)
-            for source in sources
-            for fold in _possible_folds(model.config, block, source, visits[first].input.shape[-1])
-        )
-        fold = next((stage.fold for stage in candidates if _keeps_function(stage, block, hidden, call, visits)), None)
-        stages.append(Stage(names, fold, _find_residual(visits, first) if len(names) == 1 else None))
-    return stages
+        names = tuple(visits[p].name for p in positions if visits[p].name in layers)
+        routed = [entries[visits[p].name] for p in positions if visits[p].name in entries]
+        others = dict.fromkeys(visits[p].name for p in by_input[visits[first].input_identity])
+        readers = tuple(name for name in others if name not in (*names, *fixed) and _has_matrix(copy, name))
+        sources = [visit.name for visit in reversed(visits[:first]) if _is_source(copy, visit.name, layers, fixed)]
+        fold = prober.find_fold(first, sources, names, readers, routed)
+        readers = readers if fold else ()
+        if names:
+            found.stages.append(Stage(names, fold, _find_residual(visits, first) if len(names) == 1 else None, readers))
+        found.experts.extend(Experts(**vars(group), fold=fold, readers=readers) for group in routed)
+    return found
 
 
-def _trace(block: nn.Module, hidden: Tensor, call: Call) -> list[_Visit]:
-    """Each run of a module that has a weight, then the block's output as the input of a nameless last visit."""
-    visits = []
-    with ExitStack() as hooks:
-        for name, module in block.named_modules():
-            if isinstance(getattr(module, "weight", None), nn.Parameter):
-
-                def record(module: nn.Module, args: tuple[Any, ...], output: Any, name: str = name) -> None:
-                    if args and isinstance(args[0], Tensor) and isinstance(output, Tensor):
-                        visits.append(_Visit(name, args[0], output.clone()))  # the block may change it in place
-
-                hooks.enter_context(module.register_forward_hook(record))
-        output = call(block, hidden.clone())
-    return [*visits, _Visit("", output, output - hidden)]
-
-
-def _possible_folds(config: PretrainedConfig, block: nn.Module, source: str, width: int) -> Iterator[Fold]:
-    """Guesses, each to be checked. In a fused layer the values, or the up projection, come last."""
-    weight = weight_of(block, source)
-    inputs = torch.arange(width, device=weight.device)
-    if not isinstance(block.get_submodule(source), nn.Linear):
-        if weight.shape == (width,):
-            yield from (Fold(source, inputs, offset) for offset in (0.0, 1.0))
-        return
-    outputs = len(weight)
-    if outputs >= width:
-        yield Fold(source, inputs + (outputs - width))
-    text = config.get_text_config()
-    heads, kv_heads = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
-    if isinstance(heads, int) and isinstance(kv_heads, int) and heads > kv_heads > 0:
-        values = width // heads * kv_heads
-        if width % heads == 0 and heads % kv_heads == 0 and outputs >= values:
-            per_head = inputs[:values].view(kv_heads, 1, -1).expand(-1, heads // kv_heads, -1)
-            yield Fold(source, per_head.flatten() + (outputs - values))
+def _layer_problem(block: nn.Module, name: str, runs: Sequence[Visit], read_directly: Collection[str]) -> str | None:
+    if name in read_directly:
+        return "the model reads its weight directly"
+    if not runs:
+        return "no token reaches it"
+    if len(runs) > 1 or runs[0].input.shape[:-1].numel() % PROBE_TOKENS or "experts" in name.split("."):
+        return "it doesn't see each token once"
+    layer = linear_layers(block)[name]
+    if type(layer) is not nn.Linear and not (
+        runs[0].is_plain
+        and runs[0].input.shape[-1] == layer.weight.shape[1]
+        and _close(runs[0].output, F.linear(runs[0].input, layer.weight, layer.bias))
+    ):
+        return "it does more than a linear layer"
+    return None
 
 
-def _keeps_function(stage: Stage, block: nn.Module, hidden: Tensor, call: Call, before: list[_Visit]) -> bool:
-    """Whether random scales leave the block's output, and that of every linear layer but the source, as it was."""
-    assert stage.fold is not None
-    source = stage.fold.source
-    outputs = len(weight_of(block, source))
-    scales = 4 ** (torch.rand(outputs, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5)
-    trial = working_copy(block, hidden.device, torch.float32)
-    stage.scale(trial, scales.to(hidden.device)[stage.fold.channels])
-    watched = {"", *linear_layers(block)} - {source}
-    after = _trace(trial, hidden, call)
-    return all(_close(new.output, old.output) for new, old in zip(after, before, strict=True) if old.name in watched)
+def _experts_problem(block: nn.Module, copy: nn.Module, group: ExpertGroup, runs: Sequence[Visit]) -> str | None:
+    if len(runs) != 1:
+        return "it doesn't see each token once"
+    if group.parent is None:
+        return None
+    name, loud = f"{group.module}.0", runs[0].input.flatten(0, -2) * 100  # loud enough to show a clamp
+    expected = working_copy(block.get_submodule(name), loud.device, torch.float32)(loud)
+    return None if _close(copy.get_submodule(name)(loud), expected) else "its experts aren't plain gated MLPs"
 
 
-def _find_residual(visits: list[_Visit], position: int) -> str | None:
+def _has_matrix(block: nn.Module, name: str) -> bool:
+    weight = getattr(block.get_submodule(name), "weight", None)
+    return isinstance(weight, nn.Parameter) and weight.dim() == 2
+
+
+def _is_source(block: nn.Module, name: str, layers: Collection[str], fixed: Collection[str]) -> bool:
+    """A layer that is quantized, or a norm. A layer that is left whole would be rounded again by a fold."""
+    weight = getattr(block.get_submodule(name), "weight", None)
+    is_norm = isinstance(weight, nn.Parameter) and weight.dim() == 1
+    return (is_norm or name in layers) and not any(is_within(name, module) for module in fixed)
+
+
+@dataclass(frozen=True)
+class _Prober:
+    """Guesses folds, and tries them on an fp32 block whose `visits` are known."""
+
+    block: nn.Module
+    hidden: Tensor
+    call: Call
+    visits: list[Visit]
+
+    def find_fold(
+        self,
+        position: int,
+        sources: Sequence[str],
+        layers: Sequence[str],
+        readers: Sequence[str],
+        routed: Sequence[ExpertGroup],
+    ) -> Fold | None:
+        experts = [f"{group.module}.{index}" for group in routed for index in range(group.count)]
+        guesses = (fold for source in sources for fold in self._guesses(source, self.visits[position]))
+        return next((fold for fold in guesses if self._keeps_function(fold, [*layers, *experts], readers)), None)
+
+    def _guesses(self, source: str, reader: Visit) -> Iterator[Fold]:
+        weight, width = weight_of(self.block, source), reader.input.shape[-1]
+        inputs = torch.arange(width, device=weight.device)
+        if weight.dim() == 1:
+            yield from (Fold(source, inputs, offset) for offset in (0.0, 1.0) if len(weight) == width)
+            return
+        if len(weight) >= width:  # in a fused layer the values, or the up projection, mostly come last
+            yield Fold(source, inputs + (len(weight) - width))
+        if (channels := self._marked_channels(source, reader)) is not None:
+            yield Fold(source, channels)
+        if len(weight) == 2 * width:
+            yield Fold(source, inputs)
+
+    def _marked_channels(self, source: str, reader: Visit) -> Tensor | None:
+        """Multiply each of the source's outputs by a factor of its own, and see which arrives at each input.
+
+        The first token attends to itself alone, so this follows values through attention in any layout of heads.
+        """
+        outputs = len(weight_of(self.block, source))
+        marks = 1 + torch.arange(1, outputs + 1, device=self.hidden.device) / outputs
+        with self.block.get_submodule(source).register_forward_hook(lambda module, args, output: output * marks):
+            marked = [visit for visit in trace(self.block, self.hidden, self.call) if visit.name == reader.name]
+        if not marked:
+            return None
+        ratios = marked[0].input.flatten(0, -2)[0] / reader.input.flatten(0, -2)[0]
+        channels = ((ratios - 1) * outputs).round() - 1
+        return channels.long() if ((channels >= 0) & (channels < outputs)).all() else None
+
+    def _keeps_function(self, fold: Fold, quantized: Sequence[str], readers: Sequence[str]) -> bool:
+        """Whether random scales leave the block's output, and that of every matrix but the source, as it was."""
+        block, outputs = self.block, len(weight_of(self.block, fold.source))
+        scales = MAX_TRIAL_GAIN ** -torch.rand(outputs, generator=torch.Generator().manual_seed(0), device="cpu")
+        scales = scales.to(self.hidden.device)[fold.channels]
+        with ExitStack() as undo:
+            for module in (fold.source, *readers):
+                for name, parameter in block.get_submodule(module).named_parameters(prefix=module):
+                    undo.callback(replace, block, name, parameter)
+            fold.apply(block, scales)
+            for name in readers:
+                set_parameter(block, f"{name}.weight", weight_of(block, name) * scales)
+            for name in quantized:  # the same as scaling their weights, without a copy of them
+                undo.enter_context(block.get_submodule(name).register_forward_pre_hook(lambda _, x: x[0] * scales))
+            after = trace(block, self.hidden, self.call)
+
+        def watched(visits: Sequence[Visit]) -> list[Tensor]:
+            matrices = [visit for visit in visits if visit.name != fold.source and _has_matrix(block, visit.name)]
+            return [visit.output for visit in (*matrices, visits[-1])]
+
+        new, old = watched(after), watched(self.visits)
+        return len(new) == len(old) and all(map(_close, new, old))
+
+
+def _find_residual(visits: list[Visit], position: int) -> str | None:
     """An earlier module whose input, plus this layer's output, is a later module's input."""
     added = visits[position].output
-    earlier = [visit for visit in visits[:position] if visit.input.shape == added.shape]
+    once = [visit.name for visit in visits]
+    earlier = [visit for visit in visits[:position] if visit.input.shape == added.shape and once.count(visit.name) == 1]
     later = [visit for visit in visits[position + 1 :] if visit.input.shape == added.shape]
     return next((old.name for old in earlier for new in later if _close(new.input - old.input, added)), None)
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape or not found.is_floating_point():
+        return torch.equal(found, expected)
     return bool((found - expected).norm() <= TOLERANCE * expected.norm())

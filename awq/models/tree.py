@@ -1,10 +1,12 @@
 """Small tools for module trees."""
 
 import copy
+from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -23,13 +25,34 @@ def weight_of(root: nn.Module, module: str) -> torch.Tensor:
     return root.get_parameter(f"{module}.weight")
 
 
-def working_copy(module: ModuleT, device: torch.device, dtype: torch.dtype) -> ModuleT:
-    """A copy on `device` with its parameters in `dtype`.
+def is_within(name: str, module: str) -> bool:
+    return f"{name}.".startswith(f"{module}.")
+
+
+def working_copy(
+    module: ModuleT,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    stand_ins: Mapping[str, nn.Module] | None = None,
+) -> ModuleT:
+    """A copy on `device` with its parameters in `dtype`, and with `stand_ins` in the place of the submodules so named.
 
     A tensor that needs no conversion is shared with the original, so replace the copy's tensors, never write to them.
-    Buffers keep their type: rotary frequencies must stay in fp32.
+    Buffers keep their type: rotary frequencies must stay in fp32. The config is shared too.
     """
-    converted: dict[int, object] = {id(buffer): buffer.to(device) for buffer in module.buffers()}
-    for parameter in module.parameters():
-        converted[id(parameter)] = nn.Parameter(parameter.detach().to(device).to(dtype), requires_grad=False)
+    converted: dict[int, object] = {id(module.get_submodule(name)): new for name, new in (stand_ins or {}).items()}
+
+    def convert(part: nn.Module) -> None:
+        converted.update({id(value): value for value in vars(part).values() if isinstance(value, PretrainedConfig)})
+        for buffer in part.buffers(recurse=False):
+            converted[id(buffer)] = buffer.to(device)
+        for parameter in part.parameters(recurse=False):
+            if id(parameter) not in converted:
+                moved = parameter.detach().to(device)
+                converted[id(parameter)] = nn.Parameter(moved.to(dtype or moved.dtype), requires_grad=False)
+
+    pending: list[nn.Module] = [module]
+    while pending:
+        convert(part := pending.pop())
+        pending += [child for child in part.children() if id(child) not in converted]
     return copy.deepcopy(module, converted)

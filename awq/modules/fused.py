@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from awq.modules.linear import QuantLinear
-from awq.ops import w4a16
-from awq.ops.cpu_support import on_huge_pages
+from awq.modules.quant_linear import QuantLinear
+from awq.ops import integer, w4a16
+from awq.ops.cpu_support import on_huge_pages, trim_heap
+from awq.ops.w4a16.cuda import settle
 
 BLOCK_OUTPUTS = 32  # every packed layout is ordered by blocks of outputs, whose size divides this
 
@@ -27,32 +27,41 @@ class FusedLinear:
         self._packed: Tensor | None = None
         quantized = [layer for layer in layers if isinstance(layer, QuantLinear)]
         if len(quantized) == len(layers) and _can_join(quantized):
-            inputs, group = quantized[0].in_features, quantized[0].group_size
+            first, outputs = quantized[0], sum(layer.out_features for layer in quantized)
             self._packed = _join(quantized)
-            self._shape = (sum(layer.out_features for layer in quantized), inputs, group)
+            self._op = w4a16 if first.rounding is None else integer
+            self._settings: tuple[Any, ...]  # the op's arguments after the bias
+            if first.rounding is None:
+                self._settings = (outputs, first.in_features, first.group_size)
+            else:
+                self._settings = (first.factors, outputs, first.in_features, *first.rounding)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._packed is not None:
-            return w4a16.linear(x, self._packed, self._bias, *self._shape)
-        outputs = [
-            layer.forward(x) if isinstance(layer, QuantLinear) else functional.linear(x, layer.weight, layer.bias)
-            for layer in self._layers
-        ]
+            return self._op.linear(x, self._packed, self._bias, *self._settings)
+        outputs = [layer.forward(x) for layer in self._layers]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
 def _can_join(layers: Sequence[QuantLinear]) -> bool:
-    alike = len({(layer.in_features, layer.group_size) for layer in layers}) == 1
-    return alike and all(layer.out_features % BLOCK_OUTPUTS == 0 for layer in layers[:-1])
+    if any(layer.input_order is not None for layer in layers):
+        return False  # its own `forward` reorders the inputs
+    if len({(layer.in_features, layer.group_size, layer.rounding) for layer in layers}) > 1:
+        return False
+    factors = [layer.factors for layer in layers if layer.factors is not None]
+    are_equal = all(torch.equal(factors[0], other) for other in factors[1:])  # by value: each layer has its own copy
+    return are_equal and all(layer.out_features % BLOCK_OUTPUTS == 0 for layer in layers[:-1])
 
 
 def _join(layers: Sequence[QuantLinear]) -> Tensor:
+    for layer in layers:
+        layer.to(layer.packed.device)  # gives it this device's layout, if its buffers were moved one by one
     if len(layers) == 1:
         return layers[0].packed
     sizes = [len(layer.packed) for layer in layers]
-    packed = torch.cat([layer.packed for layer in layers], out=on_huge_pages(layers[0].packed.new_empty(sum(sizes))))
-    if packed.is_cuda:  # a matmul starts to read its weights before the kernel ahead of it has ended
-        torch.cuda.current_stream(packed.device).synchronize()
+    packed = on_huge_pages(layers[0].packed.new_empty(sum(sizes)))
     for layer, part in zip(layers, packed.split(sizes), strict=True):
-        layer.packed = part
-    return packed
+        layer.packed = part.copy_(layer.packed)  # one at a time, so that only one layer exists twice
+        if packed.is_cpu:
+            trim_heap()
+    return settle(packed)

@@ -12,19 +12,25 @@ from support.checkpoints import (
     logits,
     quantized_model,
     read_tensors,
+    reads_pickles,
     relative_error,
 )
 from support.tiny import save_tiny, tiny_model
 
 from awq import AutoAWQForCausalLM
-from awq.errors import CheckpointError
-from awq.formats import gemm
-from awq.formats.plain import QuantizedWeight
+from awq.errors import CheckpointError, InputError
 from awq.models.checkpoint import Checkpoint
-from awq.models.load import load_tokenizer
-from awq.models.skeleton import build_skeleton
+from awq.models.load import load_model, load_tokenizer
+from awq.models.skeleton import build_skeleton, parse_config
+from awq.ops.dispatch import slow_calls
 
 LAYER = "model.layers.1.mlp.down_proj"
+OTHER_TOOLS = [
+    *(f"autoawq-llama-{kind}" for kind in ("gemm", "gemv", "gemv-fast", "tied-g64")),
+    "autoawq-qwen2-bias",
+    "llmcompressor-llama-asym",
+    "llmcompressor-llama-sym",
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,18 +38,18 @@ def expected(quantized):
     return logits(load(quantized))
 
 
-@pytest.mark.parametrize("name", ["autoawq-llama-gemm", "autoawq-llama-tied-g64", "autoawq-qwen2-bias"])
-def test_autoawq_checkpoints_give_their_logits(shared, name, device):
-    reference = load_file(shared / "checkpoints" / name / "expected.safetensors")
-    found = logits(load(shared / "checkpoints" / name, device), reference["input_ids"])
-    # The expected logits come from weights that were rounded to fp16 after dequantizing.
-    assert relative_error(found, reference["logits"]) < (2e-3 if device == "cpu" else 1e-2)
-
-
-@pytest.mark.parametrize("name", ["autoawq-llama-gemv", "autoawq-llama-gemv-fast", "llmcompressor-llama-sym"])
-def test_other_formats_are_refused_by_name(shared, name):
-    with pytest.raises(CheckpointError, match=r"is '(gemv|gemv_fast|compressed-tensors)'"):
-        load(shared / "checkpoints" / name)
+@pytest.mark.parametrize("name", OTHER_TOOLS)
+def test_other_tools_checkpoints_give_their_logits_and_their_tensors_back(shared, name, device):
+    folder, slow_before = shared / "checkpoints" / name, slow_calls()
+    reference, model = load_file(folder / "expected.safetensors"), load(folder, device)
+    # The GEMV checkpoints' logits come from weights that were rounded to fp16 after dequantizing.
+    tolerance = 2e-2 if device != "cpu" else 1e-3 if "gemv" in name else 1e-5
+    assert relative_error(logits(model, reference["input_ids"]), reference["logits"]) < tolerance
+    assert slow_calls() == slow_before
+    state = model.model.state_dict()
+    for key, stored in read_tensors(folder).items():
+        if "_proj" in key and not key.endswith("bias"):
+            torch.testing.assert_close(state[key].cpu(), stored, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("place", ["quant_config.json", "quantize_config.json", "text_config"])
@@ -131,12 +137,22 @@ def test_a_shard_outside_the_folder_is_refused(sharded, shard):
         load(sharded)
 
 
+def test_a_pickle_is_not_opened_by_a_torch_that_could_run_it(checkpoint, monkeypatch):
+    (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1+cu121"))
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(CheckpointError, match=r"pytorch_model.bin is a pickle.*Upgrade to torch 2.6"):
+        Checkpoint(checkpoint).tensors()
+
+
+@reads_pickles
 def test_bin_weights_load(checkpoint, expected):
     torch.save(read_tensors(checkpoint), checkpoint / "pytorch_model.bin")
     (checkpoint / "model.safetensors").unlink()
     assert torch.equal(logits(load(checkpoint)), expected)
 
 
+@reads_pickles
 def test_a_pickle_is_never_executed(checkpoint, tmp_path):
     class Payload:
         def __reduce__(self):
@@ -168,19 +184,6 @@ def test_scales_of_another_type_and_a_stale_buffer_load(checkpoint, dtype, toler
         tensors.update({name: tensor.to(dtype) for name, tensor in tensors.items() if name.endswith(".scales")})
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.zeros(8)
     assert relative_error(logits(load(checkpoint)), expected) <= tolerance
-
-
-def test_activation_scales_divide_the_activation(tmp_path, device):
-    model = tiny_model("starcoder2")
-    model.config.quantization_config = {"quant_method": "awq", "group_size": 64}
-    folder = save_tiny(tmp_path, model)
-    weight, scales = QuantizedWeight.random(64, 128, 64), torch.linspace(0.02, 0.2, 128)
-    model.model.layers[0].mlp.c_proj.weight.data = weight.dequantize() / scales
-    with editing_tensors(folder) as tensors:
-        del tensors["model.layers.0.mlp.c_proj.weight"]
-        tensors.update({f"model.layers.0.mlp.c_proj.{name}": part for name, part in gemm.pack(weight).items()})
-        tensors["model.layers.0.mlp.act.scales"] = scales
-    assert relative_error(logits(load(folder, device)), logits(model)) < (1e-5 if device == "cpu" else 1e-2)
 
 
 def test_every_missing_tensor_is_refused(checkpoint, quantized):
@@ -269,21 +272,80 @@ def test_a_skeleton_holds_no_weights_and_leaves_torch_as_it_was(quantized):
     assert not torch.nn.Linear(1, 1).weight.is_meta
 
 
-def test_a_hub_id_fetches_only_what_is_needed(sharded, tmp_path, monkeypatch, expected):
+def test_a_hub_id_fetches_only_what_is_needed_from_one_commit(sharded, tmp_path, monkeypatch, expected):
     (sharded / "pytorch_model.bin").write_text("the same weights in another format")
-    cache = tmp_path / "cache"
+    cache, revisions = tmp_path / "0123abcd", []
     cache.mkdir()
 
-    def snapshot_download(repo_id, allow_patterns):
+    def snapshot_download(repo_id, allow_patterns, revision=None):
         assert repo_id == "owner/name"
+        revisions.append(revision)
         for file in sharded.iterdir():
             if file.name in allow_patterns:
                 shutil.copy(file, cache)
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    with pytest.raises(CheckpointError, match="already quantized"):
-        AutoAWQForCausalLM.from_pretrained("owner/name")
+    source = Checkpoint("owner/name", revision="v2")
+    assert source.is_quantized
     assert not list(cache.glob("*.safetensors"))
-    assert torch.equal(logits(load("owner/name")), expected)
+    assert torch.equal(logits(load_model(source, "cpu", "fastest")), expected)
     assert not (cache / "pytorch_model.bin").exists()
+    assert revisions == ["v2", cache.name, cache.name]
+
+
+@reads_pickles
+def test_weights_under_another_name_in_a_subfolder(checkpoint, expected):
+    torch.save(read_tensors(checkpoint), checkpoint / "awq_model_w4_g64.pt")
+    (checkpoint / "model.safetensors").unlink()
+    source = Checkpoint(checkpoint.parent, subfolder=checkpoint.name, weights_file="awq_model_w4_g64.pt")
+    assert torch.equal(logits(load_model(source, "cpu", "fastest")), expected)
+    with pytest.raises(InputError, match="a file in the model's folder"):
+        Checkpoint(checkpoint, weights_file="../other.pt")
+    with pytest.raises(InputError, match="no download option 'branch'"):
+        Checkpoint(checkpoint, branch="v2")
+
+
+def test_an_empty_name_is_not_the_working_directory(quantized, monkeypatch):
+    monkeypatch.chdir(quantized)
+    with pytest.raises(InputError, match="name is empty"):
+        Checkpoint("")
+
+
+def test_rotary_settings_as_transformers_5_writes_them_hold_in_any_release(checkpoint):
+    with editing_json(checkpoint / "config.json") as config:
+        for key in ("rope_theta", "rope_scaling"):
+            config.pop(key, None)
+        config["rope_parameters"] = {"rope_type": "linear", "factor": 4.0, "rope_theta": 256.0}
+    frequencies = build_skeleton(Checkpoint(checkpoint), torch.float32).model.rotary_emb.inv_freq
+    torch.testing.assert_close(frequencies, 0.5 ** torch.arange(8.0) / 4)
+
+
+def test_infinity_as_transformers_5_writes_it_is_read(checkpoint):
+    with editing_json(checkpoint / "config.json") as config:
+        config["time_step_limit"] = [0.0, {"__float__": "Infinity"}]
+    assert parse_config(Checkpoint(checkpoint)).time_step_limit == [0.0, float("inf")]
+
+
+def test_settings_can_be_overridden(quantized):
+    model = load_model(Checkpoint(quantized), "cpu", "fastest", attn_implementation="eager", use_cache=False)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    with pytest.raises(InputError, match="'use_cash' is neither"):
+        load_model(Checkpoint(quantized), "cpu", "fastest", use_cash=False)
+
+
+def test_a_models_own_code_runs_when_it_is_trusted(checkpoint, tmp_path, monkeypatch, expected):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (checkpoint / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    with editing_json(checkpoint / "config.json") as config:
+        config.update(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    source = Checkpoint(checkpoint, trust_remote_code=True)
+    model = load_model(source, "cpu", "fastest")
+    assert type(model).__name__ == "Model"
+    assert torch.equal(logits(model), expected)
+    assert load_tokenizer(source).bos_token_id == 1

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.checkpoints import contents, editing_json, load, quantized_model, read_tensors
 from support.tiny import tiny_tokenizer, token_ids
 from transformers import AutoTokenizer
@@ -13,7 +14,8 @@ from transformers import AutoTokenizer
 from awq import AutoAWQForCausalLM
 from awq.errors import CheckpointError, InputError
 from awq.models.output import Output
-from awq.modules.linear import QuantLinear
+from awq.models.shards import DTYPE_NAMES, write_tensors
+from awq.modules.quant_linear import QuantLinear
 
 
 def read_as_the_format_says(qweight, qzeros, scales):
@@ -126,6 +128,25 @@ def test_a_folder_that_appears_during_the_work_is_kept(tmp_path):
         (tmp_path / "out").mkdir()
         (tmp_path / "out" / "theirs").write_text("")
     assert list(contents(tmp_path)) == ["out", str(Path("out/theirs"))]
+
+
+def test_a_tokenizer_that_was_saved_first_is_kept(quantized, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "mine"
+    tokenizer.save_pretrained(tmp_path)
+    load(quantized).save_quantized(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "mine" and load(tmp_path)
+
+
+def test_shards_hold_every_kind_of_tensor_as_the_safetensors_library_reads_it(tmp_path):
+    tensors = {str(dtype): torch.arange(15).view(3, 5).T.to(dtype) for dtype in DTYPE_NAMES}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3), "strided": torch.arange(4.0)[::4]}
+    assert write_tensors(tmp_path, iter(tensors.items()), 200) == sum(tensor.nbytes for tensor in tensors.values())
+    files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(files.values())) == len(list(tmp_path.iterdir())) - 1 > 2
+    torch.testing.assert_close(
+        {name: load_file(tmp_path / files[name])[name] for name in files}, tensors, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("renames", [0, 1])

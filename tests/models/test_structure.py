@@ -1,23 +1,19 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
-from support.checkpoints import logits, relative_error
+from support.architectures import build
+from support.scaling import structures
 from support.tiny import tiny_model, token_ids
 from torch import nn
 
 from awq.errors import InputError
-from awq.models.blocks import BlockChain, find_blocks
-from awq.models.structure import find_stages
+from awq.models.blocks import BlockChain
 from awq.models.tree import working_copy
-
-ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "cohere", "opt", "olmo2", "bloom"]
 
 
 def stages_of(model, skipped=()):
-    chain = BlockChain(model)
-    hidden, calls = chain.probe()
-    hidden = hidden.to(model.device)
-    blocks = zip(chain.blocks.values(), calls, strict=True)
-    return [(block, find_stages(model, block, hidden, call, skipped)) for block, call in blocks]
+    return [(block, structure.stages) for block, structure in structures(model, skipped)]
 
 
 def test_llama_has_four_stages_with_their_folds_and_residuals(device):
@@ -30,20 +26,17 @@ def test_llama_has_four_stages_with_their_folds_and_residuals(device):
     ]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_scaling_without_rounding_keeps_the_logits(architecture):
-    model = tiny_model(architecture, **({"ffn_dim": 128} if architecture == "opt" else {}))
-    expected = logits(model)
-    generator = torch.Generator().manual_seed(1)
-    for block, stages in stages_of(model):
-        foldable = [stage for stage in stages if stage.fold]
-        assert len(foldable) == {"cohere": 3, "olmo2": 2, "bloom": 2}.get(architecture, 4)
-        for stage in foldable:
-            before = block.get_submodule(stage.layers[0]).weight
-            scales = torch.randn(1024, generator=generator).exp()[stage.fold.channels]
-            stage.scale(block, scales)
-            torch.testing.assert_close(block.get_submodule(stage.layers[0]).weight, before * scales)
-    assert relative_error(logits(model), expected) < 2e-5
+def test_a_mixture_shares_one_fold_with_its_router_and_its_shared_expert(device):
+    _, structure = structures(build("qwen2_moe").to(device))[0]
+    (experts,), shared = structure.experts, structure.stages[2]
+    assert (experts.module, experts.count, experts.fold.source) == ("mlp.experts", 8, "post_attention_layernorm")
+    assert shared.layers == ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj") and shared.fold is experts.fold
+    assert sorted(experts.readers) == ["mlp.gate", "mlp.shared_expert_gate"]
+
+
+def test_a_clamp_that_only_loud_values_reach_stops_a_fold():
+    assert stages_of(build("olmo"))[0][1][1].fold.source == "self_attn.v_proj"
+    assert stages_of(build("olmo", clip_qkv=30.0))[0][1][1].fold is None
 
 
 @pytest.mark.parametrize(("kv_heads", "sources"), [(4, [0, 1, 2, 3]), (2, [0, 0, 1, 1]), (1, [0, 0, 0, 0])])
@@ -101,7 +94,7 @@ class FutureModel(nn.Module):
         hidden = self.embedding(input_ids)
         for block in self.tower:
             hidden, _ = block(hidden_states=self.between(hidden), gain=2.0, novelty={"shift": torch.ones(64)})
-        return hidden
+        return SimpleNamespace(logits=hidden)
 
 
 def test_blocks_may_take_and_return_anything():
@@ -113,24 +106,39 @@ def test_work_between_the_blocks_is_refused():
         BlockChain(FutureModel(between=torch.tanh))
 
 
-def test_weights_shared_between_blocks_are_refused():
+def test_a_model_that_changes_its_weights_is_refused():
+    with pytest.raises(InputError, match="changes its own weights"):
+        BlockChain(tiny_model("rwkv"))
+
+
+def test_a_norm_that_two_blocks_share_takes_no_scales():
     model = tiny_model()
     model.model.layers[1].input_layernorm = model.model.layers[0].input_layernorm
-    with pytest.raises(InputError, match="share weights"):
-        find_blocks(model)
+    assert [stages[0].fold for _, stages in stages_of(model)] == [None, None]
 
 
-def test_a_layer_that_never_runs_is_refused():
-    model = tiny_model()
-    model.model.layers[0].spare = nn.Linear(64, 64)
-    with pytest.raises(InputError, match="spare doesn't see each token"):
-        stages_of(model)
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
 
 
-@pytest.mark.parametrize(("architecture", "reason"), [("mixtral", "mixture of experts"), ("gpt2", "Conv1D")])
-def test_unsupported_blocks_are_refused(architecture, reason):
-    with pytest.raises(InputError, match=reason):
-        find_blocks(tiny_model(architecture))
+@pytest.mark.parametrize(
+    ("kind", "use", "reason"),
+    [
+        (nn.Linear, lambda layer, x: x, "no token reaches it"),
+        (nn.Linear, lambda layer, x: layer(layer(x)), "it doesn't see each token once"),
+        (nn.Linear, lambda layer, x: x + layer(x[:, :1]), "it doesn't see each token once"),
+        (nn.Linear, lambda layer, x: x @ layer.weight, "the model reads its weight directly"),
+        (Negated, lambda layer, x: layer(x), "it does more than a linear layer"),
+    ],
+)
+def test_a_layer_that_a_quantized_one_cannot_replace_is_left_whole(kind, use, reason):
+    model = tiny_model(num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.odd = kind(64, 64)
+    mlp.register_forward_hook(lambda mlp, args, output: use(mlp.odd, output))
+    _, structure = structures(model)[0]
+    assert structure.refused == {"mlp.odd": reason} and len(structure.stages) == 4
 
 
 def test_a_working_copy_keeps_ties_and_buffer_types(device):

@@ -1,57 +1,84 @@
+import unicodedata
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.corpora import saved
 from support.tiny import prose, tiny_tokenizer
+from tokenizers import ByteLevelBPETokenizer
+from transformers import PreTrainedTokenizerFast
 
+from awq.corpus import Corpus
 from awq.errors import InputError
 from awq.models import text
 
 TOKENIZER = tiny_tokenizer(adds_bos=True)
+CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_bytes(prose(0).replace("\n", newline).encode(encoding))
-    assert text.read_tokens(tmp_path / "text", TOKENIZER, 10**6) == TOKENIZER(prose(0)).input_ids[1:]
+def tokens(data, count=10**6, tokenizer=TOKENIZER):
+    return text.read_tokens(Corpus(data), lambda: tokenizer, count).ids
+
+
+def test_a_file_gives_the_tokens_that_it_would_give_whole(shared):
+    path = shared / "text" / "wikitext2-valid.txt"
+    content = path.read_text(encoding="utf-8")[:400_000]
+    core = ByteLevelBPETokenizer()
+    core.train_from_iterator([content[:50_000]], vocab_size=2000, show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core._tokenizer)
+    assert tokens(path, 32 * 512, tokenizer) == text.encode(tokenizer, content)[: 32 * 512]
 
 
 def test_only_as_much_is_read_as_is_needed(tmp_path):
-    (tmp_path / "text").write_bytes(prose(0, words=20000).encode() + b"\xff")
-    assert text.read_tokens(tmp_path / "text", TOKENIZER, 100) == TOKENIZER(prose(0)).input_ids[1:101]
+    path = saved(tmp_path / "text", prose(0, words=20000).encode() + b"\xff")
+    assert tokens(path, 100) == TOKENIZER(prose(0)).input_ids[1:101]
+    with pytest.raises(InputError, match="isn't UTF-8"):
+        tokens(path)
 
 
 def test_reading_goes_on_when_tokens_are_long(tmp_path):
     def word_lengths(content, **_):
         return {"input_ids": [len(word) for word in content.split()]}
 
-    (tmp_path / "text").write_text(("x" * 50 + " ") * 2000)
-    assert text.read_tokens(tmp_path / "text", word_lengths, 1000) == [50] * 1000
+    assert tokens(saved(tmp_path / "text", ("x" * 50 + " ") * 2000), 1000, word_lengths) == [50] * 1000
+
+
+def test_texts_are_packed_without_the_traces_of_how_they_were_saved():
+    data = [unicodedata.normalize("NFD", " café\r\nau lait\0 "), "", "half an emoji \ud83d"]
+    assert TOKENIZER.decode(tokens(data)) == "café\nau lait\n\nhalf an emoji ?\n\n"
+
+
+def test_chats_go_through_the_template_and_not_the_clock():
+    tokenizer = tiny_tokenizer(adds_bos=True)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{{ strftime_now('%d %b %Y') }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    assert tokenizer.decode(tokens([CHAT], tokenizer=tokenizer)) == "<s>01 Jan 2025[user]Why?[assistant]Because."
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("template", "warning"),
     [
-        ("a.txt", b"", "is empty"),
-        ("a.txt", b"\xef\xbb\xbf \r\n\r\n", "is empty"),
-        ("a.txt", "café au lait".encode("cp1252"), "isn't UTF-8"),
-        ("a.txt", b"PK\x03\x04\x00\x00", "isn't UTF-8"),
-        ("a.JSONL", b'{"text": "hello"}', "reads plain text"),
-        ("missing.txt", None, "Can't read"),
-        (".", None, "Can't read"),
+        (None, "no chat template"),
+        ("{{ raise_exception('no users') }}", "(no users)"),
+        ("{{ messages[0].content }}", "leaves out a message of the role 'assistant'"),
     ],
 )
-def test_what_is_not_text_is_refused(tmp_path, name, content, message):
-    if content is not None:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        text.read_tokens(tmp_path / name, TOKENIZER, 100)
+def test_a_chat_that_no_template_takes_is_plain_text(caplog, template, warning):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template
+    assert tokenizer.decode(tokens([CHAT, CHAT], tokenizer=tokenizer)) == "Why?\n\nBecause.\n\n" * 2
+    assert caplog.text.count(warning) == 1
+
+
+def test_a_start_token_is_not_doubled():
+    assert text.cut([1, 5, 6, 7, 8, 1, 9], 3, start=1) == [[1, 5, 6], [1, 7, 8], [1, 9]]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(count=st.integers(1, 5000), length=st.integers(2, 3000), prefix=st.sampled_from([[], [-1]]))
 def test_batches_hold_every_token_once(count, length, prefix):
-    rows = [row for batch in text.to_batches(range(count), length, prefix) for row in batch.tolist()]
+    rows = [row for batch in text.to_batches(text.cut(range(count), length, *prefix)) for row in batch.tolist()]
     assert [token for row in rows for token in row[len(prefix) :]] == list(range(count))
     assert all(row[: len(prefix)] == prefix for row in rows)
     assert all(len(row) == length for row in rows[:-1])

@@ -3,7 +3,7 @@ import torch
 
 from awq.formats.plain import QuantizedWeight
 from awq.modules.fused import FusedLinear
-from awq.modules.linear import QuantLinear
+from awq.modules.quant_linear import QuantLinear
 from awq.ops import w4a16
 from awq.ops.w4a16 import cpu, cuda
 

@@ -2,11 +2,13 @@ import copy
 
 import pytest
 import torch
+from support.foreign import random_like
 from support.matmuls import assert_close, assert_same_weight, normal
 
-from awq.formats import gemm
+from awq.config import COMPRESSED, QuantConfig
+from awq.formats import compressed, gemm
 from awq.formats.plain import QuantizedWeight
-from awq.modules.linear import QuantLinear
+from awq.modules.quant_linear import QuantLinear
 
 
 def test_the_state_dict_is_the_standard_format(device):
@@ -29,7 +31,7 @@ def test_a_wrong_state_dict_is_refused():
     cases = {
         "Missing.*qzeros": {name: tensor for name, tensor in state.items() if name != "qzeros"},
         "Unexpected.*g_idx": state | {"g_idx": torch.zeros(64)},
-        r"\(24, 64, 64\)": gemm.pack(QuantizedWeight.random(24, 64, 64)),
+        r"qzeros in the shape \[1, 3\]": gemm.pack(QuantizedWeight.random(24, 64, 64)),
     }
     for message, wrong in cases.items():
         with pytest.raises(RuntimeError, match=message):
@@ -50,3 +52,22 @@ def test_the_weight_is_held_once(device):
     for tokens in (1, 300):
         layer(normal(tokens, 1024, dtype=torch.float16, device=device))
     assert sum(buffer.nbytes for buffer in layer.buffers()) * 8 == 256 * 1024 * 4.25
+
+
+def test_activation_order_and_fp32_scales_are_run_and_kept(device):
+    config = QuantConfig(32, format=COMPRESSED, activation_order=True)
+    weight = random_like("layer", (24, 128), config, torch.float32)
+    layer = QuantLinear(random_like("other", (24, 128), config, torch.float16), format=COMPRESSED).to(device)
+    layer.load_state_dict(compressed.pack(weight))
+    x = normal(3, 128, dtype=torch.float16, device=device)
+    assert_close(layer(x), x, weight.to(device))
+    torch.testing.assert_close(dict(layer.cpu().half().state_dict()), compressed.pack(weight), rtol=0, atol=0)
+
+
+def test_autocast_chooses_the_type(device):
+    weight, x = QuantizedWeight.random(24, 64, 32, device), normal(3, 64, device=device).requires_grad_()
+    with torch.autocast(device, torch.float16):
+        y = QuantLinear(weight)(x)
+    assert_close(y.detach(), x.detach().half(), weight)
+    y.sum().backward()
+    assert x.grad.dtype == torch.float32

@@ -1,0 +1,148 @@
+"""From one checkpoint format to another, or back to a dense model, one tensor at a time."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from awq.config import COMPRESSED, COMPRESSED_SYMMETRIC, DENSE, GEMM, OUTPUT_FORMATS, W4A16, QuantConfig
+from awq.errors import CheckpointError, InputError
+from awq.formats import FORMATS
+from awq.formats.compressed import SYMMETRIC_ZERO
+from awq.formats.plain import QuantizedWeight
+from awq.models.checkpoint import CONFIG, GENERATION_CONFIG, SETTINGS_KEYS, Checkpoint, read_json
+from awq.models.names import FUSED_LAYERS
+from awq.models.output import Output
+from awq.models.save import checkpoint_config
+from awq.models.shards import write_json, write_tensors
+from awq.models.skeleton import build_skeleton, parse_config
+from awq.models.weights import Weights
+from awq.ops.cpu_support import trim_heap
+from awq.progress import progress
+
+Tensors = Iterator[tuple[str, Tensor]]
+
+
+def convert(source: Checkpoint, output: Output, format: str) -> int:
+    """`format` is one of `OUTPUT_FORMATS`, or `DENSE`. Returns the size of the weights in bytes."""
+    if (settings := source.quant_config()) is None:
+        raise CheckpointError(f"{source.name} is not quantized, so there is nothing to convert. Run `awq quantize`.")
+    if settings.input_bits and format != DENSE:
+        raise CheckpointError(
+            f"{source.name} is {settings.scheme}: its 4-bit weights are for transformed inputs, and {format} can't "
+            f"hold the transforms. Convert it to {DENSE}, or quantize the original model with --scheme {W4A16}."
+        )
+    if output.folder == source.folder.resolve():
+        raise InputError(f"{output.name} is the model that is being converted. Give a new folder.")
+    parse_config(source)  # an unknown model is refused before its weights are fetched
+    model = build_skeleton(source, source.stored_dtype())
+    weights = Weights(source, model)
+
+    if format == DENSE:
+        codes = sum(layer.outputs * layer.inputs for layer in weights.layers.values())
+        output.require_space(sum(weights.sizes().values()) + codes * model.dtype.itemsize - codes // 2)
+        target, tensors = None, _dense(model, weights)
+    else:
+        output.require_space(sum(weights.sizes().values()))
+        target = _target(weights, settings, OUTPUT_FORMATS[format])
+        tensors = _repacked(weights, target, torch.float16 if target.format == GEMM else model.dtype)
+    config = checkpoint_config(model, source, weights.names, target, weights.layers)
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = {key: value for key, value in text.items() if key not in SETTINGS_KEYS}
+
+    with output.staged() as folder:
+        write_json(folder / CONFIG, config)
+        if (path := source.folder / GENERATION_CONFIG).is_file():
+            write_json(folder / GENERATION_CONFIG, read_json(path))
+        source.copy_tokenizer(folder)
+        return write_tensors(folder, tensors)
+
+
+def _counted(layers: Collection[str]) -> Iterator[str]:
+    with progress("Converting", len(layers), "layer") as bar:
+        for name in layers:
+            yield name
+            trim_heap()  # or the holes that each layer leaves add up to more than the model
+            bar.update()
+
+
+def _target(weights: Weights, source: QuantConfig, format: str) -> QuantConfig:
+    """The settings that hold these weights exactly. Each look at the layers ends at the first that decides it."""
+    if format == GEMM:
+        return QuantConfig(source.group_size)
+    for name in weights.scaled_activations:
+        if not (weights.read(f"{name}.scales") == 1).all():
+            raise CheckpointError(
+                f"{COMPRESSED} has no place for {name}.scales, by which this model divides an activation. "
+                f"Convert it to awq or {DENSE}, or quantize the original model with --format {COMPRESSED}."
+            )
+    is_symmetric = source.format == COMPRESSED_SYMMETRIC or all(
+        (weights.read_layer(name).zeros == SYMMETRIC_ZERO).all() for name in weights.layers
+    )
+    return dataclasses.replace(source, format=COMPRESSED_SYMMETRIC if is_symmetric else COMPRESSED)
+
+
+def _repacked(weights: Weights, target: QuantConfig, usual: torch.dtype) -> Tensors:
+    """Scales take the format's `usual` type if that changes none of them."""
+    fits = all(torch.equal(scales.to(usual).to(scales.dtype), scales) for scales in weights.scales())
+    for name in _counted(weights.layers):
+        weight = weights.read_layer(name)
+        if target.format == GEMM and _is_in_order(weight):
+            weight = dataclasses.replace(weight, input_order=None)
+        try:
+            parts = FORMATS[target.format].pack(
+                dataclasses.replace(weight, scales=weight.scales.to(usual)) if fits else weight
+            )
+        except InputError as error:
+            raise CheckpointError(f"Can't convert {name} without loss: {error} Use another format.") from error
+        yield from ((weights.names.disk_key(f"{name}.{part}"), tensor) for part, tensor in parts.items())
+    yield from _unquantized(weights, [] if target.format == GEMM else _divisors(weights).values())
+
+
+def _is_in_order(weight: QuantizedWeight) -> bool:
+    return weight.input_order is None or bool((weight.input_order.diff() == 1).all())
+
+
+def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
+    names = weights.names
+    divisors = _divisors(weights)
+
+    def dequantized(name: str) -> Tensor:
+        is_packed = name in weights.layers
+        dense = weights.read_layer(name).dequantize() if is_packed else weights.read(f"{name}.weight").float()
+        if name in divisors:
+            dense /= weights.read(divisors[name])
+        if not (dense := dense.to(model.dtype)).isfinite().all():
+            raise CheckpointError(f"The weights of {name} overflow {model.dtype}. The checkpoint is damaged.")
+        return dense
+
+    fused = [] if names.splits_experts else [name for name in names.fused if f"{name}.0.down_proj" in weights.layers]
+    for key in (f"{module}.{parameter}" for module in fused for parameter in FUSED_LAYERS):
+        experts = [[dequantized(layer.removesuffix(".weight")) for layer in each] for each in names.expert_weights(key)]
+        yield from names.to_disk({key: torch.stack([torch.cat(layers) for layers in experts])}).items()
+    transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
+    for name in _counted({**weights.layers, **divisors}):
+        if name.rsplit(".", 2)[0] not in fused:
+            dense = dequantized(name)
+            yield from names.to_disk({f"{name}.weight": dense.T if name in transposed else dense}).items()
+    yield from _unquantized(weights, {*divisors.values(), *(f"{layer}.weight" for layer in divisors)})
+
+
+def _divisors(weights: Weights) -> dict[str, str]:
+    """For each layer that reads a scaled activation, the name of the scales."""
+    return {layer: f"{activation}.scales" for activation, layer in weights.scaled_activations.items()}
+
+
+def _unquantized(weights: Weights, without: Collection[str]) -> Tensors:
+    """Tensors that were split from one on disk are joined again."""
+    groups, keys = defaultdict(list), weights.keys()
+    for key in keys:
+        if key not in without:
+            conversion = weights.names.conversions.get(key)
+            groups[key if conversion is None else conversion.first_target].append(key)
+    for group in groups.values():
+        yield from weights.names.to_disk({key: weights.read(key) for key in group}).items()

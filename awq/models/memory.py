@@ -1,0 +1,48 @@
+"""How much more memory this process may take."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes. For the host it is known only on Linux, and is infinite elsewhere."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    try:
+        status, limits, machine = (
+            Path("/proc", name).read_text() for name in ("self/status", "self/limits", "meminfo")
+        )
+    except OSError:
+        return math.inf
+    rooms = [
+        _kilobytes(machine, "MemAvailable"),
+        *(limit - _kilobytes(status, "RssAnon") for limit in _cgroup_limits()),
+    ]
+    for name, used in (("address space", "VmSize"), ("data size", "VmData")):
+        if limit := re.search(rf"Max {name} +(\d+)", limits):
+            rooms.append(int(limit[1]) - _kilobytes(status, used))
+    return min(rooms)
+
+
+def _kilobytes(text: str, key: str) -> int:
+    match = re.search(rf"^{key}:\s+(\d+) kB", text, re.MULTILINE)
+    return int(match[1]) * 1024 if match else 0
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Those of a container or a batch job, in either version of cgroups, and of the groups above it."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for folder in (Path(group), *Path(group).parents) if controllers in ("", "memory") else ():
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    yield int((CGROUPS / controllers / folder.relative_to("/") / name).read_text())

@@ -1,0 +1,51 @@
+"""The `quantization_config` of a checkpoint that is being written.
+
+Other tools build every linear layer quantized unless the config lists it, and each matches its own names against the
+list: vLLM those on disk, and transformers the model's. So the list has both.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from awq.config import GEMM, QuantConfig
+from awq.models.names import FUSED_LAYERS, Names
+
+
+def with_whole_layers(
+    config: QuantConfig, model: PreTrainedModel, names: Names, quantized: Collection[str]
+) -> dict[str, Any]:
+    """The section, listing the layers that are not in `quantized`, which names layers or modules of experts."""
+    holders = {name.rsplit(".", depth)[0] for name in quantized for depth in range(name.count(".") + 1)}
+    is_awq = config.format == GEMM or config.input_bits is not None
+    whole = list(_whole_modules(model, names, set(quantized), holders, is_awq))
+    listed = dict.fromkeys(spelling for name in whole for spelling in (names.disk_module(name), name))
+    if not is_awq:  # inside a vision tower, names differ between tools and releases
+        towers = [name for name, module in model.named_modules() if isinstance(module, PreTrainedModel) and name]
+        outermost = [name for name in towers if name not in holders and name.rpartition(".")[0] in {"", *holders}]
+        listed |= dict.fromkeys(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}\..*" for name in outermost)
+    return replace(config, modules_to_not_convert=tuple(listed)).to_checkpoint()
+
+
+def _whole_modules(
+    model: PreTrainedModel, names: Names, quantized: set[str], holders: set[str], is_awq: bool
+) -> Iterator[str]:
+    """vLLM asks AWQ's list about a module of experts, and compressed-tensors' list about each expert's layers."""
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if name in holders or name.rsplit(".", 2)[0] in quantized:
+            continue
+        weight = module._parameters.get("weight")
+        if name.endswith(".experts") and is_awq:
+            yield name
+        elif name in names.fused:
+            experts = (expert for parameter in FUSED_LAYERS for expert in names.expert_weights(f"{name}.{parameter}"))
+            yield from (key.removesuffix(".weight") for expert in experts for key in expert)
+        elif module is head and is_awq:  # AWQ's readers leave the head whole by themselves
+            continue
+        elif weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding):  # routers too
+            yield name

@@ -1,0 +1,101 @@
+import copy
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from support.engines import MIXTURES, mixture_model, quantize_experts, sparse_blocks
+from support.experts import assert_each_token_close, dense_stack, expected_outputs, random_experts, random_routing
+from support.matmuls import assert_same_weight, normal
+from support.tiny import token_ids
+
+from awq.config import COMPRESSED, GEMM
+from awq.errors import InputError
+from awq.formats import FORMATS
+from awq.modules.experts import QuantExperts, can_replace_experts, replace_experts
+
+
+def assert_holds(module, experts):
+    for index, expert in enumerate(experts):
+        for found, expected in zip(module.unpack(index), expert, strict=True):
+            assert_same_weight(found.to("cpu"), expected)
+
+
+def test_it_moves_and_holds_its_weights_once(device):
+    experts = random_experts(3, 128, 256, 128)
+    module = QuantExperts(iter(experts), 3, "gelu_tanh").to(device, torch.float16)
+    assert sum(tensor.untyped_storage().nbytes() for tensor in module.buffers()) * 8 == 4.25 * 3 * 3 * 128 * 256
+    inputs = normal(5, 128, dtype=torch.float16), *random_routing(5, 3, 2)
+    y = module(*(tensor.to(device) for tensor in inputs)).cpu()
+    assert_each_token_close(y, expected_outputs(*inputs, dense_stack(experts), "gelu_tanh"), torch.float16)
+    assert_holds(module, experts)
+    assert_holds(module.cpu(), experts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_buffers_that_were_moved_one_by_one_are_repacked(source, target):
+    experts = random_experts(3, 128, 256, 128)
+    module = QuantExperts(experts, 3).to(source)
+    module.gate_up, module.down = module.gate_up.to(target), module.down.to(target)
+    assert_holds(module, experts)
+    inputs = normal(5, 128, dtype=torch.float16), *random_routing(5, 3, 2)
+    y = module(*(tensor.to(target) for tensor in inputs)).cpu()
+    assert_each_token_close(y, expected_outputs(*inputs, dense_stack(experts)), torch.float16)
+
+
+@pytest.mark.parametrize("format", [GEMM, COMPRESSED])
+def test_the_state_dict_has_each_experts_layers(device, format):
+    experts, names = random_experts(2, 64, 32), ("w1", "w3", "w2")
+    if format == COMPRESSED:  # its scales may have more bits than the kernels keep
+        experts = [[replace(weight, scales=weight.scales.float() / 3) for weight in expert] for expert in experts]
+    saved = QuantExperts(experts, 2, names=names, format=format).to(device).state_dict()
+    expected = {
+        f"{index}.{name}.{part}": tensor
+        for index, expert in enumerate(experts)
+        for name, weight in zip(names, expert, strict=True)
+        for part, tensor in FORMATS[format].pack(weight).items()
+    }
+    torch.testing.assert_close(dict(saved), expected, rtol=0, atol=0, check_device=False)
+    other = QuantExperts(experts[::-1], 2, names=names, format=format).to(device)
+    other.load_state_dict(expected)
+    assert_holds(other, experts)
+
+
+def test_a_wrong_state_dict_is_refused_and_changes_nothing():
+    experts = random_experts(2, 64, 32)
+    module, good = QuantExperts(experts, 2), QuantExperts(experts[::-1], 2).state_dict()
+    wrong = {
+        r"Missing .*1\.up_proj\.scales": {key: value for key, value in good.items() if key != "1.up_proj.scales"},
+        "where the model needs": QuantExperts(random_experts(2, 64, 64), 2).state_dict(),
+        "qzeros": {**good, "1.down_proj.qzeros": torch.zeros(1)},
+    }
+    for message, state in wrong.items():
+        with pytest.raises(RuntimeError, match=message):
+            module.load_state_dict(state)
+        assert_holds(module, experts)
+    with pytest.raises(RuntimeError, match=r"Unexpected .*2\.up_proj"):
+        module.load_state_dict({**good, "2.up_proj.scales": torch.zeros(1)})
+
+
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_it_stands_in_for_transformers_experts(model_type):
+    """Against the stock model with the same, dequantized, weights: logits, and gradients through the experts."""
+    stock, ids = mixture_model(model_type), token_ids(2, 9)
+    model = copy.deepcopy(stock)
+    quantize_experts(model, dequantized_into=stock)
+    assert all(isinstance(block.experts, QuantExperts) for block in sparse_blocks(model))
+    results = []
+    for each in (pickle.loads(pickle.dumps(model)), stock):
+        output = each(ids, labels=ids, use_cache=False, output_router_logits=model_type != "deepseek_v3")
+        gradient = torch.autograd.grad(output.loss, each.model.layers[0].self_attn.o_proj.weight)
+        results.append((output.logits, output.get("router_logits"), gradient))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_experts_that_the_op_cannot_run_are_refused():
+    block, *_ = sparse_blocks(mixture_model("mixtral", hidden_act="relu"))
+    assert not can_replace_experts(block)
+    assert not can_replace_experts(block.gate)
+    with pytest.raises(InputError, match="MixtralSparseMoeBlock"):
+        replace_experts(block, [])
