@@ -1,16 +1,19 @@
 """How far a quantized model's predictions are from the original's."""
 
 import logging
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from awq.corpus import Corpus, Data
+from awq.engine.generate import Engine, check_kv_bits
 from awq.errors import InputError
 from awq.models import text
 from awq.models.checkpoint import Checkpoint
+from awq.models.compare import Evaluation, compare
 from awq.models.devices import DeviceLike, resolve_device
 from awq.models.load import load_model, load_tokenizer
 from awq.models.skeleton import parse_config
@@ -20,38 +23,33 @@ __all__ = ["Evaluation", "evaluate"]
 
 logger = logging.getLogger(__name__)
 
-POSITIONS_AT_ONCE = 64  # bounds the fp32 copies of the logits
-MAX_LOG_PERPLEXITY = 700.0  # beyond this, exp overflows a float
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Means over all predicted positions."""
-
-    kl: float  # from the reference to the model, in nats
-    top1: float  # share of positions where both rank the same token first, 0 to 1
-    perplexity: float
-    reference_perplexity: float
-    tokens: int  # predicted positions
+Predictor = Callable[[Tensor], Tensor]  # from tokens [T] to logits [T, vocabulary]
 
 
 def evaluate(
     model: str | Path,
     reference: str | Path,
-    text_file: str | Path,
+    data: Data,
     *,
     samples: int = 16,
     seq_len: int = 1024,
     device: DeviceLike = None,
+    split: str | None = None,
+    text_column: str | None = None,
+    kv_bits: int | None = None,
 ) -> Evaluation:
-    """Compare two checkpoints on the first `samples * seq_len` tokens of a text file, with no special tokens.
+    """Compare two checkpoints on the first `samples * seq_len` tokens of `data`, with no special tokens added.
 
-    Both run in float32 on a CPU, and in 16 bits on a GPU.
+    `data` is anything that calibration takes. Both models run in float32 on a CPU, and in 16 bits on a GPU.
+    With `kv_bits`, `model` runs on the engine, and every position reads the quantized cache.
     """
+    check_kv_bits(kv_bits)
     device = resolve_device(device)
+    corpus = Corpus(data, split, text_column)
     checkpoints = Checkpoint(model), Checkpoint(reference)
-    seq_len = text.fit_length(parse_config(checkpoints[1]), samples, seq_len)
-    tokens = text.read_tokens(text_file, load_tokenizer(checkpoints[1]), samples * seq_len)
+    for checkpoint in checkpoints:
+        seq_len = text.fit_length(parse_config(checkpoint), samples, seq_len)
+    ids = text.read_tokens(corpus, cache(lambda: load_tokenizer(checkpoints[1])), samples * seq_len).ids
     candidate, original = (load_model(checkpoint, device, "fastest") for checkpoint in checkpoints)
     sizes = [text.vocabulary_size(each) for each in (candidate, original)]
     if sizes[0] != sizes[1]:
@@ -59,34 +57,26 @@ def evaluate(
             f"{model} has a vocabulary of {sizes[0]} tokens and {reference} has {sizes[1]}. "
             "Give the model that it was quantized from as the reference."
         )
-    text.check_vocabulary(original, tokens)
-    if len(tokens) < samples * seq_len:
-        logger.warning("%s has only %d of the %d tokens asked for.", text_file, len(tokens), samples * seq_len)
-    rows = [row for batch in text.to_batches(tokens, seq_len) for row in batch.to(device) if len(row) > 1]
-    return _compare(candidate, original, rows)
+    text.check_vocabulary(original, ids)
+    if checkpoints[1].is_quantized and not checkpoints[0].is_quantized:
+        logger.warning("The reference is quantized and the model isn't. Are they the wrong way round?")
+    if len(ids) < samples * seq_len:
+        logger.warning("%s has only %d of the %d tokens asked for.", corpus.name, len(ids), samples * seq_len)
+    rows = [torch.tensor(row, device=device) for row in text.cut(ids, seq_len) if len(row) > 1]
+    with torch.no_grad():
+        return compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
 
 
-@torch.no_grad()
-def _compare(model: nn.Module, reference: nn.Module, samples: list[Tensor]) -> Evaluation:
-    totals = torch.zeros(4, dtype=torch.float64, device=samples[0].device)
-    with progress("Evaluating", len(samples), "sample") as bar:
-        for sample in samples:
-            logits = [each(input_ids=sample[None], use_cache=False).logits[0, :-1] for each in (model, reference)]
-            for part in zip(*(whole.split(POSITIONS_AT_ONCE) for whole in (*logits, sample[1:])), strict=True):
-                totals += _sums(*part)
-            if not totals.isfinite().all():
-                which = "quantized model" if logits[1].isfinite().all() else "reference"
-                raise InputError(f"The {which} gives NaN or infinite logits in {model.dtype}. Try it on the CPU.")
+def _predictor(model: nn.Module, kv_bits: int | None) -> Predictor:
+    if kv_bits is None:
+        return lambda row: model(input_ids=row[None], use_cache=False).logits[0]
+    engine = Engine(model, kv_bits=kv_bits)
+    engine.prepare()
+    return lambda row: engine.logits(row.tolist())
+
+
+def _predictions(model: Predictor, reference: Predictor, rows: list[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    with progress("Evaluating", len(rows), "sample") as bar:
+        for row in rows:
+            yield model(row)[:-1], reference(row)[:-1], row[1:]
             bar.update()
-    count = sum(len(sample) - 1 for sample in samples)
-    kl, top1, *losses = (totals / count).tolist()
-    perplexity, reference_perplexity = (math.exp(min(loss, MAX_LOG_PERPLEXITY)) for loss in losses)
-    return Evaluation(max(kl, 0.0), top1, perplexity, reference_perplexity, count)
-
-
-def _sums(logits: Tensor, reference_logits: Tensor, following: Tensor) -> Tensor:
-    """KL, agreements and both negative log-likelihoods, summed over positions."""
-    ours, theirs = logits.float().log_softmax(-1), reference_logits.float().log_softmax(-1)
-    kl = (theirs.exp() * (theirs - ours)).sum()
-    agreements = (ours.argmax(-1) == theirs.argmax(-1)).sum().float()
-    return torch.stack([kl, agreements, *(-each.gather(1, following[:, None]).sum() for each in (ours, theirs))])

@@ -1,1 +1,1 @@
-"""The quantizer. docs/quantize.md explains the method; `pipeline` runs it."""
+"""The quantizer. docs/quality.md explains the method. `loop` runs it, for `job` on disk and for `in_memory`."""

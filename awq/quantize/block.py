@@ -1,107 +1,261 @@
 """Quantizing one block: for each stage in turn, measure, refit, scale and round."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
-from awq.config import QuantConfig
 from awq.errors import InputError
-from awq.formats.plain import QuantizedWeight
-from awq.models.structure import Fold, Stage
-from awq.models.tree import set_parameter, weight_of
-from awq.quantize import statistics
-from awq.quantize.rounding import SCALE_DTYPE, SMALLEST_STEP, round_weight
-from awq.quantize.scaling import search_scales
-from awq.quantize.statistics import Batch, Statistics
+from awq.formats.plain import QuantizedWeight, Transform
+from awq.models.structure import Experts, Fold, Stage
+from awq.models.tree import is_within
+from awq.quantize import checks
+from awq.quantize.effort import EFFORTS
+from awq.quantize.experts import ExpertSolver, sample_rows
+from awq.quantize.inputs import InputSampler
+from awq.quantize.learning import learn
+from awq.quantize.mixture import TOKENS_AT_ONCE, Mixture, Routing
+from awq.quantize.noise import Candidate
+from awq.quantize.precision import exact_fp32
+from awq.quantize.sensitivity import Sensitivity
+from awq.quantize.settings import Settings
+from awq.quantize.solver import Solver
+from awq.quantize.statistics import Observer, Sums
+from awq.quantize.streams import Batch, Runner
+from awq.quantize.team import Team
+from awq.quantize.transforms import Problem, stored_transform
+from awq.quantize.tuning import Tuner
+from awq.quantize.working import WorkingBlock
 
-# Damping, as a share of the typical channel's energy, is these factors times the inputs per calibration token:
-# the less text there is, the less its correlations are trusted.
-DAMPING = 4.0
-RESIDUAL_DAMPING = 16.0  # for the refit only: a layer's inputs explain little of the residual stream's error
-RELATIVE_DAMPING = 1e-3  # of each channel's own energy; keeps fp32 factorizations sound beside huge outliers
-MAX_FOLD_ERROR = 2.0**-8  # relative, from storing a folded scale
+__all__ = ["Settings", "SolvedBlock", "solve_block"]
 
 
-class BlockQuantizer:
-    """Works on an fp32 copy of a block, whose parameters always equal what the checkpoint will hold."""
+@dataclass
+class SolvedBlock:
+    """On the host, by names within the block."""
 
-    def __init__(self, name: str, index: int, block: nn.Module, config: QuantConfig, dtype: torch.dtype) -> None:
-        self.name, self.index, self.block, self.config = name, index, block, config
-        self.dtype = dtype  # in which norms and biases will be stored
-        self.weights: dict[str, QuantizedWeight] = {}
+    weights: dict[str, QuantizedWeight] = field(default_factory=dict)
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # the dense ones that changed, in their stored types
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative, ours and round-to-nearest's
+    thin_experts: dict[str, int] = field(default_factory=dict)  # with fewer tokens than inputs, and how many
 
-    def run(self, stages: Sequence[Stage], batches: Sequence[Batch]) -> None:
-        """Quantize the stages, and move both streams past the block."""
-        targets = [statistics.advance_original(self.block, self.index, stages, batch) for batch in batches]
-        for stage in stages:
-            self._quantize_stage(stage, batches, [remaining.pop(0) for remaining in targets])
-        for batch in batches:
-            statistics.advance_quantized(self.block, self.index, batch)
 
-    def _quantize_stage(self, stage: Stage, batches: Sequence[Batch], targets: Sequence[Tensor]) -> None:
-        weight = torch.cat([weight_of(self.block, name) for name in stage.layers])
-        measured = statistics.collect(self.block, self.index, stage, weight, batches, targets)
-        self._require_finite(stage, "Its inputs are NaN or overflow", measured.gram.diagonal(), measured.drift)
-        weight += _correction(measured, RESIDUAL_DAMPING if stage.residual else DAMPING)
-        gram = _damp(measured.gram, measured.tokens, DAMPING)
-        del measured
+@torch.no_grad()
+def solve_block(
+    name: str,
+    index: int,
+    block: nn.Module,
+    stages: Sequence[Stage],
+    batches: Sequence[Batch],
+    settings: Settings,
+    experts: Sequence[Experts] = (),
+) -> SolvedBlock:
+    """Quantize a block, which stays as it is, and move both streams of the batches past it."""
+    device, effort = settings.device, settings.effort
+    if settings.scale_only:
+        effort = EFFORTS["fast"]
+        sources = {group.fold.source for group in experts if group.fold}
+        stages = [stage for stage in stages if stage.fold and stage.fold.source not in sources]
+    if settings.config.input_bits:
+        effort = replace(effort, tunes=False)  # a step for each row is too little to tune, and the norms hold scales
+    if (effort.weighs_outputs or effort.tunes or effort.learns) and torch.is_inference_mode_enabled():
+        raise InputError(f"The effort {effort.name!r} takes gradients. Quantize outside torch.inference_mode().")
+    with exact_fp32(), torch.autocast(device.type, enabled=False), ExitStack() as hooks:
+        working = WorkingBlock(name, block, experts, device)
+        runner = Runner(working.module, index, batches, device)
+        mixtures = [] if settings.scale_only else [Mixture(runner, group, block, hooks) for group in experts]
+        return _BlockSolver(working, runner, stages, mixtures, replace(settings, effort=effort)).solve()
 
-        group_size = self.config.inputs_per_group(weight.shape[1])
+
+class _BlockSolver:
+    def __init__(
+        self,
+        block: WorkingBlock,
+        runner: Runner,
+        stages: Sequence[Stage],
+        mixtures: Sequence[Mixture],
+        settings: Settings,
+    ) -> None:
+        self.name, self.block, self.runner = block.name, block, runner
+        self.stages, self.mixtures, self.settings = stages, mixtures, settings
+        self.effort, self.team = settings.effort, Team(settings.group)
+        rounds_inputs = settings.config.input_bits is not None
+        self.observers = [Observer(runner, stage, self.effort.refits, rounds_inputs) for stage in stages]
+        self.unseen = runner.set_aside() if self.effort.tunes and not mixtures else None
+        self.sensitivity = Sensitivity(runner, stages) if self.effort.weighs_outputs else None
+        self.samplers = [InputSampler(runner, stage, self.team) for stage in stages if rounds_inputs]
+        # Without a refit, only the held-out batches have a quantized stream.
+        self.carried = [*runner.fitted, *runner.held_out] if self.effort.refits else runner.held_out
+        self.solved = SolvedBlock()
+        self.adopted: dict[int, Tensor] = {}  # scales folded into a stage's input before its sums, by position
+
+    def solve(self) -> SolvedBlock:
+        for stage in self.stages:
+            for name in stage.layers:
+                checks.require_finite_weights(self.name, [name], self.block.weight(name)[None])
+        pending = self._advance_original()
+        for position in range(len(self.stages) + 1):
+            while pending and pending[0][0] <= position:
+                self._solve_mixture(*pending.pop(0)[1:])
+            if position < len(self.stages):
+                with self.runner.reusing(self._finished(position)):
+                    self._solve_stage(position)
+        tuned = self.unseen is not None and Tuner(self.block, self.runner, self.stages, self.team).tune(self.unseen)
+        with self.runner.reusing([] if tuned else self._finished(len(self.stages) - 1)):
+            self._advance_quantized()
+
+        self.solved.weights |= {name: weight.to("cpu") for name, weight in self.block.layers.items()}
+        self.solved.parameters = self.block.changed_parameters()
+        return self.solved
+
+    def _advance_original(self) -> list[tuple[int, Mixture, Tensor]]:
+        """Also returns each mixture, after how many stages it comes, and its calibration inputs."""
+        runner, pending = self.runner, []
+        numbers = [*runner.fitted, *runner.held_out]
+        for mixture in self.mixtures:
+            reached: set[nn.Module] = set()
+            with ExitStack() as hooks:
+                for stage in self.stages:
+                    layer = self.block.module.get_submodule(stage.layers[0])
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda m, _, seen=reached: seen.add(m)))
+                routing = mixture.route((number, runner.batches[number].original) for number in numbers)
+            mixture.compute(routing, mixture.original_weights)
+            earlier = int(self.team.agree(torch.tensor([len(reached)], device=runner.device)))
+            fitted = sum(routing.sizes[number] for number in runner.fitted)
+            pending.append((min([earlier, *self._sharing(mixture)]), mixture, routing.inputs[:fitted]))
+
+        with ExitStack() as hooks:
+            for watcher in self.observers + self.samplers:
+                watcher.watch_original(hooks)
+            for number, batch in enumerate(runner.batches):
+                run = self.sensitivity.run if self.sensitivity and number in self.sensitivity.numbers else runner.run
+                batch.original = runner.keep(run(number, batch.original))
+                if number not in self.carried and not self.mixtures:  # frees the input
+                    batch.quantized = batch.original
+        for mixture in self.mixtures:
+            mixture.forget()
+        return pending
+
+    def _advance_quantized(self) -> None:
+        peak = torch.zeros(1, dtype=torch.float32, device=self.runner.device)
+        for number, batch in enumerate(self.runner.batches):
+            if number in self.carried:
+                batch.quantized = self.runner.keep(self.runner.run(number, batch.quantized))
+            else:
+                batch.quantized = batch.original
+            peak += batch.quantized.abs().amax().to(peak.device)
+        self.team.add_up(peak)
+        if self.stages:
+            checks.require_finite(self.name, self.stages[-1].layers[-1:], "Its outputs are NaN or overflow", peak[None])
+
+    def _finished(self, position: int) -> list[str]:
+        """The block's children that hold earlier stages, and that nothing from this stage on will change."""
+        later = self.stages[position:]
+        changing = [name for stage in later for name in (*stage.layers, *stage.readers, stage.residual or "")]
+        changing += [stage.fold.source for stage in later if stage.fold]
+        changing += [mixture.experts.module for mixture in self.mixtures]
+        changing += [mixture.experts.fold.source for mixture in self.mixtures if mixture.experts.fold]
+        children = dict.fromkeys(name.partition(".")[0] for stage in self.stages[:position] for name in stage.layers)
+        return [child for child in children if not any(is_within(name, child) for name in changing)]
+
+    def _solve_stage(self, position: int) -> None:
+        stage = self.stages[position]
+        originals = {name: self.block.weight(name) for name in stage.layers}
+        importance = self.sensitivity.importance(stage, self.team) if self.sensitivity else None
+        transform = self._round_inputs(position, importance) if self.samplers else None
+        sums = self.observers[position].collect(self.team)
+        weight = torch.cat(list(originals.values()))[None]
+        checks.require_finite_inputs(self.name, stage.layers[:1], sums)
+        with checks.naming(self.name, stage.layers[0]):
+            solver = self._solver(weight, sums)
+            if position in self.adopted:
+                solver.adopt_scales(self.adopted[position])
+            if self.effort.refits:
+                residual = stage.residual is not None
+                solver.refit(of_inputs=not residual, residual=residual, spread=transform is not None)
+            if stage.fold is not None and self.effort.scales and position not in self.adopted:
+                wanted = solver.search_scales(stage.fold.channels, importance)[0]
+                solver.scale(scales := self.block.fold(stage.fold, stage.readers, wanted)[None])
+                if self.settings.scale_only:
+                    self.block.multiply(stage.layers, scales)
+            if self.settings.scale_only:
+                return
+            if transform is not None:
+                solver.transform(transform)
+            codes = solver.round(self.sensitivity.metrics(stage, self.team) if self.sensitivity else None)
+
+        bounds = pairwise(accumulate([len(original) for original in originals.values()], initial=0))
+        for name, rows in zip(stage.layers, (slice(*pair) for pair in bounds), strict=True):
+            checks.require_finite_steps(self.name, [name], codes.steps[:, rows])
+            error, baseline = self.team.agree(solver.errors(codes, rows, originals.pop(name)[None]))[0].tolist()
+            self.solved.errors[name] = error, baseline
+            self.block.set_layer(name, codes.weight(0, rows, transform))
+
+    def _round_inputs(self, position: int, importance: Tensor | None) -> Transform:
+        """Choose the stage's transform and fold its scales, so that its sums are taken on rounded inputs."""
+        stage, bits = self.stages[position], self.settings.config.input_bits
+        assert bits is not None
+        inputs = self.samplers[position].collect()
+        checks.require_finite_energies(self.name, stage.layers[:1], inputs.peaks.square().sum()[None, None])
+        weight = torch.cat([self.block.weight(name) for name in stage.layers])
+        if importance is not None:
+            weight *= importance.sqrt()[:, None]
+        problem = Problem(weight, inputs, stage.fold.channels if stage.fold and self.effort.scales else None, bits)
+        start = problem.hadamard()
+        chosen = Candidate(*map(self.team.agree, learn(problem, start) if self.effort.learns else start))
+        scales, transform = chosen.scales, stored_transform(chosen, bits)
         if stage.fold is not None:
-            scales = self._fold(stage.fold, search_scales(weight, gram, group_size, stage.fold.channels))
-            weight *= scales
-            gram.div_(scales).div_(scales[:, None])
-        rounded = round_weight(weight, gram, group_size)
-        self._require_finite(stage, "Its weights are too large for fp16 scales", rounded.scales)
+            scales = self.block.fold(stage.fold, stage.readers, scales)
+            self._adopt(position, scales)
+        self.block.round_inputs(stage.layers, scales, transform)
+        return transform
 
-        rows = [len(weight_of(self.block, name)) for name in stage.layers]
-        parts = zip(*(tensor.split(rows) for tensor in (rounded.q, rounded.zeros, rounded.scales)), strict=True)
-        for name, part in zip(stage.layers, parts, strict=True):
-            self._set_weight(name, QuantizedWeight(*part))
+    def _adopt(self, position: int, scales: Tensor) -> None:
+        self.observers[position].divide_inputs(scales)
+        self.adopted[position] = scales[None]
 
-    def _fold(self, fold: Fold, wanted: Tensor) -> Tensor:
-        """Fold the nearest scales that the source's storage can express, and return them."""
-        divisor = fold.source_scales(self.block, wanted)
-        quantized = self.weights.get(fold.source)
-        if quantized is None:
-            gain = weight_of(self.block, fold.source) + fold.offset
-            divisor = gain / ((gain / divisor - fold.offset).to(self.dtype).float() + fold.offset)
-            divisor = divisor.where(divisor.isfinite() & (divisor > 0), 1)
-        else:
-            steps = quantized.scales.float().amax(1) / divisor
-            divisor = divisor.where((steps.to(SCALE_DTYPE) / steps - 1).abs() <= MAX_FOLD_ERROR, 1)
+    def _solve_mixture(self, mixture: Mixture, original: Tensor) -> None:
+        runner, fold = self.runner, mixture.experts.fold
 
-        scales = divisor[fold.channels]
-        fold.apply(self.block, scales)
-        for name, parameter in list(self.block.get_submodule(fold.source).named_parameters(prefix=fold.source)):
-            set_parameter(self.block, name, parameter.to(self.dtype).float())
-        if quantized is not None:  # dividing a row's steps divides the row, and no code changes
-            steps = (quantized.scales / divisor[:, None]).clamp(min=SMALLEST_STEP).to(SCALE_DTYPE)
-            self._set_weight(fold.source, QuantizedWeight(quantized.q, quantized.zeros, steps))
+        def route(numbers: Sequence[int]) -> Routing:
+            return mixture.route((number, runner.batches[number].quantized) for number in numbers)
+
+        scales = torch.ones(mixture.width, dtype=torch.float32, device=runner.device)
+        if fold is not None and self.effort.scales:
+            scales = self._scale_mixture(mixture, fold, route(runner.fitted).inputs)
+        routing = route(runner.fitted)
+        found = ExpertSolver(self.name, mixture, routing, original, scales, self.settings).solve()
+        self.solved.weights |= found.weights
+        self.solved.errors |= found.errors
+        self.solved.thin_experts |= found.thin
+
+        def rounded(expert: int) -> list[Tensor]:
+            return [found.weights[name].to(runner.device).dequantize() for name in mixture.experts.names(expert)]
+
+        del routing, original
+        mixture.compute(route(self.carried), rounded)
+
+    def _scale_mixture(self, mixture: Mixture, fold: Fold, inputs: Tensor) -> Tensor:
+        """One set of scales serves all the experts, and a shared one, and is undone in the router."""
+        sums = Sums(1, mixture.width, 0, self.runner.device)
+        for part in inputs.split(TOKENS_AT_ONCE):
+            sums.add(0, self.runner.fetch(part), None, None)
+        sums.tokens += len(inputs)
+        rows, name = sample_rows(mixture).to(self.runner.device).float()[None], mixture.experts.module
+        checks.require_finite_inputs(self.name, [name], sums.finish(self.team))
+        with checks.naming(self.name, name):
+            wanted = self._solver(rows, sums).search_scales(fold.channels)[0]
+        scales = self.block.fold(fold, mixture.experts.readers, wanted)
+        for position in self._sharing(mixture):
+            self._adopt(position, scales)
         return scales
 
-    def _set_weight(self, layer: str, weight: QuantizedWeight) -> None:
-        self.weights[layer] = weight
-        set_parameter(self.block, f"{layer}.weight", weight.dequantize())
+    def _sharing(self, mixture: Mixture) -> list[int]:
+        fold = mixture.experts.fold
+        return [p for p, stage in enumerate(self.stages) if fold and stage.fold and stage.fold.source == fold.source]
 
-    def _require_finite(self, stage: Stage, problem: str, *tensors: Tensor) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            raise InputError(
-                f"Can't quantize {self.name}.{stage.layers[0]}. {problem}. Check that the original model gives "
-                "sensible text, or leave the layer whole with modules_to_not_convert."
-            )
-
-
-def _correction(measured: Statistics, damping: float) -> Tensor:
-    """The change of weight [N, K] that best undoes the drift, by ridge regression."""
-    root = torch.linalg.cholesky(_damp(measured.gram.clone(), measured.tokens, damping))
-    return torch.cholesky_solve(measured.drift, root).T
-
-
-def _damp(gram: Tensor, tokens: int, factor: float) -> Tensor:
-    """In place. The result is positive definite even if most channels, or all, are always zero."""
-    energy = gram.diagonal()
-    typical = energy.where(energy > 0, torch.nan).nanmedian().nan_to_num(1)
-    energy.mul_(1 + RELATIVE_DAMPING).add_(typical * (factor * len(gram) / tokens))
-    return gram
+    def _solver(self, weight: Tensor, sums: Sums) -> Solver:
+        return Solver(weight, sums, self.settings.config.inputs_per_group(weight.shape[2]), self.effort, self.team)

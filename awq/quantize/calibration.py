@@ -1,125 +1,134 @@
-"""Calibration samples, from the user's text or written by the model itself."""
+"""The samples of a run: those that it calibrates on, and those held out to judge it."""
 
+import hashlib
 import logging
-import operator
-import os
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from awq.errors import InputError
+from awq.corpus import Corpus
+from awq.errors import CheckpointError, InputError
 from awq.models import text
-from awq.models.devices import running_dtype
-from awq.models.tree import working_copy
-from awq.progress import progress
+from awq.quantize.writing import write_samples
 
 logger = logging.getLogger(__name__)
 
-CalibrationData = str | Path | Iterable[str | Sequence[int] | Tensor]
-
 DEFAULT_SAMPLES = {"cuda": 128, "cpu": 32}
-WRITING_BATCH = 32
-MAX_WRITTEN_TOKENS = 2**24
-SEED = 0
+SAMPLES_PER_HELD_OUT = 8
+MIN_HELD_OUT, MAX_HELD_OUT = 2, 8  # samples
+MIN_HELD_OUT_TOKENS = 256  # of the user's text; fewer would give a noisier verdict than the built-in text does
+REPEAT_TOKENS = 32  # a run of this many tokens doesn't come twice by chance
+MAX_REPEATED = 0.5  # share of held-out text that may repeat the calibration text, as templates and boilerplate do
+BUILT_IN_TEXT = Path(__file__).with_name("held_out.txt")
+
+WRITTEN = "text that the model wrote"
+SAME_SOURCE = "further text from the same source"
+BUILT_IN = "awq's built-in prose, dialogue and code"
+
+Rows = list[list[int]]
 
 
-def from_data(
+@dataclass(frozen=True)
+class Samples:
+    """Batches of token ids, [samples, length] on the CPU. The origins are for others to read, and name no path."""
+
+    batches: list[Tensor]
+    held_out: list[Tensor]
+    origin: str
+    held_out_origin: str = SAME_SOURCE
+
+    def digest(self) -> str:
+        content = [[batch.tolist() for batch in part] for part in (self.batches, self.held_out)]
+        return hashlib.sha256(str(content).encode()).hexdigest()
+
+
+def prepare(
     model: PreTrainedModel,
     get_tokenizer: Callable[[], PreTrainedTokenizerBase],
-    data: CalibrationData,
+    corpus: Corpus | None,
     samples: int,
     length: int,
-) -> list[Tensor]:
-    """Batches of token ids. Items are joined end to end and cut, so none is too long or too short to count."""
-    if isinstance(data, str | os.PathLike):
-        tokens, is_text = text.read_tokens(data, get_tokenizer(), samples * length), True
-    else:
-        tokens, is_text = _join(data, get_tokenizer, samples * length)
-    prefix = _start_of_text(get_tokenizer()) if is_text else []
-    wanted = samples * (length - len(prefix))
-    del tokens[wanted:]
-    text.check_vocabulary(model, [*prefix, *tokens])
-    if len(tokens) < wanted:
-        logger.warning("The calibration text has only %d of the %d tokens asked for.", len(tokens), wanted)
-    return text.to_batches(tokens, length, prefix)
+    load_whole: Callable[[], PreTrainedModel],
+    written_share: float = 0.0,
+) -> Samples:
+    """Samples from the corpus, and `written_share` times as many that the model writes. With none, it writes them all.
+
+    `model` may be a skeleton. `load_whole` gives a private copy that is ready to run, and is called only to write.
+    """
+    spare = min(max(samples // SAMPLES_PER_HELD_OUT, MIN_HELD_OUT), MAX_HELD_OUT)
+    extra = math.ceil(samples * written_share)
+    if corpus is None:
+        rows = write_samples(model, load_whole, spare + samples + extra, length)
+        return Samples(text.to_batches(rows[spare:]), text.to_batches(rows[:spare]), WRITTEN)
+
+    get_tokenizer = cache(get_tokenizer)
+    tokens = text.read_tokens(corpus, get_tokenizer, (samples + spare) * length)
+    start = text.start_of_text(get_tokenizer()) if tokens.from_text else None
+    rows = text.cut(tokens.ids, length, start)[: samples + spare]
+    text.check_vocabulary(model, [token for row in rows for token in row])
+    rows, held_out, held_out_origin = _hold_out(model, get_tokenizer, rows[:samples], rows[samples:], length)
+    if (count := _count(rows)) < samples * length:
+        logger.warning(
+            "The calibration text has only %d of the %d tokens asked for. More text gives a better model.",
+            count,
+            samples * length,
+        )
+    elif len(tokens.ids) == (samples + spare) * length:
+        logger.info("Using the first %d tokens of %s. Raise the number of samples to use more.", count, corpus.name)
+    origin = corpus.origin
+    if extra:
+        rows, origin = write_samples(model, load_whole, extra, length) + rows, f"{origin}, and {WRITTEN}"
+    return Samples(text.to_batches(rows), text.to_batches(held_out), origin, held_out_origin)
 
 
-@torch.no_grad()
-def self_written(model: PreTrainedModel, samples: int, length: int, device: torch.device) -> list[Tensor]:
-    """Batches sampled from the model's own distribution, the same on every run. The global RNG is not touched."""
-    if samples * length > MAX_WRITTEN_TOKENS:
-        raise InputError(f"The model writes at most {MAX_WRITTEN_TOKENS:,} tokens. Ask for fewer or shorter samples.")
-    start = _first_token(model)
-    draws = torch.rand(samples, length - 1, generator=torch.Generator().manual_seed(SEED), device="cpu")
+def _hold_out(
+    model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], rows: Rows, rest: Rows, length: int
+) -> tuple[Rows, Rows, str]:
+    """The samples to calibrate on, those to hold out, and where the latter are from. Calibration has first claim."""
+    rest = _predicting(rest)
+    if _count(rest) >= min(MIN_HELD_OUT_TOKENS, length) and not _repeats(rest, rows):
+        return rows, rest, SAME_SOURCE
+    if built_in := _built_in(model, get_tokenizer, length):
+        return rows, built_in, BUILT_IN
+    if rest:
+        return rows, rest, SAME_SOURCE
+    ids = [token for row in rows for token in row]
+    kept = len(ids) - min(max(len(ids) // SAMPLES_PER_HELD_OUT, 2), MAX_HELD_OUT * length)
+    if kept < 2:
+        raise InputError(f"{len(ids)} tokens are too few to calibrate on and hold some out. Give some pages of text.")
+    return text.cut(ids[:kept], length), _predicting(text.cut(ids[kept:], length)), SAME_SOURCE
+
+
+def _built_in(model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], length: int) -> Rows:
+    """Nothing for a model that comes without a tokenizer that fits it, as one calibrated on token ids may."""
     try:
-        writer = working_copy(model, device, running_dtype(model.dtype, device))
-        with progress("Writing calibration text", draws.numel(), "token") as bar:
-            written = [_write(writer, start, part.to(device), bar.update) for part in draws.split(WRITING_BATCH)]
-    except torch.cuda.OutOfMemoryError as error:
-        raise InputError(
-            f"To write its own calibration text, the whole model must fit on {device}, and it doesn't. "
-            "Give a text file with --calib (calib_data)."
-        ) from error
-    return text.to_batches(torch.cat(written).flatten().tolist(), length)
+        ids = text.read_tokens(Corpus(BUILT_IN_TEXT), get_tokenizer, MAX_HELD_OUT * length).ids
+        rows = text.cut(ids, length, text.start_of_text(get_tokenizer()))[:MAX_HELD_OUT]
+        text.check_vocabulary(model, [token for row in rows for token in row])
+    except (CheckpointError, InputError):
+        return []
+    return _predicting(rows)
 
 
-def _write(model: Any, start: int, draws: Tensor, advance: Callable[[int], object]) -> Tensor:
-    """One sample for each row of uniform `draws`. After an end-of-text token it goes on, as in training."""
+def _repeats(held_out: Rows, rows: Rows) -> bool:
+    def runs(part: Rows) -> Iterator[tuple[int, ...]]:
+        for row in part:
+            yield from zip(*(row[offset:] for offset in range(REPEAT_TOKENS)), strict=False)
 
-    def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
-        cumulative = logits.softmax(-1).cumsum(-1)
-        total = cumulative[:, -1:]
-        if not total.isfinite().all():
-            raise InputError(f"The model gives NaN in {model.dtype}, so it can't write text. Give a file with --calib.")
-        chosen = torch.searchsorted(cumulative, draws[:, input_ids.shape[1] - 1, None] * total, right=True)
-        advance(len(draws))
-        return torch.zeros_like(logits).scatter_(1, chosen.clamp(max=logits.shape[1] - 1), 1.0)
-
-    # Greedy search over the chosen token: `generate` knows every model's cache, but can't take a random generator.
-    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False, use_cache=True)
-    first = torch.full((len(draws), 1), start, device=draws.device)
-    return model.generate(first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose]))
+    new = list(runs(held_out))
+    seen = set(new).intersection(runs(rows))
+    return sum(run in seen for run in new) > MAX_REPEATED * len(new)
 
 
-def _first_token(model: PreTrainedModel) -> int:
-    size = text.vocabulary_size(model)
-    for key in ("bos_token_id", "eos_token_id"):
-        for config in (model.generation_config, model.config.get_text_config()):
-            token = getattr(config, key, None)
-            token = token[0] if isinstance(token, list) and token else token
-            if isinstance(token, int) and 0 <= token < size:
-                return token
-    raise InputError("The model names no first or last token to start writing from. Give a text file with --calib.")
+def _predicting(rows: Rows) -> Rows:
+    """A sample of one token predicts nothing."""
+    return [row for row in rows if len(row) > 1]
 
 
-def _start_of_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The start token, if the tokenizer adds one: such a model never saw a sample without it."""
-    first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] and first != text.encode(tokenizer, "a")[:1] else []
-
-
-def _join(data: object, get_tokenizer: Callable[[], PreTrainedTokenizerBase], count: int) -> tuple[list[int], bool]:
-    """At least `count` tokens if there are so many, and whether they came from text."""
-    expected = "calib_data must be a text file's path, a list of strings or a list of lists of token ids"
-    if not isinstance(data, Iterable) or hasattr(data, "keys"):
-        raise InputError(f"{expected}, not a {type(data).__name__}.")
-    tokens: list[int] = []
-    is_text = False
-    for item in data:
-        if isinstance(item, str):
-            is_text = True
-            tokens += text.encode(get_tokenizer(), item + "\n\n") if item.strip() else []
-        else:
-            try:
-                tokens += map(operator.index, item.flatten().tolist() if isinstance(item, Tensor) else item)
-            except TypeError as error:
-                raise InputError(f"{expected}, and it holds {item!r:.60}.") from error
-        if len(tokens) >= count:
-            break
-    if not tokens:
-        raise InputError("calib_data is empty. Give some text, or leave it out and the model writes its own.")
-    return tokens, is_text
+def _count(rows: Rows) -> int:
+    return sum(map(len, rows))

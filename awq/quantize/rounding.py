@@ -1,145 +1,160 @@
 """Rounding to 4 bits for the least output error, `trace(E H E')` for a weight error E and a Gram matrix H.
 
-Weights are held transposed, [K, N], so that one input channel is one contiguous row. No step reads a value back from
-the device.
+P problems of one shape are solved at once. Inside, weights are held as [P, K, N], so that one input channel is one
+contiguous row, and are rounded from the last channel to the first. No step reads a value back from the device.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from awq.formats.plain import MAX_CODE, QuantizedWeight
+from awq.formats.plain import MAX_CODE, QuantizedWeight, Transform
+from awq.ops.rounding import sweep
+from awq.quantize.gram import columns, energies, factorize, reorder
 
 SCALE_DTYPE = torch.float16
 SMALLEST_STEP = 2.0**-24  # of fp16
-# Steps to try, as shares of the one that just spans a group. Below 1 they clip its extremes.
-CLIPS = [1 + index / 60 for index in range(-12, 4)]
-LONG_GROUP_CLIPS = [1 - index / 25 for index in range(16)]
-MAX_TRIAL_GROUP = 128  # up to this size, every clip gets a full trial with error feedback
-REFINING_SWEEPS = 3
-PANEL = 16  # channels between two matrix products; inside a panel the feedback is a vector product
+# Steps are tried in these ranges, as shares of the one that just spans a group. Below 1 they clip its extremes.
+CLIPS = (0.79, 1.06)
+LONG_GROUP_CLIPS = (0.38, 1.02)
+LONG_GROUP_GRIDS = 16
+MAX_TRIAL_GROUP = 128  # up to this size, every grid gets a full trial with error feedback
+
+
+class Codes(NamedTuple):
+    """Rounded weights [P, N, K] in G groups a row."""
+
+    q: Tensor  # uint8 [P, N, K]
+    zeros: Tensor  # uint8 [P, N, G]
+    steps: Tensor  # fp32 [P, N, G], each a value of SCALE_DTYPE
+
+    @classmethod
+    def blank(cls, weight: Tensor, group_size: int) -> "Codes":
+        steps = weight.new_zeros(*weight.shape[:2], weight.shape[2] // group_size)
+        return cls(weight.new_zeros(weight.shape, dtype=torch.uint8), steps.to(torch.uint8), steps)
+
+    def dequantize(self) -> Tensor:
+        groups = self.q.unflatten(2, (self.steps.shape[2], -1)).float()
+        return groups.sub_(self.zeros[..., None]).mul_(self.steps[..., None]).flatten(2)
+
+    def weight(self, problem: int, rows: slice = slice(None), transform: Transform | None = None) -> QuantizedWeight:
+        q, zeros, steps = (tensor[problem, rows] for tensor in self)
+        return QuantizedWeight(q.clone(), zeros.clone(), steps.to(SCALE_DTYPE), transform=transform)
+
+
+def round_to_nearest(weight: Tensor, group_size: int) -> Codes:
+    """The baseline, which knows nothing of the inputs."""
+    groups = weight.unflatten(2, (-1, group_size))
+    zeros, steps = _grid(groups.amin(3), groups.amax(3), 1.0)
+    q = (groups / steps[..., None]).round_().add_(zeros[..., None]).clamp_(0, MAX_CODE)
+    return Codes(q.flatten(2).to(torch.uint8), zeros.to(torch.uint8), steps)
 
 
 def rounding_order(gram: Tensor, group_size: int) -> Tensor:
-    """Loud channels first, while many others remain to absorb their error. Groups stay whole: no table is stored."""
-    energy = gram.diagonal().view(-1, group_size)
-    groups = energy.mean(1).argsort(descending=True, stable=True)
-    within = energy[groups].argsort(dim=1, descending=True, stable=True)
-    return (groups[:, None] * group_size + within).flatten()
+    """Loud channels last, so that they are rounded while many others remain to absorb their error.
 
-
-def factorize(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """`gram = feedback' diag(cost) feedback`, with `feedback` unit lower triangular.
-
-    Rounding channel k toward `w[k] + feedback[k, :k] @ (w - q)[:k]` then adds `cost[k]` times its squared miss to the
-    output error. This is GPTQ's update, without inverting the matrix.
+    Groups stay whole, so the checkpoint needs no table.
     """
-    root = torch.linalg.cholesky(gram.flip(0, 1)).T.flip(0, 1).contiguous()
-    pivots = root.diagonal().clone()
-    return root.div_(pivots[:, None]), pivots.square()
+    energy = energies(gram).unflatten(1, (-1, group_size))
+    groups = energy.mean(2).argsort(dim=1, stable=True)[..., None]
+    within = energy.argsort(dim=2, stable=True).take_along_dim(groups, 1)
+    return (groups * group_size + within).flatten(1)
 
 
-def round_weight(weight: Tensor, gram: Tensor, group_size: int) -> QuantizedWeight:
-    """Quantize an fp32 `weight` [N, K] for inputs with the positive definite `gram` [K, K]."""
-    order = rounding_order(gram, group_size)
-    gram = gram[order[:, None], order]
-    target = weight.T[order].contiguous()
-    levels, zeros, steps = _round_groups(target, gram, group_size)
-    for _ in range(REFINING_SWEEPS):
-        _refine(target, gram, levels, zeros, steps)
+class Rounder:
+    """Rounds any rows of fp32 weights [P, N, K] whose inputs have the positive definite `gram`, which it consumes."""
 
-    codes = (levels + zeros[:, None]).flatten(0, 1).to(torch.uint8)
-    groups = (order[::group_size] // group_size).argsort()
-    return QuantizedWeight(
-        codes[order.argsort()].T.contiguous(),
-        zeros[groups].T.to(torch.uint8).contiguous(),
-        steps[groups].T.to(SCALE_DTYPE).contiguous(),
-    )
+    def __init__(self, gram: Tensor, group_size: int, grids: int, sweeps: int) -> None:
+        self.group_size, self._sweeps = group_size, sweeps
+        self._order = rounding_order(gram, group_size)
+        self._gram = reorder(gram, self._order)
+        self._feedback, self._cost = factorize(gram.clone())
+        self._groups = [slice(start, start + group_size) for start in reversed(range(0, gram.shape[1], group_size))]
+        (low, high), count = (CLIPS, grids) if group_size <= MAX_TRIAL_GROUP else (LONG_GROUP_CLIPS, LONG_GROUP_GRIDS)
+        self._clips = torch.linspace(low, high, 2 * count + 1, device=gram.device)[1::2, None]
 
+    def __call__(self, weight: Tensor) -> Codes:
+        target = columns(weight, self._order).mT.contiguous()
+        error, zeros, steps = self._round_groups(target)
+        for _ in range(self._sweeps):
+            self._refine(target, error, zeros, steps)
 
-def _round_groups(target: Tensor, gram: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The greedy pass: levels `q - zero` [G, size, N], zeros [G, N] and steps [G, N]."""
-    feedback, cost = factorize(gram)
-    error = torch.empty_like(target)
-    results = []
-    for start in range(0, len(target), size):
-        group = slice(start, start + size)
-        local = feedback[group, group]
-        # The group's best unrounded weights, given the errors made so far.
-        carried = torch.linalg.solve_triangular(local, feedback[group, :start] @ error[:start], upper=False)
-        levels, zero, step = _round_group((target[group] + carried).contiguous(), local, cost[group])
-        error[group] = target[group] - levels * step
-        results.append((levels, zero, step))
-    levels, zeros, steps = map(torch.stack, zip(*results, strict=True))
-    return levels, zeros, steps
+        levels = target.sub_(error).unflatten(1, (-1, self.group_size)).div_(steps[:, :, None]).round_()
+        q = levels.add_(zeros[:, :, None]).clamp_(0, MAX_CODE).flatten(1, 2).to(torch.uint8)
+        groups = self._order[:, :: self.group_size].argsort(dim=1)
+        return Codes(
+            columns(q.mT, self._order.argsort(dim=1)),
+            columns(zeros.mT, groups).to(torch.uint8),
+            columns(steps.mT, groups),
+        )
 
+    def output_energy(self, weight: Tensor) -> Tensor:
+        """The squared norm [P, N] of each output of `weight` [P, N, K]."""
+        weight = columns(weight, self._order)
+        return (weight @ self._gram).mul_(weight).sum(2)
 
-def _round_group(weight: Tensor, feedback: Tensor, cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Round one group [size, N] on several grids at once, and keep each output's best."""
-    size, outputs = weight.shape
-    zeros, steps = _grids(weight, CLIPS) if size <= MAX_TRIAL_GROUP else _best_plain_grid(weight, cost)
-    exact = (weight[:, None] / steps).flatten(1)  # [size, grids * N], in steps
-    levels, misses = _sweep(exact, exact.clone(), feedback, zeros.flatten())
-    best = ((cost @ misses.square_()).view_as(steps) * steps.square()).argmin(0, keepdim=True)
-    levels = levels.view(size, -1, outputs).gather(1, best.expand(size, 1, outputs))[:, 0]
-    return levels, zeros.gather(0, best)[0], steps.gather(0, best)[0]
+    def _round_groups(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The greedy pass: the weights' errors [P, K, N], zeros [P, G, N] and steps [P, G, N]."""
+        error, grids = torch.empty_like(target), []
+        for group in self._groups:
+            weight = target[:, group] + carried_error(self._feedback, group, error)
+            levels, zero, step = self._round_group(weight, self._feedback[:, group, group], self._cost[:, None, group])
+            error[:, group] = target[:, group] - levels * step
+            grids.append((zero, step))
+        zeros, steps = (torch.cat(parts[::-1], 1) for parts in zip(*grids, strict=True))
+        return error, zeros, steps
 
+    def _round_group(self, weight: Tensor, feedback: Tensor, cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Round one group [P, size, N] on several grids at once, and keep each output's best."""
+        zeros, steps = _grid(weight.amin(1, keepdim=True), weight.amax(1, keepdim=True), self._clips)  # [P, grids, N]
+        if self.group_size > MAX_TRIAL_GROUP:
+            zeros, steps = _best_plain_grid(weight, cost, zeros, steps)
+        exact = (weight.contiguous()[:, :, None] / steps[:, None]).flatten(2)  # [P, size, grids * N], in steps
+        error, misses = sweep(exact, exact, feedback, zeros.flatten(1))
+        best = ((cost @ misses.square_()).view_as(steps) * steps.square()).argmin(1, keepdim=True)
+        zero, step = zeros.gather(1, best), steps.gather(1, best)
+        error = error.unflatten(2, steps.shape[1:]).take_along_dim(best[:, None], 2)[:, :, 0]
+        return (weight / step - error).round_(), zero, step
 
-def _grids(weight: Tensor, clips: list[float]) -> tuple[Tensor, Tensor]:
-    """Zeros and steps [clips, N], centred on each output's range. That always includes 0, as a zero point must."""
-    low, high = weight.amin(0).clamp(max=0), weight.amax(0).clamp(min=0)
-    span = (high - low) / MAX_CODE
-    steps = _as_stored(torch.stack([span * clip for clip in clips]))
-    zeros = (MAX_CODE / 2 - (high + low) / 2 / steps).round().clamp(0, MAX_CODE)
-    return zeros, steps
-
-
-def _best_plain_grid(weight: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
-    """Over a long group, luck evens out, so rounding to nearest predicts the best clip."""
-    zeros, steps = _grids(weight, LONG_GROUP_CLIPS)
-    errors = [
-        cost @ ((weight / step).round().clamp(-zero, MAX_CODE - zero) * step - weight).square()
-        for zero, step in zip(zeros, steps, strict=True)
-    ]
-    best = torch.stack(errors).argmin(0, keepdim=True)
-    return zeros.gather(0, best), steps.gather(0, best)
-
-
-def _refine(target: Tensor, gram: Tensor, levels: Tensor, zeros: Tensor, steps: Tensor) -> None:
-    """One sweep of coordinate descent, in place: each code and then each step moves to its best, the rest held."""
-    size = levels.shape[1]
-    error = target - (levels * steps[:, None]).flatten(0, 1)
-    for index, step in enumerate(steps):
-        group = slice(index * size, (index + 1) * size)
-        local = gram[group, group]
-        energy = local.diagonal()[:, None]
-        pull = gram[group] @ error / step  # minus half the error's gradient, in steps
-        old = levels[index]
-        new, _ = _sweep(old, old + pull / energy, local / energy, zeros[index])
-        pull -= local @ (new - old)
-        stretch = (new * pull).sum(0) / (new * (local @ new)).sum(0)
-        step.copy_(_as_stored(step * (1 + stretch.nan_to_num(0, 0, 0))))  # all-zero levels give 0 / 0
-        levels[index] = new
-        error[group] = target[group] - new * step
+    def _refine(self, target: Tensor, error: Tensor, zeros: Tensor, steps: Tensor) -> None:
+        """One sweep of coordinate descent, in place: each code and then each step moves to its best, the rest held."""
+        for group, zero, step in zip(self._groups, zeros.unbind(1)[::-1], steps.split(1, 1)[::-1], strict=True):
+            local = self._gram[:, group, group]
+            energy = energies(local)[:, :, None]
+            pull = (self._gram[:, group] @ error).div_(step)  # minus half the error's gradient, in steps
+            old = (target[:, group] - error[:, group]).div_(step).round_()
+            lowered, _ = sweep(old, old + pull / energy, local / energy, zero)
+            new = old - lowered
+            pull += local @ lowered
+            stretch = (new * pull).sum(1, keepdim=True) / (new * (local @ new)).sum(1, keepdim=True)
+            step.copy_(as_stored(step * (1 + stretch.nan_to_num(0, 0, 0))))  # all-zero levels give 0 / 0
+            error[:, group] = target[:, group] - new * step
 
 
-def _sweep(base: Tensor, aim: Tensor, feedback: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-    """Round row k to the level nearest `aim[k] + feedback[k, :k] @ (base - levels)[:k]`, for each k in turn.
-
-    Returns the levels, and by how much each missed. `aim` is consumed.
-    """
-    low, high = -zeros, MAX_CODE - zeros
-    levels, error = torch.empty_like(base), torch.empty_like(base)
-    for start in range(0, len(base), PANEL):
-        panel = slice(start, start + PANEL)
-        if start:
-            aim[panel].addmm_(feedback[panel, :start], error[:start])
-        for k in range(len(base))[panel]:
-            row = aim[k].addmv_(error[start:k].T, feedback[k, start:k]) if k > start else aim[k]
-            level = torch.round(row, out=levels[k]).clamp_(low, high)
-            torch.sub(base[k], level, out=error[k])
-    return levels, aim.sub_(levels)
+def carried_error(feedback: Tensor, part: slice, error: Tensor) -> Tensor:
+    """What to add to the rows `part` so that they best make up for the `error` [P, K, N] of the rows after them."""
+    owed = feedback[:, part, part.stop :] @ error[:, part.stop :]
+    return torch.linalg.solve_triangular(feedback[:, part, part], owed, upper=True)
 
 
-def _as_stored(steps: Tensor) -> Tensor:
+def as_stored(steps: Tensor) -> Tensor:
     """Codes are chosen against the steps that the checkpoint will hold, which are never zero."""
     return steps.clamp(min=SMALLEST_STEP).to(SCALE_DTYPE).float()
+
+
+def _grid(low: Tensor, high: Tensor, clip: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Zeros and steps centred on each range. That always includes 0, as a zero point must."""
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    steps = as_stored((high - low) / MAX_CODE * clip)
+    return (MAX_CODE / 2 - (high + low) / 2 / steps).round().clamp(0, MAX_CODE), steps
+
+
+def _best_plain_grid(weight: Tensor, cost: Tensor, zeros: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Over a long group, luck evens out, so rounding to nearest predicts the best clip."""
+    errors = [
+        cost @ ((weight / step).round().clamp(-zero, MAX_CODE - zero) * step - weight).square()
+        for zero, step in zip(zeros.split(1, 1), steps.split(1, 1), strict=True)
+    ]
+    best = torch.cat(errors, 1).argmin(1, keepdim=True)
+    return zeros.gather(1, best), steps.gather(1, best)

@@ -1,9 +1,12 @@
 import pytest
 import torch
-from support.tiny import prose, tiny_model, tiny_tokenizer
+from support.tiny import prose, tiny_model, tiny_tokenizer, token_ids
 
-from awq.errors import InputError
+from awq.corpus import Corpus
+from awq.errors import CheckpointError, InputError
 from awq.quantize import calibration
+
+TOKENIZER = tiny_tokenizer()
 
 
 @pytest.fixture(scope="module")
@@ -11,73 +14,79 @@ def model():
     return tiny_model()
 
 
-def rows(model, data, samples=4, length=8, adds_bos=False):
-    batches = calibration.from_data(model, lambda: tiny_tokenizer(adds_bos), data, samples, length)
+def no_tokenizer():
+    raise CheckpointError("no tokenizer")
+
+
+def prepare(model, data, samples=4, length=8, get_tokenizer=lambda: TOKENIZER, **options):
+    corpus = None if data is None else Corpus(data)
+    return calibration.prepare(model, get_tokenizer, corpus, samples, length, tiny_model, **options)
+
+
+def rows(batches):
     return [row for batch in batches for row in batch.tolist()]
 
 
-def test_long_samples_are_cut_and_none_is_dropped(model):
-    assert rows(model, [list(range(100))]) == torch.arange(32).view(4, 8).tolist()
+def tokens(batches):
+    return [token for row in rows(batches) for token in row]
 
 
-def test_unequal_samples_are_packed_and_too_few_are_counted(model, caplog):
-    assert rows(model, [[1, 2, 3], [], torch.tensor([[4, 5]]), range(6, 12)]) == [list(range(1, 9)), [9, 10, 11]]
+def test_a_long_sample_is_cut_and_what_follows_is_held_out(model):
+    samples = prepare(model, [list(range(100))], get_tokenizer=no_tokenizer)
+    assert rows(samples.batches) + rows(samples.held_out) == torch.arange(48).view(6, 8).tolist()
+    assert (len(rows(samples.batches)), samples.held_out_origin) == (4, calibration.SAME_SOURCE)
+
+
+def test_short_samples_are_packed_and_all_calibrate(model, caplog):
+    samples = prepare(model, [[1, 2, 3], [], torch.tensor([[4, 5]]), range(6, 12)])
+    assert rows(samples.batches) == [list(range(1, 9)), [9, 10, 11]]
     assert "only 11 of the 32 tokens" in caplog.text
+    assert samples.held_out_origin == calibration.BUILT_IN
+    assert calibration.BUILT_IN_TEXT.read_text("utf-8").startswith(TOKENIZER.decode(tokens(samples.held_out)))
 
 
-def test_strings_and_a_file_give_the_same_samples(model, text_file):
-    assert rows(model, ["", prose(0)]) == rows(model, text_file) == rows(model, str(text_file))
+def test_exactly_enough_text_is_no_warning(model, caplog):
+    assert torch.equal(torch.cat(prepare(model, token_ids(4, 8)).batches), token_ids(4, 8))
+    assert "only" not in caplog.text
 
 
-def test_an_endless_source_is_read_only_as_far_as_needed(model):
-    assert len(rows(model, iter(lambda: "more text", None))) == 4
+def test_with_no_tokenizer_the_end_of_short_text_is_held_out(model):
+    samples = prepare(model, [list(range(25))], get_tokenizer=no_tokenizer)
+    assert (tokens(samples.batches), rows(samples.held_out)) == (list(range(22)), [[22, 23, 24]])
+    with pytest.raises(InputError, match="3 tokens are too few"):
+        prepare(model, [[1, 2, 3]], get_tokenizer=no_tokenizer)
+
+
+def test_an_endless_source_is_read_only_as_far_as_needed_and_its_repeats_are_not_held_out(model):
+    samples = prepare(model, iter(lambda: "the same few words", None), length=64)
+    assert (len(rows(samples.batches)), samples.held_out_origin) == (4, calibration.BUILT_IN)
+    assert prepare(model, [prose(0)], length=64).held_out_origin == calibration.SAME_SOURCE
+
+
+def test_the_digest_knows_the_text_and_not_where_it_lay(model, text_file):
+    digests = [prepare(model, data).digest() for data in (["", prose(0)], text_file, str(text_file), [prose(1)])]
+    assert digests[0] == digests[1] == digests[2] != digests[3]
 
 
 def test_each_sample_starts_as_the_tokenizer_would_start_it(model, text_file):
-    plain = [token for row in rows(model, text_file) for token in row]
-    assert rows(model, text_file, adds_bos=True) == [[1, *plain[start : start + 7]] for start in range(0, 28, 7)]
+    plain = tokens(prepare(model, text_file, samples=6).batches)
+    samples = prepare(model, text_file, get_tokenizer=lambda: tiny_tokenizer(adds_bos=True))
+    assert rows(samples.batches + samples.held_out) == [[1, *plain[start : start + 7]] for start in range(0, 42, 7)]
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ([], "is empty"),
-        ([" ", ""], "is empty"),
-        ([[5, 264]], "264 is outside"),
-        ([[5, -100]], "-100 is outside"),
-        ([[0.5]], "it holds"),
-        ([5, 6], "it holds 5"),
-        ([{"text": "a"}], "it holds"),
-        ({"input_ids": [[5]]}, "not a dict"),
-        (7, "not a int"),
-    ],
-)
-def test_unusable_data_is_refused(model, data, message):
-    with pytest.raises(InputError, match=message):
-        rows(model, data)
+@pytest.mark.parametrize("token", [264, -100, 2**70])
+def test_another_tokenizers_ids_are_refused(model, token):
+    with pytest.raises(InputError, match=f"{token} is outside"):
+        prepare(model, [[5, token]])
 
 
-def test_self_written_text_repeats_and_leaves_the_rng_and_the_model_alone(model, device):
-    state, generation = torch.get_rng_state(), model.generation_config.to_dict()
-    first, second = (torch.cat(calibration.self_written(model, 40, 12, torch.device(device))) for _ in range(2))
-    assert torch.equal(first, second)
-    assert first.shape == (40, 12) and (first[:, 0] == 1).all()
-    assert len(first.unique(dim=0)) == 40
-    assert torch.equal(torch.get_rng_state(), state)
-    assert (model.device.type, model.dtype, model.generation_config.to_dict()) == ("cpu", torch.float32, generation)
+def test_self_written_text_is_held_out_too_and_needs_no_tokenizer(model):
+    samples = prepare(model, None, get_tokenizer=no_tokenizer)
+    assert len({tuple(row) for row in rows(samples.batches + samples.held_out)}) == 6
+    assert len(rows(samples.batches)) == 4
 
 
-def test_an_absurd_amount_of_self_written_text_is_refused(model):
-    with pytest.raises(InputError, match="at most 16,777,216 tokens"):
-        calibration.self_written(model, 10**20, 512, torch.device("cpu"))
-
-
-def test_self_written_text_follows_the_models_distribution():
-    model = tiny_model()
-    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)  # must not apply
-    written = torch.cat(calibration.self_written(model, 64, 32, torch.device("cpu")))
-    with torch.no_grad():
-        log_p = model(written).logits[:, :-1].log_softmax(-1)
-    surprise, entropy = -log_p.gather(2, written[:, 1:, None]).mean(), -(log_p.exp() * log_p).sum(-1).mean()
-    assert abs(surprise - entropy) < 0.1
-    assert entropy < -log_p.mean() - 1  # so that uniform noise would fail
+def test_written_text_can_be_added(model, text_file):
+    plain, more = (prepare(model, text_file, written_share=share) for share in (0, 0.5))
+    assert rows(more.batches)[2:] == rows(plain.batches) and rows(more.held_out) == rows(plain.held_out)
+    assert more.origin == "a text file, and text that the model wrote"

@@ -1,0 +1,14 @@
+"""The libraries that only some kinds of data need."""
+
+import importlib
+from typing import Any
+
+from awq.errors import InputError
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise InputError(f"{purpose} needs the package {package}. Run `pip install {package}`.") from error

@@ -1,0 +1,181 @@
+"""What to quantize and in which groups, settled from the model's shapes alone."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from awq.config import GROUP_SIZES, PER_CHANNEL, W4A16, QuantConfig
+from awq.errors import InputError
+from awq.formats.nibbles import CODES_PER_WORD
+from awq.formats.plain import FACTOR_DTYPE
+from awq.models.blocks import find_blocks, unsupported
+from awq.models.experts import find_experts, is_router
+from awq.models.tree import is_within
+from awq.quantize.transforms import factor_sizes
+
+MAX_MISFIT = 0.02  # share of the weights that a group size may leave whole although a smaller one would take them
+ASKED, SHARED, ROUTER = "modules_to_not_convert names it", "several blocks share it", "it is a router"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A linear layer, or a group of experts: it is quantized entirely or not at all."""
+
+    layers: dict[str, tuple[int, int]]  # the outputs and inputs of each, by its full name
+    itemsize: int
+
+    @property
+    def weights(self) -> int:
+        return sum(outputs * inputs for outputs, inputs in self.layers.values())
+
+    def fits(self, group_size: int) -> bool:
+        return group_size == PER_CHANNEL or all(inputs % group_size == 0 for _, inputs in self.layers.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All names are full. Running a block may yet show that one of its `units` can't be quantized."""
+
+    config: QuantConfig
+    units: dict[str, Unit]
+    left_whole: dict[str, str]  # modules with a matrix, and why
+    fixed: tuple[str, ...]  # modules that must not change at all, not even by a fold
+    source_bytes: int
+
+    def quantized(self, left_whole: Collection[str] = ()) -> list[Unit]:
+        return [unit for name, unit in self.units.items() if name not in left_whole]
+
+    def quantized_bytes(self, left_whole: Collection[str] = ()) -> int:
+        size = self.source_bytes
+        for unit in self.quantized(left_whole):
+            size += sum(self._layer_bytes(*shape) for shape in unit.layers.values()) - unit.weights * unit.itemsize
+        return size
+
+    def _layer_bytes(self, outputs: int, inputs: int) -> int:
+        groups = outputs * inputs // self.config.inputs_per_group(inputs)
+        codes_and_steps = outputs * inputs // 2 + groups * 2
+        if self.config.input_bits and (sizes := factor_sizes(inputs)):  # zeros take a byte each, and the clip four
+            return codes_and_steps + groups + sum(size**2 for size in sizes) * FACTOR_DTYPE.itemsize + 4
+        return codes_and_steps + groups // 2
+
+
+def make_plan(model: PreTrainedModel, requested: QuantConfig) -> Plan:
+    """Works on a skeleton too."""
+    blocks = find_blocks(model)
+    units = {name: unit for prefix, block in blocks.items() for name, unit in _units(prefix, block)}
+    if not units:
+        raise unsupported(model, "its blocks have no linear layers")
+    if requested.input_bits and any(map(find_experts, blocks.values())):
+        raise InputError(f"{requested.scheme} doesn't take a mixture of experts. Use the scheme {W4A16}.")
+    _check_patterns(requested.modules_to_not_convert, model, units)
+
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    left_whole, fixed = {}, []
+    for prefix, block in blocks.items():
+        for name, module in _holders(prefix, block, units):
+            own = list(module.parameters(recurse=False))
+            if any(uses[id(parameter)] > 1 for parameter in own):
+                reason: str | None = SHARED
+            elif is_router(block, name.removeprefix(f"{prefix}.")):  # even if a pattern names it, it takes scales
+                reason = ROUTER
+            else:
+                reason = _objection(module, units.get(name), requested)
+            if reason in (SHARED, ASKED):
+                fixed.append(name)
+            if reason and (name in units or any(parameter.squeeze().dim() > 1 for parameter in own)):
+                left_whole[name] = reason
+
+    units = {name: unit for name, unit in units.items() if name not in left_whole}
+    if not units and ASKED in left_whole.values():
+        raise InputError("modules_to_not_convert leaves no layer to quantize. Name fewer modules.")
+    if not units:
+        raise nothing_to_quantize(model, left_whole)
+    size = _group_size(units, requested.group_size)
+    left_whole |= {name: f"groups of {size} don't divide its inputs" for name in units if not units[name].fits(size)}
+    return Plan(
+        replace(requested, group_size=size),
+        {name: unit for name, unit in units.items() if name not in left_whole},
+        left_whole,
+        tuple(fixed),
+        sum(parameter.nbytes for parameter in model.parameters()),
+    )
+
+
+def nothing_to_quantize(model: nn.Module, left_whole: dict[str, str]) -> InputError:
+    name, reason = next(iter(left_whole.items()))
+    return InputError(f"awq can quantize no layer of this {type(model).__name__}. For {name}, {reason}.")
+
+
+def _units(prefix: str, block: nn.Module) -> Iterator[tuple[str, Unit]]:
+    groups = find_experts(block)
+    for group in groups:
+        layers: dict[str, tuple[int, int]] = {}
+        for index in range(group.count):
+            weights = group.weights(block, index)
+            layers |= {
+                f"{prefix}.{n}": (w.shape[0], w.shape[1]) for n, w in zip(group.names(index), weights, strict=True)
+            }
+        yield f"{prefix}.{group.module}", Unit(layers, weights[0].element_size())
+    for name, layer in block.named_modules():
+        if isinstance(layer, nn.Linear | Conv1D) and not any(is_within(name, group.module) for group in groups):
+            outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+            yield f"{prefix}.{name}", Unit({f"{prefix}.{name}": (outputs, inputs)}, layer.weight.element_size())
+
+
+def _holders(prefix: str, block: nn.Module, units: dict[str, Unit]) -> Iterator[tuple[str, nn.Module]]:
+    """A block's units, and its other modules that have parameters of their own."""
+    inside = [name for name in units if is_within(name, prefix)]
+    for name, module in block.named_modules(prefix=prefix):
+        is_other = list(module.parameters(recurse=False)) and not any(is_within(name, unit) for unit in inside)
+        if name in units or is_other:
+            yield name, module
+
+
+def _objection(module: nn.Module, unit: Unit | None, config: QuantConfig) -> str | None:
+    if unit is None:
+        return f"awq has no 4-bit form of a {type(module).__name__}"
+    if any(_matches(pattern, layer) for pattern in config.modules_to_not_convert for layer in unit.layers):
+        return ASKED
+    if any(outputs % CODES_PER_WORD for outputs, _ in unit.layers.values()):
+        return f"its outputs aren't a multiple of {CODES_PER_WORD}"
+    for _, inputs in unit.layers.values() if config.input_bits else ():
+        if factor_sizes(inputs) is None:
+            return f"{config.scheme} has no transform of {inputs} inputs, which {W4A16} doesn't need"
+    return None
+
+
+def _check_patterns(patterns: tuple[str, ...], model: nn.Module, units: dict[str, Unit]) -> None:
+    names = [*dict(model.named_modules()), *(layer for unit in units.values() for layer in unit.layers)]
+    for pattern in patterns:
+        if not any(_matches(pattern, name) for name in names):
+            raise InputError(
+                f"modules_to_not_convert has {pattern!r}, which names no module. "
+                f"Give whole parts of a name, such as those of {next(iter(units))}."
+            )
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """By whole parts: `layers.1` is not in `layers.10`, nor `gate` in `gate_proj`."""
+    return f".{pattern.strip('.')}." in f".{name}." and bool(name)
+
+
+def _group_size(units: dict[str, Unit], requested: int | None) -> int:
+    """A size is refused only where another would quantize much more of the model."""
+    covered = {size: sum(unit.weights for unit in units.values() if unit.fits(size)) for size in GROUP_SIZES}
+    fitting = [size for size in GROUP_SIZES if covered[size] > (1 - MAX_MISFIT) * max(covered.values())]
+    if requested == PER_CHANNEL or requested in fitting:
+        return requested
+    if requested is None and fitting:
+        return fitting[0]
+    size = requested or min(GROUP_SIZES)
+    layers = (layer for unit in units.values() for layer in unit.layers.items())
+    name, inputs = next((name, inputs) for name, (_, inputs) in layers if inputs % size)
+    choices = "".join(f"{size}, " for size in fitting) + ("or " if fitting else "")
+    raise InputError(
+        f"The group size {size} doesn't divide the {inputs} inputs of {name}. "
+        f"Use a group size of {choices}-1 for per channel."
+    )

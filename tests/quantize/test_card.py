@@ -1,0 +1,50 @@
+import pytest
+from huggingface_hub import ModelCard
+from support.summaries import PLAIN_ROUNDING, made_up
+
+from awq.quantize.card import is_ours, model_card
+
+OWN = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["awq", "4-bit"]}
+
+
+def metadata(**changes):
+    return ModelCard(model_card(made_up(**changes))).data.to_dict()
+
+
+def test_the_card_has_the_settings_and_figures():
+    card = model_card(made_up(left_whole={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.e.3": 0}))
+    for fact in ("0.0390 nats", "89.1%", "15.29", "14.68", "| Group size | 64 |", "32 tokens in 4 samples", "112.0 MB"):
+        assert fact in card
+    assert "a.\\*.gate (2 layers): a router" in card and "reached 1 expert." in card
+    assert "may be poor" not in card and "may be poor" in model_card(made_up(evaluation=PLAIN_ROUNDING))
+
+
+def test_the_hub_reads_the_source_and_its_licence():
+    source_card = "\ufeff---\r\nlicense: mit\r\nlanguage: [en, no]\r\ntags: [theirs]\r\n---\r\n# Theirs"
+    expected = {"base_model": "owner/name", "base_model_relation": "quantized", "license": "mit"}
+    assert metadata(source_card=source_card) == {**OWN, **expected, "language": ["en", "no"]}
+    assert metadata(model="/home/me/hub/models--owner--name/snapshots/0a1b/")["base_model"] == "owner/name"
+
+
+@pytest.mark.parametrize("front", ["{", "a list", "license: {a: b}", "language: &a [*a]", "[" * 5000])
+def test_a_broken_source_card_is_ignored(front):
+    assert metadata(model="/a/folder", source_card=f"---\n{front}\n---\n") == OWN
+
+
+@pytest.mark.parametrize("spelling", ["private/tuned", "./private/tuned/", "{}/private/tuned", "private/tuned/."])
+def test_a_folder_is_named_by_its_last_part_only(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private" / "tuned").mkdir(parents=True)
+    card = model_card(made_up(model=spelling.format(tmp_path)))
+    assert card == model_card(made_up(model="/elsewhere/tuned")) and "private" not in card
+
+
+def test_names_stay_text():
+    card = model_card(made_up(model="/a/<img src=x>[a](b)\n# _c_ d_e", settings={"a": "b|c\n"}))
+    assert "# \\<img src=x\\>\\[a\\](b)\\# \\_c\\_ d_e in 4 bits" in card and "| a | b\\|c |" in card
+
+
+def test_only_an_unedited_card_is_ours():
+    card = model_card(made_up())
+    assert is_ours(card) and is_ours("\ufeff" + card.replace("\n", "\r\n"))
+    assert not any(map(is_ours, ["", "# Mine", card + "My notes", card.replace("## Use", "## Thanks")]))

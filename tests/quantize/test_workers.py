@@ -1,0 +1,98 @@
+"""Two processes on loopback, with the variables that torchrun would give them."""
+
+import os
+import signal
+import socket
+import sys
+import time
+
+import pytest
+import torch.distributed as dist
+from support.architectures import build
+from support.checkpoints import contents, load
+from support.runs import command, divergence, finish, start
+from support.tiny import prose, save_tiny
+
+from awq.cli import main
+from awq.quantize import loop
+
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+
+
+def worker(folder, arguments, dies_after):
+    """Each has a folder of its own, as if on another machine."""
+    os.chdir(folder)
+    solve = loop.Loop.solve
+
+    def solve_or_die(self, index):
+        if dies_after and index == 1:
+            while not dies_after.exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        return solve(self, index)
+
+    loop.Loop.solve = solve_or_die
+    with (folder / "log").open("w", encoding="utf-8", buffering=1) as sys.stderr:
+        command("quantize", *arguments)
+
+
+def launch(folder, *arguments, victim=None):
+    """One worker for each list of arguments. Returns their exit codes and their logs."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": len(arguments)}
+    if sys.platform == "linux":
+        shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    first_block = folder / "0" / "out.partial" / "awq-state" / "streams-00000.safetensors"
+    processes = []
+    for rank, own in enumerate(arguments):
+        (folder / str(rank)).mkdir(parents=True, exist_ok=True)
+        dies_after = first_block if rank == victim else None
+        processes.append(start(worker, folder / str(rank), own, dies_after, RANK=rank, LOCAL_RANK=rank, **shared))
+    return finish(*processes), [(folder / str(rank) / "log").read_text("utf-8") for rank in range(len(arguments))]
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """Enough tokens for two batches, so that each worker has one."""
+    (tmp_path / "text.txt").write_bytes(prose(0, words=1500).encode())
+    return ["--calib", str(tmp_path / "text.txt"), "--samples", "128", "--seq-len", "32"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])
+def test_two_workers_do_as_well_as_one(architecture, settings, tmp_path, device):
+    original = build(architecture)
+    source, settings = save_tiny(tmp_path / "source", original), [*settings, "--device", device]
+    assert main(["quantize", str(source), str(tmp_path / "alone"), *settings]) == 0
+    codes, logs = launch(tmp_path, *[[source, "out", *settings]] * 2)
+    assert codes == [0, 0] and "on 2 workers" in logs[0], logs
+    assert list(contents(tmp_path / "1")) == ["log"] and "awq:" not in logs[1]
+    alone, together = (divergence(load(out), original) for out in (tmp_path / "alone", tmp_path / "0" / "out"))
+    assert together == pytest.approx(alone, rel=0.15)
+
+
+def test_the_job_resumes_after_either_worker_is_killed(source, settings, tmp_path):
+    arguments = [[source, "out", *settings, "--device", "cpu"]] * 2
+    assert launch(tmp_path / "unbroken", *arguments)[0] == [0, 0]
+    for victim in (1, 0):
+        codes, logs = launch(tmp_path / "broken", *arguments, victim=victim)
+        assert codes[victim] and codes[1 - victim] == 1 and "Lost another worker" in logs[1 - victim], logs
+    codes, logs = launch(tmp_path / "broken", *arguments)
+    assert codes == [0, 0] and "Resuming after 1 of 2 blocks" in logs[0], logs
+    assert contents(tmp_path / "broken" / "0" / "out") == contents(tmp_path / "unbroken" / "0" / "out")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [([], ["--group-size", 32], "Another worker has the group size"), (["--calib", "no.txt"], [], "no file")],
+)
+def test_all_stop_if_one_is_refused(source, tmp_path, first, second, message):
+    codes, logs = launch(tmp_path, *([source, "out", "--device", "cpu", *own] for own in (first, second)))
+    assert codes == [1, 1] and all(message in log for log in logs), logs
+    assert list(contents(tmp_path / "0")) == ["log"]
+
+
+@pytest.mark.gpu
+def test_a_worker_with_a_gpu_to_itself_runs_on_nccl(source, settings, tmp_path):
+    codes, logs = launch(tmp_path, [source, "out", *settings])
+    assert codes == [0] and "Saved" in logs[0], logs
