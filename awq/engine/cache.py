@@ -1,8 +1,8 @@
 """Keys and values. Each sequence has a run of slots: its prompt's, and the same room to grow as the others."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,24 +10,48 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from awq.ops.kv import grid_dtype
+
 MIN_SLOTS = 1024  # so that short calls all share one allocation, and the steps that were recorded on it
 KEPT_SLOTS = 4096  # a larger cache is given up when a call needs less than half of it
 
 
+@dataclass(frozen=True)
+class Layout:
+    layers: int
+    key_heads: int
+    head_size: int
+    dtype: torch.dtype  # of the activations
+    bits: int | None = None
+
+    @property
+    def parts(self) -> list[tuple[int, torch.dtype]]:
+        """The widths and types of a layer's tensors: keys and values, or the codes and grids of each."""
+        if self.bits is None:
+            return [(self.head_size, self.dtype)] * 2
+        return [(self.head_size * self.bits // 8, torch.uint8), (2, grid_dtype(self.dtype))] * 2
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return self.layers * self.key_heads * sum(width * dtype.itemsize for width, dtype in self.parts)
+
+
 class Cache:
-    """`make_tables(n)` gives the rotary tables for n positions, by layer type. They grow with the cache."""
+    """`make_tables(n)` gives the rotary tables for n positions, by layer type. They grow with the cache.
+
+    A quantized cache has `balances`: the offsets and scales of each layer's keys.
+    """
 
     def __init__(
         self,
-        layers: int,
-        key_shape: tuple[int, int],
-        dtype: torch.dtype,
+        layout: Layout,
         device: torch.device,
         make_tables: Callable[[int], dict[str, Tensor]],
+        balances: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> None:
-        self._count, self._key_shape, self._dtype, self._device = layers, key_shape, dtype, device
-        self._make_tables = make_tables
-        self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values, [slots, key heads, head size]
+        self._layout, self._device, self._make_tables = layout, device, make_tables
+        self.balances = balances
+        self.layers: list[list[Tensor]] = []  # the layout's parts, each [slots, key heads, width]
         self.tables: dict[str, Tensor] = {}
         self.slots = 0
         self.starts: list[int] = []  # each sequence's first slot
@@ -55,27 +79,24 @@ class Cache:
         old = self.layers if runs else []
         self.recordings.clear()
         self.slots, self.layers, self.tables = 0, [], {}
-        size_in_bytes = slots * bytes_per_slot(self._count, self._key_shape, self._dtype)
-        if self._device.type == "cpu" and size_in_bytes > _host_memory():
+        if self._device.type == "cpu" and slots * self._layout.bytes_per_slot > _host_memory():
             raise MemoryError  # the system would grant it, and end the process when it is written to
         sources, targets = (
             torch.tensor([run[side] + i for run in runs for i in range(run[2])], dtype=torch.int64, device=self._device)
             for side in (0, 1)
         )
-        heads, size = self._key_shape
         layers = []
-        for _ in range(self._count):
+        for _ in range(self._layout.layers):
             # Stored by head, so that attention reads each head's keys in one run.
-            pair = torch.zeros(2, heads, slots, size, dtype=self._dtype, device=self._device).transpose(1, 2).unbind()
+            parts = [
+                torch.zeros(self._layout.key_heads, slots, width, dtype=dtype, device=self._device).transpose(0, 1)
+                for width, dtype in self._layout.parts
+            ]
             if old:  # freed layer by layer: growing takes little more memory than the new cache
-                for new, previous in zip(pair, old.pop(0), strict=True):
+                for new, previous in zip(parts, old.pop(0), strict=True):
                     new[targets] = previous[sources]
-            layers.append((pair[0], pair[1]))
+            layers.append(parts)
         self.tables, self.layers, self.slots = self._make_tables(slots), layers, slots
-
-
-def bytes_per_slot(layers: int, key_shape: tuple[int, int], dtype: torch.dtype) -> int:
-    return 2 * layers * math.prod(key_shape) * dtype.itemsize
 
 
 def _host_memory() -> float:

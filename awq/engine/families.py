@@ -7,26 +7,33 @@ import torch
 from torch import nn
 
 from awq.errors import KernelError
-from awq.modules.linear import QuantLinear
+from awq.modules.activations import kernel_activation
+from awq.modules.experts import GroupedBlock, QuantExperts, can_replace_experts
+from awq.modules.narrow import NarrowEmbedding, NarrowLinear
+from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
 
 CUDA_HEAD_SIZES = range(32, 257, 8)
-ACTIVATIONS = {  # by class name; None where no kernel fuses it with the product
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUTanh": "gelu_tanh",
-    "PytorchGELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "GELUActivation": None,
-}
-_ROLES = {  # how a module's name ends, and how the name of its class in transformers may
+_ROLES: dict[
+    str, str | tuple[str, ...]
+] = {  # how a module's name ends, and how the name of its class in transformers may
     "norm": "RMSNorm",
     "self_attn": "Attention",
-    "mlp": "MLP",
+    "mlp": ("MLP", "SparseMoeBlock"),
+    "block_sparse_moe": "SparseMoeBlock",
+    ".gate": "TopKRouter",
+    "experts": "Experts",
+    "shared_expert": "MLP",
     "embed_tokens": "ScaledWordEmbedding",
     "rotary_emb": "RotaryEmbedding",
     "rotary_emb_local": "RotaryEmbedding",
     "model": "Model",
+}
+_PLAIN = {  # the same, and the classes from elsewhere that it may have
+    "embed_tokens": (nn.Embedding, NarrowEmbedding),
+    "layers": (nn.ModuleList,),
+    "dropout": (nn.Dropout,),
+    "experts": (QuantExperts,),
 }
 
 
@@ -36,7 +43,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Family:
-    """How a family differs from Llama."""
+    """How a family differs from Llama. Which layers are mixtures of experts, and of what kind, their modules show."""
 
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -44,7 +51,8 @@ class Family:
     windows: Literal["never", "always", "by layer type"] = "never"
     norm_offset: float = 0.0  # norms multiply by this plus their weight
     scales_embeddings: bool = False  # by the root of the hidden size
-    norms_heads: bool = False  # each query and key, before the rotation
+    norms_qk: Literal["by head", "whole"] | None = None  # a token's queries and keys, before the rotation
+    clips_qkv: bool = False  # after norms of the whole
     norms_outputs: bool = False  # of attention and the MLP, before they join the residual
     caps_scores: bool = False
     caps_logits: bool = False
@@ -56,11 +64,15 @@ FAMILIES = {
     "llama": Family(),
     "mistral": Family(windows="always"),
     "qwen2": Family(windows="by layer type"),
-    "qwen3": Family(windows="by layer type", norms_heads=True),
+    "qwen3": Family(windows="by layer type", norms_qk="by head"),
     "gemma": Family(**_GEMMA),
     "gemma2": Family(**_GEMMA_2, caps_scores=True),
-    "gemma3_text": Family(**_GEMMA_2, norms_heads=True),
+    "gemma3_text": Family(**_GEMMA_2, norms_qk="by head"),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), activation="activation_fn", windows="always"),
+    "mixtral": Family(windows="always"),
+    "qwen2_moe": Family(windows="by layer type"),
+    "qwen3_moe": Family(windows="always", norms_qk="by head"),
+    "olmoe": Family(norms_qk="whole", clips_qkv=True),
 }
 
 
@@ -71,6 +83,11 @@ def family_of(model: Any) -> Family:
         raise UnsupportedError(f"the engine has no decoder for {config.model_type} models")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         raise UnsupportedError("the model's attention isn't causal")
+    family = FAMILIES[config.model_type]
+    if family.windows == "by layer type" and not hasattr(config, "layer_types") and config.sliding_window:
+        raise UnsupportedError("this transformers leaves it to the attention kernel which layers have a window")
+    if any(tensor.device != model.device for tensor in (*model.parameters(), *model.buffers())):
+        raise UnsupportedError("the model is on several devices")
     if any(_global_hooks()):
         raise UnsupportedError("a forward hook is set on all modules")
     if patched := sorted(vars(model).keys() & {"generate", "prepare_inputs_for_generation"}):
@@ -81,10 +98,12 @@ def family_of(model: Any) -> Family:
             raise UnsupportedError(f"the engine doesn't know {name or 'the model'}, a {type(module).__name__}")
         if _is_intercepted(module):
             raise UnsupportedError(f"{name or 'the model'} has a hook or a replaced forward")
-        if module.training and not isinstance(module, QuantLinear):
+        if hasattr(module, "experts") and not (type(module.experts) is QuantExperts or _has_dense_stacks(module)):
+            raise UnsupportedError(f"the experts of {name} can't run as one op")
+        if module.training and not isinstance(module, QuantLinear | QuantExperts):
             raise UnsupportedError("the model is in training mode (call `.eval()`)")
     _check_placement(model)
-    return FAMILIES[config.model_type]
+    return family
 
 
 def fingerprint(model: nn.Module) -> list[object]:
@@ -95,6 +114,7 @@ def fingerprint(model: nn.Module) -> list[object]:
         module = pending.pop()
         pending += (child for child in module._modules.values() if child is not None)
         marks += (id(module), type(module), module.training, _is_intercepted(module))
+        marks += map(vars(module).get, ("top_k", "norm_topk_prob"))
         if vars(module).get("rope_type") in ("dynamic", "longrope"):  # these rewrite their own buffers
             continue
         for tensor in (*module._parameters.values(), *module._buffers.values()):
@@ -108,16 +128,23 @@ def _global_hooks() -> tuple[int, int]:
 
 
 def _is_stock(name: str, module: nn.Module, package: str) -> bool:
-    kind = type(module)
+    kind = type(module).__bases__[-1] if isinstance(module, GroupedBlock) else type(module)
     if name.endswith(("_proj", "lm_head")):
-        return kind in (QuantLinear, nn.Linear)
+        return kind in (QuantLinear, nn.Linear, NarrowLinear)
     if name.endswith(("act_fn", "activation_fn")):
-        return kind.__name__ in ACTIVATIONS and kind.__module__.startswith(("torch.", "transformers."))
-    for ending, plain in (("embed_tokens", nn.Embedding), ("layers", nn.ModuleList), ("dropout", nn.Dropout)):
-        if name.endswith(ending) and kind is plain:
+        is_exact_gelu = kind.__name__ == "GELUActivation" and kind.__module__.startswith("transformers.")
+        return is_exact_gelu or kernel_activation(module) is not None
+    if name.endswith("gate") and kind is nn.Linear:
+        return module.bias is None
+    for ending, plain in _PLAIN.items():
+        if name.endswith(ending) and kind in plain:
             return True
     role = next((role for ending, role in _ROLES.items() if name.endswith(ending)), "DecoderLayer")
     return kind.__module__.startswith(package) and kind.__name__.endswith(role if name else "ForCausalLM")
+
+
+def _has_dense_stacks(block: nn.Module) -> bool:
+    return not isinstance(block.experts, nn.ModuleList) and can_replace_experts(block)
 
 
 def _is_intercepted(module: nn.Module) -> bool:
@@ -134,19 +161,16 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 def _check_placement(model: Any) -> None:
     device, dtype = model.device, model.dtype
-    if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
-        raise UnsupportedError("the model is on several devices")
-    if any(parameter.dtype != dtype for parameter in model.parameters() if parameter.dim() > 1):
+    layers = [module for module in model.modules() if not isinstance(module, NarrowEmbedding | NarrowLinear)]
+    if any(weight.dtype != dtype for layer in layers for weight in layer.parameters(False) if weight.dim() > 1):
         raise UnsupportedError("the model's layers have several dtypes")
     if dtype not in (torch.float16, torch.bfloat16) and (dtype, device.type) != (torch.float32, "cpu"):
         raise UnsupportedError(f"the engine has no kernels for {dtype} on {device.type}")
     if device.type == "cpu":
         return
     try:
-        code = cuda_support.device_code(device)
+        cuda_support.extension(device, dtype)
     except KernelError as error:
         raise UnsupportedError(str(error).rstrip(".")) from None
-    if dtype is torch.bfloat16 and code == "75":
-        raise UnsupportedError("Turing's tensor cores have no bf16")
     if (size := model.model.layers[0].self_attn.head_dim) not in CUDA_HEAD_SIZES:
         raise UnsupportedError(f"the GPU's attention takes heads of 32 to 256 in steps of 8, not {size}")

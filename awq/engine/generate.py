@@ -2,20 +2,20 @@
 
 import logging
 import threading
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from awq.engine.cache import bytes_per_slot
 from awq.engine.decoder import Decoder
 from awq.engine.families import UnsupportedError, family_of, fingerprint
 from awq.engine.request import Request, read_request
 from awq.engine.runner import Runner
-from awq.errors import AWQError, InputError
+from awq.errors import AWQError, InputError, is_out_of_memory
 from awq.models.text import check_vocabulary
+from awq.ops import kv
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,12 @@ class Engine:
     """Follows a transformers model through later changes to it. Calls from several threads take turns.
 
     With `reuse_cache`, a single prompt skips the beginning that it shares with the last call's text.
+    With `kv_bits`, what would go to transformers' loop is an error, since that loop's cache isn't quantized.
     """
 
-    def __init__(self, model: Any, reuse_cache: bool = False) -> None:
-        self.model, self._reuse_cache = model, reuse_cache
+    def __init__(self, model: Any, reuse_cache: bool = False, kv_bits: int | None = None) -> None:
+        check_kv_bits(kv_bits)
+        self.model, self._reuse_cache, self.kv_bits = model, reuse_cache, kv_bits
         self._lock = threading.RLock()
         self._is_running = False
         self._said: set[str] = set()
@@ -40,12 +42,16 @@ class Engine:
         self._runner: Runner | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.model, self._reuse_cache)  # a copy records its own steps
+        return Engine, (self.model, self._reuse_cache, self.kv_bits)  # a copy records its own steps
 
     def prepare(self) -> None:
         """Joins the layers now, which the first call would otherwise do."""
-        with self._lock, suppress(UnsupportedError), _inference(self.model.device):
-            self._current_decoder()
+        with self._lock, _inference(self.model.device):
+            try:
+                self._current_decoder()
+            except UnsupportedError as reason:
+                if self.kv_bits:
+                    raise _needs_engine(reason) from None
 
     def release(self) -> None:
         """Frees the cache and lets go of the weights, until the next call."""
@@ -62,15 +68,38 @@ class Engine:
                     request = read_request(self.model, args, kwargs)
                     decoder.rotary.check(request.longest + request.max_new_tokens)
             except UnsupportedError as reason:
-                self._say_once(f"`generate` runs in transformers' slower loop: {reason}.")
+                if self.kv_bits:
+                    raise _needs_engine(reason) from None
+                self.say_once(f"`generate` runs in transformers' slower loop: {reason}.")
             else:
                 return self._generate(decoder, request)
         return self.model.generate(*args, **kwargs)
+
+    def logits(self, text: Sequence[int]) -> Tensor:
+        """[tokens, vocabulary], with every position reading the cache. For a prepared model, and a text that fits."""
+        with self._lock, _inference(self.model.device):
+            decoder = self._current_decoder()
+            decoder.refresh()
+            return self._runner_for(decoder, len(text)).logits(text)
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    def _runner_for(self, decoder: Decoder, length: int) -> Runner:
+        span = decoder.rotary.span(length)
+        if self._runner is None or self._runner.span != span:
+            self._runner = None  # its cache goes before a new runner's sample is run
+            self._runner = Runner(decoder, span, self.kv_bits)
+        return self._runner
 
     def _current_decoder(self) -> Decoder:
         if self._decoder is None or fingerprint(self.model) != self._fingerprint:
             self.release()
             decoder = Decoder(self.model, family_of(self.model))
+            if self.kv_bits and (size := decoder.key_shape[1]) not in kv.HEAD_SIZES:
+                raise UnsupportedError(f"its kernels take heads of 32 to 256 in steps of 32, not {size}")
             self._decoder, self._fingerprint = decoder, fingerprint(self.model)
         return self._decoder
 
@@ -100,36 +129,40 @@ class Engine:
                 decoder.refresh()
                 return _until_stopped(tokens, request)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         self._runner = None  # outside the handler, whose traceback would keep the cache alive
-        slot_bytes = bytes_per_slot(len(decoder.layers), decoder.key_shape, decoder.dtype)
+        slot_bytes = decoder.layout(self.kv_bits).bytes_per_slot
         prompts = sum(map(len, request.prompts))
         total = prompts + count * len(request.prompts)
+        could_quantize = not self.kv_bits and decoder.key_shape[1] in kv.HEAD_SIZES
         raise OutOfMemoryError(
             f"Generation ran out of memory on {decoder.device}. The cache takes {prompts * slot_bytes / 1e9:.2f} GB "
             f"for the prompts, and up to {total * slot_bytes / 1e9:.2f} GB with the answers. "
             "Use fewer or shorter prompts, or a lower max_new_tokens."
+            + (" kv_bits=8 (--kv-bits 8) makes the cache smaller." if could_quantize else "")
         )
 
     def _tokens(self, decoder: Decoder, request: Request, count: int) -> Generator[list[int], None, None]:
         """Where the rotary frequencies change, the text so far becomes a new prompt, as it does in transformers."""
         while True:
-            span = decoder.rotary.span(request.longest)
-            if self._runner is None or self._runner.span != span:
-                self._runner = Runner(decoder, span)
-            steps = []
-            for tokens in self._runner.tokens(request, min(count, span + 1 - request.longest), self._reuse_cache):
+            runner, steps = self._runner_for(decoder, request.longest), []
+            for tokens in runner.tokens(request, min(count, runner.span + 1 - request.longest), self._reuse_cache):
                 steps.append(tokens)
                 yield tokens
             if (count := count - len(steps)) == 0:
                 return
             request = request.continued(steps)
+            del runner  # and its cache, before the next is made
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            logger.warning(message)
+
+def check_kv_bits(kv_bits: object) -> None:
+    if kv_bits is not None and not (isinstance(kv_bits, int) and kv_bits in kv.BITS):
+        raise InputError(f"kv_bits must be 8, 4, or None for a cache that isn't quantized, not {kv_bits!r}.")
+
+
+def _needs_engine(reason: UnsupportedError) -> InputError:
+    return InputError(f"A quantized cache needs awq's engine, but {reason}. Leave out kv_bits (--kv-bits).")
 
 
 def _until_stopped(stream: Iterable[list[int]], request: Request) -> tuple[list[list[int]], bool]:
@@ -153,11 +186,6 @@ def _until_stopped(stream: Iterable[list[int]], request: Request) -> tuple[list[
         if len(stopped) == len(tokens):
             return steps, True
     return steps, False
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    texts = ("can't allocate memory", "not enough memory")  # the CPU's allocator raises a plain RuntimeError
-    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or any(text in str(error) for text in texts)
 
 
 @contextmanager

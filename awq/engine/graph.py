@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from awq.ops.dispatch import warn_once
+from awq.ops.dispatch import slow_calls
 
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
@@ -28,9 +28,9 @@ class Graph:
         side.wait_stream(stream)
         try:
             with torch.cuda.stream(side):
-                before = _slow_calls()
+                before = slow_calls()
                 function()
-                self._graph = _capture(function) if _slow_calls() == before else None
+                self._graph = _capture(function) if slow_calls() == before else None
         finally:
             stream.wait_stream(side)
 
@@ -71,9 +71,3 @@ def _no_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _slow_calls() -> int:
-    """Goes up each time that an op leaves its kernel for its reference."""
-    calls = warn_once.cache_info()
-    return calls.hits + calls.misses

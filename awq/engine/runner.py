@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
+from awq.engine.balance import find_balances
 from awq.engine.cache import Cache
 from awq.engine.decoder import Decoder
-from awq.engine.prefill import prefill
+from awq.engine.prefill import prefill, read
 from awq.engine.request import Request
 from awq.engine.sampling import Sampler, Sampling
 from awq.engine.step import Step, make_step
@@ -21,11 +22,11 @@ MAX_STEPS_KEPT = 6  # one for each batch size and way of sampling, the latest us
 class Runner:
     """Serves sequences that share the frequencies of the first `span` positions."""
 
-    def __init__(self, decoder: Decoder, span: int) -> None:
+    def __init__(self, decoder: Decoder, span: int, kv_bits: int | None = None) -> None:
         self.span = span
         self._decoder = decoder
-        tables = partial(_tables, decoder, span)
-        self.cache = Cache(len(decoder.layers), decoder.key_shape, decoder.dtype, decoder.device, tables)
+        balances = find_balances(decoder, span) if kv_bits else []
+        self.cache = Cache(decoder.layout(kv_bits), decoder.device, partial(decoder.tables, span), balances)
         self._steps: dict[tuple[int, Sampling], tuple[Step, Sampler]] = {}
         self._held: list[int] = []  # tokens whose keys and values are surely at the start of the cache
 
@@ -71,6 +72,11 @@ class Runner:
                 yield (latest := tokens)
             made, room, lengths = made + stretch, room - stretch, [length + stretch for length in lengths]
 
+    def logits(self, text: Sequence[int]) -> Tensor:
+        """At every position."""
+        self._held = []
+        return self._decoder.logits(read(self._decoder, self.cache, text))
+
     def _step(self, request: Request) -> tuple[Step, Sampler]:
         decoder, sequences = self._decoder, len(request.prompts)
         key = (sequences, request.sampling)
@@ -81,11 +87,6 @@ class Runner:
         if len(self._steps) > MAX_STEPS_KEPT:
             del self._steps[next(iter(self._steps))]
         return entry
-
-
-def _tables(decoder: Decoder, span: int, slots: int) -> dict[str, Tensor]:
-    layer_types = {layer.layer_type for layer in decoder.layers}
-    return {layer_type: decoder.rotary.table(layer_type, min(slots, span)) for layer_type in layer_types}
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -29,7 +29,7 @@ class Step:
         self._counters = self._indices[:3]  # those that go up by one with each step
         positions, slots, key_lengths, key_starts = self._indices
         query_starts = torch.arange(sequences + 1, dtype=torch.int32, device=device)
-        self._batch = Batch(positions, slots, query_starts, key_starts, key_lengths, max_queries=1)
+        self._batch = Batch(query_starts[:-1], positions, slots, query_starts, key_starts, key_lengths, max_queries=1)
 
     def seek(self, lengths: Sequence[int]) -> None:
         """The next step's tokens follow this many cached ones."""

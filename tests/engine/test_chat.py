@@ -1,4 +1,5 @@
 import io
+import json
 import sys
 
 import pytest
@@ -52,6 +53,15 @@ def test_turns_build_on_each_other_and_on_the_cache(chat):
     assert out.startswith(first + "\n")
     assert turns[1][1] >= len("a river") + 3
     assert turns[2] == ("<s>stone</s><s>", 1)
+
+
+def test_the_commands_have_the_context_that_yarn_gives(chat, checkpoint):
+    config = json.loads((checkpoint / "config.json").read_text())
+    key = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
+    (checkpoint / "config.json").write_text(json.dumps({**config, key: {**(config.get(key) or {}), **yarn}}))
+    assert chat(b"a" * 200)[0] == main(["generate", str(checkpoint), "--prompt", "a" * 200]) == 0
+    assert "context holds 256" in chat(b"a" * 300)[2]
 
 
 def test_old_turns_are_dropped_when_the_context_fills(chat):

@@ -3,7 +3,15 @@
 import pytest
 import torch
 from support.checkpoints import relative_error
-from support.engines import TOLERANCE, assert_greedy, expected_logits, left_padded, prompts_of, small_model
+from support.engines import (
+    TOLERANCE,
+    assert_greedy,
+    expected_logits,
+    left_padded,
+    prompts_of,
+    small_model,
+    sparse_blocks,
+)
 from support.every_plan import gpu_dtypes
 
 from awq.engine.decoder import Decoder
@@ -40,6 +48,13 @@ MODELS = {
     "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 24, "rope_local_base_freq": 50.0, **MIXED}),
     "phi3": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75}),
     "longrope": ("phi3", LONGROPE),
+    "mixtral": ("mixtral", {"sliding_window": 6}),
+    "qwen2_moe": ("qwen2_moe", {"rope_theta": 50.0}),
+    "dense shared expert": ("qwen2_moe", {"norm_topk_prob": True, "skip": ("gate_proj", "down_proj")}),
+    "qwen3_moe": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
+    "mlp_only_layers": ("qwen3_moe", {"num_hidden_layers": 4, "mlp_only_layers": [3], "decoder_sparse_step": 2}),
+    "olmoe": ("olmoe", {}),
+    "clip_qkv": ("olmoe", {"clip_qkv": 0.7, "attention_bias": True, "norm_topk_prob": True}),
 }
 
 
@@ -68,12 +83,19 @@ def test_logits_match_the_unfused_model(device, name, said):
     check_against_transformers(small_model(device, model_type, **settings), said)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "qwen2_moe", "clip_qkv"])
 def test_bfloat16(device, name, said):
     if device == "cuda" and torch.bfloat16 not in gpu_dtypes():
         pytest.skip("Turing has no bf16")
     model_type, settings = MODELS[name]
     check_against_transformers(small_model(device, model_type, torch.bfloat16, **settings), said)
+
+
+def test_unquantized_experts(device, said):
+    model = small_model(device, "mixtral", skip=("experts",))
+    if isinstance(sparse_blocks(model)[0].experts, torch.nn.ModuleList):
+        pytest.skip("transformers 4 doesn't stack them")
+    check_against_transformers(model, said)
 
 
 def test_longrope_has_the_frequencies_of_the_texts_length(device, said):

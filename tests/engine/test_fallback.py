@@ -1,12 +1,26 @@
 """Nothing is silently ignored: the engine follows a change, or hands the call to transformers and says so once."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support.engines import assert_greedy, left_padded, prompts_of, small_model, to_nearest
+from support.engines import (
+    assert_greedy,
+    left_padded,
+    mixture_model,
+    prompts_of,
+    small_model,
+    sparse_blocks,
+    to_nearest,
+)
+from support.tiny import save_tiny
 from torch import nn
 
 from awq import AutoAWQForCausalLM
 from awq.engine.generate import Engine
+from awq.modules.experts import QuantExperts
+from awq.modules.quant_linear import QuantLinear
+from awq.ops.dispatch import warn_once
 
 PROMPTS = prompts_of(7, 4)
 
@@ -61,12 +75,12 @@ def test_another_family(said):
 
 
 class Adapter(nn.Module):
-    def __init__(self, base):
+    def __init__(self, base, change=lambda outputs: outputs * -3):
         super().__init__()
-        self.base = base
+        self.base, self.change = base, change
 
-    def forward(self, x):
-        return self.base(x) * -3
+    def forward(self, *inputs):
+        return self.change(self.base(*inputs))
 
 
 def wrap(model, _):
@@ -140,6 +154,68 @@ def test_changes_that_the_engine_follows(device, said):
         assert_greedy(model, PROMPTS, before := after, 5)
     model.to("cpu", torch.bfloat16)
     assert_greedy(model, PROMPTS, generate(engine), 5)
+    assert said() == []
+
+
+@pytest.mark.parametrize("reason", ["experts has a hook", "gate, a Adapter", "can't run as one op", "several devices"])
+def test_a_mixture_that_the_engine_cannot_follow(said, reason):
+    model = small_model("cpu", "qwen3_moe")
+    block = model.model.layers[1].mlp
+    if "hook" in reason:
+        block.experts.register_forward_hook(lambda *call: -call[2])
+    elif "Adapter" in reason:
+        block.gate = Adapter(block.gate, lambda outputs: outputs).eval()
+    elif "one op" in reason:
+        block.experts = Adapter(block.experts).eval()
+    else:  # as when a block's weights stay on the disk until a hook fetches them
+        block.register_buffer("elsewhere", torch.empty(1, device="meta"))
+    check_falls_back(Engine(model), said, reason)
+
+
+def test_deepseek_runs_in_transformers_loop(said):
+    check_falls_back(Engine(small_model("cpu", "deepseek_v3")), said, "deepseek_v3")
+
+
+def test_changes_to_a_mixture_that_the_engine_follows(device, said):
+    engine = Engine(model := small_model(device, "qwen3_moe"))
+    first, second = sparse_blocks(model)
+    changes = [
+        lambda: [block.gate.weight.data.neg_() for block in (first, second)],
+        lambda: [setattr(owner, "top_k", 1) for owner in (first, first.gate)],
+        lambda: first.experts.load_state_dict(second.experts.state_dict()),
+    ]
+    before = generate(engine, device)
+    for change in changes:
+        change()
+        after = generate(engine, device)
+        assert not torch.equal(after, before)
+        assert_greedy(model, PROMPTS, before := after, 5)
+    assert said() == []
+
+
+def test_layers_in_activation_order_stay_right_in_the_engine(device, said, caplog):
+    warn_once.cache_clear()
+    model = small_model(device)
+    block = model.model.layers[0]
+    for parent, name in [(block.self_attn, "k_proj"), (block.mlp, "down_proj")]:
+        weight = getattr(parent, name).unpack()
+        order = torch.arange(weight.in_features, dtype=torch.int32, device=device).roll(5)
+        setattr(parent, name, QuantLinear(replace(weight, input_order=order)))
+    assert_greedy(model, PROMPTS, generate(Engine(model), device), 5)
+    assert said() == []
+    assert ("slower than replaying a tape" in caplog.text) == (device == "cpu")
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral"])
+def test_a_16_bit_checkpoint_runs_from_the_disk(tmp_path, said, model_type):
+    source = save_tiny(tmp_path / "source", mixture_model(model_type, num_hidden_layers=1).bfloat16())
+    model = AutoAWQForCausalLM.from_pretrained(source)
+    model.quantize(quant_config={"q_group_size": 32}, calib_data=prompts_of(*[16] * 4), max_calib_seq_len=16)
+    model.save_quantized(tmp_path / "out")
+    loaded = AutoAWQForCausalLM.from_quantized(tmp_path / "out", device_map="cpu", dtype=torch.float32)
+    assert loaded.model.get_input_embeddings().weight.dtype is torch.bfloat16
+    assert all(type(block.experts) is QuantExperts for block in sparse_blocks(loaded.model))
+    assert_greedy(loaded.model, PROMPTS, generate(loaded, eos_token_id=None), 5)
     assert said() == []
 
 

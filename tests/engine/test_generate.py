@@ -17,10 +17,17 @@ from awq.engine.decoder import Decoder
 from awq.engine.generate import Engine
 from awq.errors import AWQError, InputError
 
+with_experts_too = pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "olmoe"])
+
 
 @pytest.fixture
-def model(device):
-    return small_model(device)
+def model_type():
+    return "llama"
+
+
+@pytest.fixture
+def model(device, model_type):
+    return small_model(device, model_type)
 
 
 @pytest.fixture
@@ -44,6 +51,7 @@ def check_works(engine, *lengths, count=6, seed=0):
     assert_greedy(engine.model, prompts, generate(engine, prompts, count), count)
 
 
+@with_experts_too
 def test_a_call_sees_nothing_of_earlier_ones(engine, said):
     first = generate(engine, prompts_of(9), 8)
     for seed, lengths in enumerate([(30,), (4, 17, 1), (2, 2), (3, 1, 40)]):
@@ -52,6 +60,7 @@ def test_a_call_sees_nothing_of_earlier_ones(engine, said):
     assert said() == []
 
 
+@with_experts_too
 def test_a_step_is_recorded_once_and_replayed(engine, monkeypatch):
     generate(engine, prompts_of(5, 3), 3)
     passes, forward = [], Decoder.forward
@@ -68,6 +77,7 @@ def test_only_the_latest_steps_are_kept(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("lengths", [(5,), (12, 1, 6)])
+@with_experts_too
 def test_the_cache_grows_and_shrinks(engine, small_cache, lengths):
     check_works(engine, *lengths, count=30)
     assert engine._runner.cache.slots >= sum(lengths) + 29 * len(lengths)
@@ -92,6 +102,7 @@ def test_a_prompt_longer_than_the_first_cache_and_a_chunk(device):
     assert_greedy(engine.model, prompts, generate(engine, prompts, 3, prefill_chunk_size=300), 3)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe"])
 def test_every_stop_token_ends_its_sequence_and_padding_follows(engine):
     prompts = prompts_of(6, 3)
     answers = generate(engine, prompts, 12)[:, 6:].tolist()
@@ -176,6 +187,7 @@ def test_bad_arguments_are_named(engine, arguments, message):
     check_works(engine, 4, count=2)
 
 
+@with_experts_too
 def test_the_text_ends_with_the_context(engine, said):
     prompts = prompts_of(120, 3)
     assert_greedy(engine.model, prompts, generate(engine, prompts, 10**9), 8)
@@ -183,6 +195,7 @@ def test_the_text_ends_with_the_context(engine, said):
 
 
 @pytest.mark.parametrize("fail_at", [1, 2, 5])
+@with_experts_too
 def test_an_interrupted_call_leaves_the_model_working(model, fail_at):
     engine, streamer = Engine(model, reuse_cache=True), Recorder(fail_at)
     with pytest.raises(KeyboardInterrupt):
@@ -264,6 +277,7 @@ def test_threads_take_turns(engine):
         assert_greedy(engine.model, prompts_of(5 + seed, seed=seed), outputs[seed], 12)
 
 
+@with_experts_too
 def test_a_copy_is_independent(engine):
     expected = generate(engine, prompts_of(5), 6)
     twin = copy.deepcopy(engine)

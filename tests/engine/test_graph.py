@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from awq.engine import cache, decoder, graph, runner, sampling, step
 from awq.engine.generate import Engine
-from awq.ops.dispatch import warn_once
+from awq.ops.dispatch import warn_of_slow_path
 
 OFF_LIMITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "exponential_", "uniform_")
 
@@ -96,10 +96,27 @@ def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settin
     assert StandInGraph.replays > 14
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "olmoe"])
+def test_a_mixture_is_routed_anew_at_each_replay(use_graphs, model_type):
+    use_graphs()
+    model, prompts = small_model("cpu", model_type), prompts_of(5, 2)
+    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=8), 8)
+    assert StandInGraph.replays == 6
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a4"])
+def test_a_quantized_cache_is_written_and_read_at_each_replay(use_graphs, scheme):
+    model, inputs = small_model("cpu", scheme=scheme), {**left_padded(prompts_of(5, 2), "cpu"), "max_new_tokens": 8}
+    expected = Engine(model, kv_bits=4).generate(**inputs)
+    use_graphs()
+    assert torch.equal(Engine(model, kv_bits=4).generate(**inputs), expected)
+    assert StandInGraph.replays == 6
+
+
 def test_a_step_with_a_slow_op_is_not_captured(use_graphs, monkeypatch):
     use_graphs()
     norm = decoder.rms_norm
-    monkeypatch.setattr(decoder, "rms_norm", lambda *arguments: warn_once("No kernel.") or norm(*arguments))
+    monkeypatch.setattr(decoder, "rms_norm", lambda *inputs: warn_of_slow_path("No kernel.") or norm(*inputs))
     model, prompts = small_model("cpu"), prompts_of(5)
     assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=6), 6)
     assert StandInGraph.replays == 0
