@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from awq import integrations
+
 if TYPE_CHECKING:
     from awq.auto import AutoAWQForCausalLM
 
 __all__ = ["AutoAWQForCausalLM", "__version__"]
 __version__: str
+
+integrations.watch()
 
 
 def __getattr__(name: str) -> Any:

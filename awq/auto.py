@@ -1,86 +1,143 @@
-"""The Python interface: load, quantize, save and run a causal language model."""
+"""The Python interface: load, quantize, save and run a causal language model. Its arguments are AutoAWQ's."""
 
+import gc
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from awq.config import QuantConfig
-from awq.engine.generate import Engine
+from awq.config import W4A16, QuantConfig
+from awq.corpus import Corpus, Data
+from awq.engine.generate import Engine, check_kv_bits
 from awq.errors import AWQError, CheckpointError, InputError
-from awq.models import load, save, text
-from awq.models.blocks import BlockChain, find_blocks
+from awq.integrations.arguments import say_needless, sort_loading, standard_settings
+from awq.integrations.transformers import adopt
+from awq.models import load, save
+from awq.models.blocks import find_blocks
 from awq.models.checkpoint import Checkpoint
-from awq.models.devices import DeviceLike, resolve_device, resolve_dtype
+from awq.models.devices import DeviceLike, resolve_device
 from awq.models.output import Output
+from awq.models.placement import DeviceMap, MaxMemory
+from awq.models.section import with_whole_layers
 from awq.models.skeleton import build_skeleton
-from awq.quantize import calibration, pipeline
+from awq.modules.experts import QuantExperts
+from awq.modules.quant_linear import QuantLinear
+from awq.quantize.calibration import Samples
+from awq.quantize.in_memory import quantize_model
+from awq.quantize.loop import Request, card_for
+from awq.quantize.summary import Summary
 
 logger = logging.getLogger(__name__)
+
+
+class _Unpacked(NamedTuple):
+    """What `pack` needs to finish an `export_compatible` run."""
+
+    samples: Samples
+    request: Request
+    device: torch.device
 
 
 class AutoAWQForCausalLM(nn.Module):
     """A transformers model, kept in `.model`, that can be quantized to 4 bits or was loaded that way.
 
-    Make one with `from_pretrained` or `from_quantized`.
+    Make one with `from_pretrained` or `from_quantized`. Arguments that no longer matter default to None, and log a
+    warning if they are given.
     """
 
     def __init__(self, model: PreTrainedModel, source: Checkpoint) -> None:
         super().__init__()
         self.model = model
         self._source = source
-        self._config_as_loaded = model.config.to_dict()
         self._quant_config = source.quant_config()
+        if self._quant_config is not None:
+            adopt(model, self._quant_config.to_checkpoint())
+        self._config_as_loaded = model.config.to_dict()
         self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._summary: Summary | None = None
+        self._unpacked: _Unpacked | None = None
+        self._exports: set[Path] = set()
         self._engine: Engine | None = None
         self.eval()
 
     @classmethod
     def from_pretrained(
-        cls, model_path: str | Path, torch_dtype: torch.dtype | str | None = "auto", *, device_map: DeviceLike = None
+        cls,
+        model_path: str | Path,
+        torch_dtype: torch.dtype | str | None = "auto",
+        trust_remote_code: bool = False,
+        safetensors: bool | None = None,
+        device_map: DeviceMap = None,
+        download_kwargs: Mapping[str, Any] | None = None,
+        low_cpu_mem_usage: bool | None = None,
+        use_cache: bool | None = None,
+        **model_init_kwargs: Any,
     ) -> "AutoAWQForCausalLM":
         """Load an unquantized model from a folder or a hub id.
 
         By default it keeps the type that it is stored in, and stays mapped from disk in host memory.
         """
-        device = resolve_device("cpu" if device_map is None else device_map)
-        dtype = resolve_dtype(torch_dtype)
-        source = Checkpoint(model_path)
+        say_needless(safetensors=safetensors, low_cpu_mem_usage=low_cpu_mem_usage, use_cache=use_cache)
+        max_memory = model_init_kwargs.pop("max_memory", None)
+        hub, dtype, overrides = sort_loading(download_kwargs, torch_dtype=torch_dtype, **model_init_kwargs)
+        source = Checkpoint(model_path, trust_remote_code=trust_remote_code, **hub)
         if source.is_quantized:
             raise CheckpointError(
                 f"{model_path} is already quantized. Quantize the original model instead; "
                 "to run this one, use `awq generate` or from_quantized."
             )
         find_blocks(build_skeleton(source, torch.float32))  # refuse an unsupported model before downloading it
-        return cls(load.load_model(source, device, dtype or "stored"), source)
+        placement = "cpu" if device_map is None else device_map
+        return cls(load.load_model(source, placement, dtype or "stored", max_memory=max_memory, **overrides), source)
 
     @classmethod
     def from_quantized(
         cls,
         quant_path: str | Path,
-        *,
+        quant_filename: str = "",
+        max_seq_len: int | None = None,
+        trust_remote_code: bool = False,
         fuse_layers: bool = True,
-        device_map: DeviceLike = "auto",
+        use_exllama: bool | None = None,
+        use_exllama_v2: bool | None = None,
+        use_ipex: bool | None = None,
+        batch_size: int | None = None,
+        safetensors: bool | None = None,
+        device_map: DeviceMap = "auto",
+        max_memory: MaxMemory = None,
+        offload_folder: str | Path | None = None,
+        download_kwargs: Mapping[str, Any] | None = None,
+        *,
         dtype: torch.dtype | str | None = None,
+        kv_bits: int | None = None,
+        **config_kwargs: Any,
     ) -> "AutoAWQForCausalLM":
-        """Load an AWQ GEMM checkpoint from a folder or a hub id.
+        """Load a 4-bit checkpoint from a folder or a hub id.
 
         By default it runs on the GPU in 16 bits if there is one, and on the CPU in float32 if not.
         With `fuse_layers`, `generate` runs on awq's engine wherever that gives what transformers' loop would.
+        With `kv_bits` of 8 or 4 its cache is quantized, and a model or call that the engine can't run is an error.
         """
-        device = resolve_device(device_map)
-        dtype = resolve_dtype(dtype)
-        source = Checkpoint(quant_path)
+        check_kv_bits(kv_bits)
+        if kv_bits and not fuse_layers:
+            raise InputError("A quantized cache needs awq's engine, which fuse_layers=False turns off. Drop one.")
+        say_needless(max_seq_len=max_seq_len, batch_size=batch_size, offload_folder=offload_folder)
+        say_needless(use_exllama=use_exllama, use_exllama_v2=use_exllama_v2, use_ipex=use_ipex, safetensors=safetensors)
+        hub, dtype, overrides = sort_loading(download_kwargs, dtype=dtype, **config_kwargs)
+        source = Checkpoint(quant_path, trust_remote_code=trust_remote_code, weights_file=quant_filename, **hub)
         if not source.is_quantized:
             raise CheckpointError(f"{quant_path} is not quantized. Run `awq quantize` on it first.")
-        loaded = cls(load.load_model(source, device, dtype or "fastest"), source)
+        loaded = cls(
+            load.load_model(source, device_map, dtype or "fastest", max_memory=max_memory, **overrides), source
+        )
         if fuse_layers:
-            loaded._engine = Engine(loaded.model)
+            loaded._engine = Engine(loaded.model, kv_bits=kv_bits)
             loaded._engine.prepare()
         return loaded
 
@@ -88,65 +145,134 @@ class AutoAWQForCausalLM(nn.Module):
         self,
         tokenizer: PreTrainedTokenizerBase | None = None,
         quant_config: Mapping[str, Any] | None = None,
-        calib_data: calibration.CalibrationData | None = None,
-        *,
+        calib_data: Data | None = None,
+        split: str | None = None,
+        text_column: str | None = None,
+        duo_scaling: bool | None = None,
+        export_compatible: bool = False,
+        apply_clip: bool | None = None,
+        n_parallel_calib_samples: int | None = None,
         max_calib_samples: int | None = None,
         max_calib_seq_len: int = 512,
+        max_chunk_memory: int | None = None,
+        quantizer_cls: None = None,
+        *,
+        modules_to_not_convert: list[str] | None = None,
+        effort: str = "default",
+        format: str = "awq",
+        scheme: str = W4A16,
         device: DeviceLike = None,
     ) -> None:
         """Quantize in place, one block at a time on `device`. If it fails or is interrupted, nothing has changed.
 
-        `calib_data` is a text file's path, strings, or lists of token ids; with None the model writes its own.
-        The tokenizer defaults to the model's, and the samples to 128 on a GPU and 32 on a CPU.
+        With no `calib_data` the model writes its own. The tokenizer defaults to the model's, and the samples to 128 on
+        a GPU and 32 on a CPU. With `export_compatible` the weights are scaled but stay dense, until `pack`.
+        A `scheme` of "w4a8" or "w4a4" also rounds each layer's inputs; only awq loads the result.
         """
         if self._quant_config is not None:
             raise InputError("This model is already quantized. Load the original with from_pretrained to start again.")
+        if isinstance(tokenizer, ProcessorMixin):  # its own files are copied from the source
+            tokenizer = cast(Any, tokenizer).tokenizer
         if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise InputError(f"The first argument is a tokenizer, not a {type(tokenizer).__name__}. Name the others.")
-        config = pipeline.plan(self.model, QuantConfig.from_user({} if quant_config is None else quant_config))
+        if quantizer_cls is not None:
+            raise InputError("awq can't run a quantizer_cls: it finds a model's structure itself. Leave it out.")
+        say_needless(duo_scaling=duo_scaling, apply_clip=apply_clip)
+        say_needless(n_parallel_calib_samples=n_parallel_calib_samples, max_chunk_memory=max_chunk_memory)
+        if calib_data is None and (split or text_column):
+            logger.warning("`split` and `text_column` have no effect: without calib_data, the model writes its own.")
+
+        config = QuantConfig.from_user(standard_settings(quant_config, export_compatible))
+        more = QuantConfig.from_user({"modules_to_not_convert": modules_to_not_convert})
+        whole = tuple(dict.fromkeys(config.modules_to_not_convert + more.modules_to_not_convert))
+        config = replace(config, modules_to_not_convert=whole).with_output(format, scheme)
+        request = Request(config, max_calib_samples, max_calib_seq_len, effort, scale_only=export_compatible)
         device = resolve_device(self.device if device is None and self.device.type == "cuda" else device)
-        count = calibration.DEFAULT_SAMPLES[device.type] if max_calib_samples is None else max_calib_samples
-        length = text.fit_length(self.config, count, max_calib_seq_len)
+        self._run(tokenizer, None if calib_data is None else Corpus(calib_data, split, text_column), request, device)
 
-        self.eval()
-        get_tokenizer = cache(lambda: load.load_tokenizer(self._source) if tokenizer is None else tokenizer)
-        given = (
-            None if calib_data is None else calibration.from_data(self.model, get_tokenizer, calib_data, count, length)
-        )
-        chain = BlockChain(self.model)
-        samples = given or calibration.self_written(self.model, count, length, device)
-        tokens = sum(batch.numel() for batch in samples)
-        logger.info("Quantizing on %s with group size %d and %d calibration tokens.", device, config.group_size, tokens)
-        pipeline.quantize_blocks(chain, config, samples, device)
-        self._quant_config, self._tokenizer = config, tokenizer
+    def pack(self) -> None:
+        """Round a model that `quantize(export_compatible=True)` has scaled, on the same calibration samples."""
+        if self._unpacked is not None:
+            self._run(self._tokenizer, *self._unpacked)
+        elif self._quant_config is not None:
+            logger.warning("`pack` has no effect: this model is packed already.")
+        else:
+            raise AWQError("This model is not quantized yet. Call quantize() before pack().")
 
-    def save_quantized(self, save_dir: str | Path, *, shard_size: int | str = "5GB", overwrite: bool = False) -> None:
-        """Write an AWQ GEMM checkpoint with its tokenizer and generation config, whole or not at all."""
-        if self._quant_config is None:
+    def save_quantized(
+        self,
+        save_dir: str | Path,
+        safetensors: bool | None = None,
+        shard_size: int | str = "5GB",
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Write the checkpoint with its tokenizer and generation config, whole or not at all."""
+        if self._quant_config is None and self._unpacked is None:
             raise AWQError("This model is not quantized yet. Call quantize() before save_quantized().")
-        config = save.checkpoint_config(self.model, self._source, self._config_as_loaded, self._quant_config)
-        save.save_model(self.model, config, self._source, self._tokenizer, Output(save_dir, overwrite), shard_size)
+        say_needless(safetensors=safetensors)
+        folder = Path(save_dir).expanduser().resolve()
+        output = Output(save_dir, overwrite, ours=folder in self._exports)  # as in AutoAWQ, `pack` supersedes them
+        card = None if self._summary is None else card_for(self._summary, output)
+        settings = (self._source, self._config_as_loaded, self._quant_config, self._tokenizer)
+        save.save_model(self.model, *settings, output, shard_size, card)
+        self._exports = self._exports | {folder} if self._quant_config is None else self._exports - {folder}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._engine is not None and self._engine.kv_bits:
+            self._engine.say_once("`kv_bits` has no effect on a forward pass, only on `generate` and `evaluate`.")
         return self.model(*args, **kwargs)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `generate`, with the same arguments."""
+    def generate(self, *args: Any, max_seq_len: int | None = None, **kwargs: Any) -> Any:
+        """transformers' `generate`, with the same arguments. AutoAWQ's README has `max_seq_len` for `max_length`."""
+        if max_seq_len is not None:
+            kwargs.setdefault("max_length", max_seq_len)
         if self._engine is None:
             return cast(Any, self.model).generate(*args, **kwargs)
         if self._engine.model is not self.model:  # it was replaced, as by an adapter's wrapper
-            self._engine = Engine(self.model)
+            self._engine = Engine(self.model, kv_bits=self._engine.kv_bits)
         return self._engine.generate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other attribute is the transformers model's, so that `pipeline` and the like take this one too."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("__"):
+                raise
+        return getattr(self.model, name)
+
+    def _run(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        text: Corpus | Samples | None,
+        request: Request,
+        device: torch.device,
+    ) -> None:
+        if hasattr(self.model, "hf_device_map"):
+            self._gather()
+        self.eval()
+        get_tokenizer = cache(lambda: load.load_tokenizer(self._source) if tokenizer is None else tokenizer)
+        config, samples, self._summary = quantize_model(self.model, self._source, get_tokenizer, text, request, device)
+        self._tokenizer = tokenizer
+        if request.scale_only:
+            self._unpacked = _Unpacked(samples, replace(request, config=config, scale_only=False), device)
+        else:
+            self._unpacked, self._quant_config = None, config
+            layers = [
+                name for name, layer in self.model.named_modules() if isinstance(layer, QuantLinear | QuantExperts)
+            ]
+            adopt(self.model, with_whole_layers(config, self.model, cast(Any, self.model).disk_names, layers))
+
+    def _gather(self) -> None:
+        """Trade a model that is split over devices for one mapped from disk, which also frees the GPUs for the work."""
+        logger.warning("The model is split over devices, so it is read again from %s to quantize.", self._source.name)
+        whole = load.load_model(self._source, "cpu", self.model.dtype, config=self.model.config)
+        whole.generation_config = self.model.generation_config
+        self.model = whole
+        gc.collect()  # a split model's parts refer to themselves
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "AutoAWQForCausalLM":
         if self._engine is not None:
             self._engine.release()  # or it would hold on to the memory that `.to()` is meant to free
         return super()._apply(fn, recurse)
-
-    @property
-    def config(self) -> PretrainedConfig:
-        return self.model.config
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.device

@@ -42,7 +42,8 @@ SYSTEM_LIBRARIES = {
     "macos": r"lib(system\.b|c\+\+\.1)\.dylib",
 }
 MANYLINUX_SYMBOLS = {"GLIBC": matrix.GLIBC, "GLIBCXX": "3.4.24", "CXXABI": "1.3.11", "GCC": "7.0.0"}
-SDIST_FILES = ["PKG-INFO", "LICENSE", "setup.py", "CMakeLists.txt", "cmake/Extension.cmake", "awq/__init__.py"]
+IMPORTABLE = ["awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py"]  # All that is installed.
+SDIST_FILES = ["PKG-INFO", "LICENSE", "setup.py", "CMakeLists.txt", "cmake/Extension.cmake", *IMPORTABLE]
 
 
 def require(artifact: Path, variant: Variant | None = None) -> None:
@@ -92,11 +93,12 @@ def wheel_problems(wheel: Path, variant: Variant | None) -> Iterator[str]:
         inside = HeaderParser().parsestr((info / "WHEEL").read_text(encoding="utf-8")).get_all("Tag", [])
         if set(inside) != set(map(str, tags)):
             yield f"its name and its WHEEL file give different tags: {', '.join(inside)}"
-        if strays := sorted(path.name for path in root.iterdir() if path.name not in ("awq", info.name)):
+        expected = {info.name, *(Path(name).parts[0] for name in IMPORTABLE)}
+        if strays := sorted(path.name for path in root.iterdir() if path.name not in expected):
             yield f"it installs more than the package: {', '.join(strays)}"
         yield from metadata_problems((info / "METADATA").read_text(encoding="utf-8"), version)
         yield from record_problems(root, info / "RECORD")
-        yield from package_problems(root / "awq", platform, variant, self_contained=True)
+        yield from package_problems(root, platform, variant, self_contained=True)
 
 
 def metadata_problems(text: str, version: Version) -> Iterator[str]:
@@ -150,16 +152,15 @@ def conda_problems(package: Path) -> Iterator[str]:
         driver = [entry for entry in index["depends"] if entry.startswith("__cuda")]
         if driver != ([f"__cuda >={variant.cuda}"] if variant.cuda else []):
             yield f"the solver would offer it to the wrong machines: it depends on {driver or 'no __cuda'}"
-        yield from package_problems(root / "site-packages" / "awq", platform, variant, self_contained=False)
+        yield from package_problems(root / "site-packages", platform, variant, self_contained=False)
 
 
-def package_problems(package: Path, platform: Platform, variant: Variant, *, self_contained: bool) -> Iterator[str]:
+def package_problems(site: Path, platform: Platform, variant: Variant, *, self_contained: bool) -> Iterator[str]:
     """`self_contained` is false for conda, whose packages get their C++ runtime from the environment."""
+    yield from (f"it lacks {name}" for name in IMPORTABLE if not (site / name).is_file())
     suffix = ".pyd" if platform.system == "windows" else ".abi3.so"
     expected = {f"_{kind.lower()}{suffix}": kind for kind in (["CPU", "CUDA"] if variant.cuda else ["CPU"])}
-    present = {
-        path.name: path for path in sorted(package.rglob("*")) if re.search(r"\.(so|pyd|dll|dylib)\b", path.name)
-    }
+    present = {path.name: path for path in sorted(site.rglob("*")) if re.search(r"\.(so|pyd|dll|dylib)\b", path.name)}
     yield from (f"the {kind} extension, {name}, is missing" for name, kind in expected.items() if name not in present)
     for name, path in present.items():
         if name not in expected:

@@ -34,7 +34,7 @@ build:
     - CUDAFLAGS=-allow-unsupported-compiler -D_ALLOW_COMPILER_AND_STL_VERSION_MISMATCH  # [win and cuda_compiler_version == "12.1"]
   # Elsewhere pip's own script can be relocated, and a second one would clobber it.
   entry_points:  # [win]
-    - awq = awq.cli:main  # [win]
+    - awq = _awq_command:main  # [win]
   # The CUDA runtime is linked statically, so the package must not hold pytorch to one CUDA version.
   ignore_run_exports_from:
     - python
@@ -58,12 +58,17 @@ requirements:
     - python >={{ python_min }}
     - python-gil
     - __cuda >={{ cuda_compiler_version }}  # [cuda_compiler_version != "None"]
+    - filelock
     - huggingface_hub
+    - jinja2
     - numpy
     - pytorch >=2.4
+    - pyyaml
     - safetensors >=0.4.3
     - tqdm
     - transformers >=4.57
+  run_constrained:
+    - autoawq <0a0  # It installs a package of the same name.
 
 test:
   requires:
@@ -77,6 +82,7 @@ test:
     - awq
     - awq._cpu
     - awq._cuda  # [cuda_compiler_version != "None"]
+    - awq_inference_engine
   commands:
     - pip check
     # Runs each kernel, then quantizes a tiny model and generates with it.

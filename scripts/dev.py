@@ -26,13 +26,16 @@ VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(BIN / "python")
 PIP = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
+# Compiling every module of torch and the rest takes minutes, and few of them are ever imported.
+PIP_INSTALL = [*PIP, "install", "--quiet", "--no-compile"]
 
 BUILD_INPUTS = ["pyproject.toml", "setup.py", "CMakeLists.txt", "cmake/**/*", "awq_cpu/**/*", "awq_cuda/**/*"]
 BUILD_VARIABLES = ["AWQ_CUDA", "TORCH_CUDA_ARCH_LIST", "CMAKE_ARGS", "CXX", "CUDACXX", "CUDA_HOME"]
-TYPED_SOURCES = ["awq", "ci", "examples", "scripts", "setup.py"]
+TYPED_SOURCES = ["_awq_command.py", "awq", "awq_inference_engine", "ci", "examples", "scripts", "setup.py"]
 
 OLDEST_TORCH = (2, 4)
 OLDEST_TORCH_OF_TRANSFORMERS_5 = (2, 6)
+OLDEST_TORCH_OF_INTEROP = (2, 10)  # With an older one, that extra would replace it.
 OLDEST_CARD = (7, 5)
 TORCH_INDEX = "https://download.pytorch.org/whl/"
 TORCH_CUDA_BUILDS = [(13, 0), (12, 8), (12, 6), (12, 1)]
@@ -139,7 +142,7 @@ def provide_torch(gpu: Gpu | None) -> None:
         return
     if arguments := torch_arguments(build):
         say(f"Installing {arguments[0]}")
-        run(*PIP, "install", "--quiet", *arguments)
+        run(*PIP_INSTALL, *arguments)
     else:
         say(f"No {build} build of torch can be reached, so pip will take its default one, which may be several GB")
 
@@ -162,6 +165,15 @@ def fingerprint(settings: dict[str, str]) -> str:
     return digest.hexdigest()
 
 
+def requirements(extras: str) -> list[str]:
+    """awq with its extras, less whatever doesn't suit the torch that is there."""
+    torch = torch_release()
+    if OLDEST_TORCH <= torch < OLDEST_TORCH_OF_INTEROP:
+        extras = extras.replace(",interop", "")
+    limits = ["transformers<5"] if OLDEST_TORCH <= torch < OLDEST_TORCH_OF_TRANSFORMERS_5 else []
+    return [f".{extras}", *limits]
+
+
 def set_up(extras: str = "") -> None:
     gpu = find_gpu()
     settings = cuda_settings(gpu)
@@ -173,10 +185,9 @@ def set_up(extras: str = "") -> None:
     provide_torch(gpu)
     say("Installing awq and compiling its kernels")
     stamp.unlink(missing_ok=True)
-    limits = ["transformers<5"] if OLDEST_TORCH <= torch_release() < OLDEST_TORCH_OF_TRANSFORMERS_5 else []
     # A plain path entry, not an import hook, which any other installed `awq` would come before.
-    editable = ["--config-settings=editable_mode=compat", "--editable", f".{extras}"]
-    run(*PIP, "install", "--quiet", *editable, *limits, **settings)
+    editable = ["--config-settings=editable_mode=compat", "--editable"]
+    run(*PIP_INSTALL, *editable, *requirements(extras), **settings)
     stamp.write_text(current + extras)
     if gpu and not any(ROOT.glob("awq/_cuda.*")):
         say("This machine has a GPU, but the CUDA kernels were not built. docs/install.md says what they need.")
@@ -190,7 +201,7 @@ def main(arguments: list[str]) -> None:
     if sys.version_info[:2] < (3, 10):  # noqa: UP036 (This script may be started by any Python.)
         raise SystemExit(f"awq needs Python 3.10 or later, and {sys.executable} is {sys.version.split()[0]}.")
 
-    set_up("" if command == "quickstart" else "[bench,dev,test]")
+    set_up("" if command == "quickstart" else "[bench,data,dev,interop,test]")
     if command == "quickstart":
         run(PYTHON, str(ROOT / "examples" / "quickstart.py"), *rest)
     elif command == "test":

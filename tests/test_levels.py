@@ -9,12 +9,12 @@ import awq
 
 LEVELS = [
     {"config", "errors", "messages", "progress"},
-    {"formats", "_native"},
+    {"corpus", "formats", "_native"},
     {"ops"},
     {"modules"},
     {"models"},
     {"quantize", "engine"},
-    {"auto", "evaluate", "integrations", "__init__"},
+    {"auto", "evaluate", "integrations", "utils", "__init__"},
     {"bench", "cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
@@ -27,7 +27,9 @@ def imported_parts(code):
     for node in ast.walk(ast.parse(code)):
         names = []
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            names = [alias.name for alias in node.names if alias.name != "awq" or alias.asname]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names = [f"{node.value.id}.{node.attr}"]  # what a plain `import awq` is used for
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "imports are absolute"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
@@ -56,9 +58,10 @@ def test_imports_go_only_down():
 @pytest.mark.parametrize(
     ("part", "code"),
     [
-        ("ops", "from awq.modules.linear import QuantLinear"),
+        ("ops", "from awq.modules.quant_linear import QuantLinear"),
         ("models", "def late():\n    import awq.auto"),
         ("models", "from awq import AutoAWQForCausalLM"),
+        ("models", "import awq\nawq.AutoAWQForCausalLM"),
         ("quantize", "from awq import engine"),
         ("cli", "from awq import _native"),
     ],

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import awq
-from awq.errors import AWQError
+from awq.errors import AWQError, is_out_of_memory
 from awq.messages import summary
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
-COMMANDS = ("quantize", "generate", "chat", "eval", "doctor", "bench")
+COMMANDS = ("quantize", "generate", "chat", "eval", "convert", "doctor", "bench")
 FAILED = 1
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(s in str(error) for s in ("out of memory", "can't allocate")):
+        if not is_out_of_memory(error):
             raise
         return _fail(f"Out of memory ({summary(error)}). Use fewer or shorter samples, or another device.", FAILED)
 

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from awq.bench import attention, elementwise, harness, plot, report, shapes, w4a16
+    from awq.bench import attention, elementwise, experts, harness, integer, plot, report, shapes, w4a16
     from awq.bench.spec import OURS, Settings
     from awq.bench.timing import Roofline
     from awq.models.devices import resolve_device, resolve_dtype, running_dtype
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     dtype = resolve_dtype(args.dtype) or running_dtype(torch.float16, device)
     settings = Settings(device, dtype, tuple(args.shape or shapes.of_model(args.model)), args.group_size)
     names = list(dict.fromkeys(args.ops or ["w4a16"]))
-    ops = w4a16.OPS | attention.OPS | elementwise.OPS
+    ops = w4a16.OPS | integer.OPS | attention.OPS | elementwise.OPS | experts.OPS
     offered = {name: op for name, op in ops.items() if device.type in op.tokens}
     if unknown := [name for name in names if name not in offered]:
         choices = "; ".join(f"{name} ({op.purpose})" for name, op in offered.items())

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from awq.cli import answers
-from awq.cli.arguments import at_least
+from awq.cli.arguments import add_kv_bits, at_least
 from awq.errors import CheckpointError, InputError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="DIR", help="a quantized model's folder or hub id")
     add("--max-new-tokens", metavar="N", type=at_least(1), default=1024, help="of each answer (default: %(default)s)")
+    add_kv_bits(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(Checkpoint(args.model))
     if not tokenizer.chat_template:
         raise CheckpointError(f"{args.model} has no chat template. Use an instruction-tuned model, or `awq generate`.")
-    chat = Chat(args.model, tokenizer, args.max_new_tokens)
+    chat = Chat(args.model, tokenizer, args.max_new_tokens, args.kv_bits)
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line == "/exit":
             break
@@ -48,17 +49,21 @@ def run(args: argparse.Namespace) -> int:
 class Chat:
     """The engine keeps the cache of the turns so far, and runs only what the template adds to them or changes."""
 
-    def __init__(self, path: str, tokenizer: "PreTrainedTokenizerBase", max_new_tokens: int) -> None:
+    def __init__(
+        self, path: str, tokenizer: "PreTrainedTokenizerBase", max_new_tokens: int, kv_bits: int | None
+    ) -> None:
         import torch
 
         from awq.auto import AutoAWQForCausalLM
         from awq.engine.generate import Engine
-        from awq.models.text import context_length
+        from awq.engine.rotary import longest_text
 
         self.messages: answers.Messages = []
         self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
-        self._engine = Engine(AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model, reuse_cache=True)
-        self._context = context_length(self._engine.model.config) or sys.maxsize
+        model = AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model
+        self._engine = Engine(model, reuse_cache=True, kv_bits=kv_bits)
+        self._engine.prepare()
+        self._context = longest_text(self._engine.model.config) or sys.maxsize
         # Some chat models name the token that ends a turn only in their tokenizer.
         stops = (self._engine.model.generation_config.eos_token_id, tokenizer.eos_token_id)
         self._stop_tokens = [int(token) for ids in stops if ids is not None for token in torch.tensor(ids).flatten()]

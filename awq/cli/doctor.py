@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import awq
+from _awq_command import clash
 from awq.messages import summary, torch_too_old
 
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 def _examine() -> dict[str, Any]:
     report: dict[str, Any] = {"version": awq.__version__, "python": platform.python_version()}
     report.update(platform=platform.platform(), torch=None, transformers=None, backends={})
-    problems = []
+    problems = [problem] if (problem := clash()) else []
     try:
         import torch
     except Exception as error:  # a broken install can raise anything

@@ -3,7 +3,7 @@
 import argparse
 
 from awq.cli import answers
-from awq.cli.arguments import at_least
+from awq.cli.arguments import add_kv_bits, at_least
 from awq.errors import InputError
 
 
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="DIR", help="a quantized model's folder or hub id")
     add("--prompt", metavar="TEXT", required=True, help="sent through the chat template, if the model has one")
     add("--max-new-tokens", metavar="N", type=at_least(1), default=128, help="(default: %(default)s)")
+    add_kv_bits(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -20,15 +21,16 @@ def run(args: argparse.Namespace) -> int:
     answers.check_text(args.prompt)
 
     from awq.auto import AutoAWQForCausalLM
+    from awq.engine.rotary import longest_text
     from awq.models import text
     from awq.models.checkpoint import Checkpoint
     from awq.models.load import load_tokenizer
 
     tokenizer = load_tokenizer(Checkpoint(args.model))
     tokens = answers.encode(tokenizer, [{"role": "user", "content": args.prompt}])
-    model = AutoAWQForCausalLM.from_quantized(args.model)
+    model = AutoAWQForCausalLM.from_quantized(args.model, kv_bits=args.kv_bits)
     text.check_vocabulary(model.model, tokens)
-    context = text.context_length(model.config) or len(tokens) + args.max_new_tokens
+    context = longest_text(model.config) or len(tokens) + args.max_new_tokens
     if context <= len(tokens):
         raise InputError(f"The prompt has {len(tokens)} tokens, and the model's context holds {context}. Shorten it.")
 

@@ -2,9 +2,13 @@
 
 import argparse
 import logging
+from contextlib import ExitStack
+from pathlib import Path
 
 from awq.cli.arguments import at_least
-from awq.config import QuantConfig
+from awq.config import OUTPUT_FORMATS, SCHEMES, W4A16, QuantConfig
+from awq.errors import InputError
+from awq.quantize.effort import EFFORTS
 
 logger = logging.getLogger(__name__)
 
@@ -12,42 +16,67 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a hub id")
-    add("out", metavar="OUT", help="the folder to create")
-    add("--calib", metavar="FILE", help="plain text to calibrate on (default: the model writes its own)")
+    add("out", metavar="OUT", help="the folder to create; an unfinished run on it is resumed")
+    add(
+        "--calib",
+        metavar="FILE",
+        help="a text, JSONL, CSV or Parquet file, a data set's folder or hub id, or pileval "
+        "(default: the model writes its own)",
+    )
+    add("--split", metavar="NAME", help="the data set's split (default: train)")
+    add("--text-column", metavar="NAME", help="the column or field that holds the text (default: found by its name)")
     add("--samples", metavar="N", type=at_least(1), help="calibration samples (default: 128 on a GPU, 32 on a CPU)")
     add("--seq-len", metavar="N", type=at_least(2), default=512, help="tokens in a sample (default: %(default)s)")
+    add(
+        "--scheme",
+        choices=SCHEMES,
+        default=W4A16,
+        help="the bits of the weights and of the activations; fewer lose more quality (default: %(default)s)",
+    )
     add("--group-size", metavar="G", type=int, help="32, 64, 128, or -1 per channel (default: the largest that fits)")
+    add("--effort", choices=list(EFFORTS), default="default", help="more effort takes longer and loses less quality")
+    add("--format", choices=list(OUTPUT_FORMATS), default="awq", help="of the checkpoint (default: %(default)s)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--overwrite", action="store_true", help="replace a quantized model that is already in OUT")
+    add("--report", metavar="FILE", help="write an HTML page with the verdict and each layer's error")
+    add("--overwrite", action="store_true", help="replace a quantized model in OUT, or another unfinished run on it")
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = {"q_group_size": args.group_size}
-    requested = QuantConfig.from_user(settings)
+    config = QuantConfig.from_user({"q_group_size": args.group_size}).with_output(args.format, args.scheme)
+    if args.calib is None and (args.split or args.text_column):
+        raise InputError("--split and --text-column describe the data of --calib. Give that too.")
 
+    from awq.corpus import Corpus
     from awq.models.output import Output
+    from awq.quantize import verdict
+    from awq.quantize.job import Job
+    from awq.quantize.loop import Request
+    from awq.quantize.report import Report
+    from awq.quantize.summary import size
+    from awq.quantize.workers import join
 
-    output = Output(args.out, args.overwrite)
-
-    from awq.auto import AutoAWQForCausalLM
-    from awq.models import text
-    from awq.models.devices import resolve_device
-    from awq.quantize.pipeline import checkpoint_size, plan
-
-    device = resolve_device(args.device)
-    if args.calib is not None:
-        text.check_file(args.calib)
-    model = AutoAWQForCausalLM.from_pretrained(args.model)
-    before = sum(parameter.nbytes for parameter in model.parameters())
-    after = checkpoint_size(model.model, plan(model.model, requested))
-    output.require_space(after)
-    model.quantize(
-        quant_config=settings,
-        calib_data=args.calib,
-        max_calib_samples=args.samples,
-        max_calib_seq_len=args.seq_len,
-        device=device,
-    )
-    model.save_quantized(args.out, overwrite=args.overwrite)
-    logger.info("Saved %s. Its weights take %.1f MB, down from %.1f MB.", args.out, after / 1e6, before / 1e6)
+    request = Request(config, args.samples, args.seq_len, args.effort)
+    with join(args.device) as workers, ExitStack() as held:
+        with workers.together():  # all that can be refused before the model is fetched
+            if workers.is_first:
+                output = Output(args.out, args.overwrite, resumes=True)
+                held.enter_context(output.claimed())
+                protected = [Path(path) for path in (args.out, output.workspace, args.model, args.calib) if path]
+                report = None if args.report is None else Report(args.report, protected)
+                corpus = None if args.calib is None else Corpus(args.calib, args.split, args.text_column)
+        job = Job(args.model, request, workers)
+        if not workers.is_first:
+            logging.getLogger("awq").setLevel(logging.ERROR)  # the first worker speaks for all
+            job.follow()
+            return 0
+        summary = job.lead(output, corpus)
+        logger.info(
+            "Saved %s. Its weights take %s, down from %s.",
+            args.out,
+            *map(size, (summary.quantized_bytes, summary.source_bytes)),
+        )
+        verdict.announce(summary)
+        if report is not None:
+            report.write(summary)
+        output.discard_state()  # last, so that a run killed before this still gets its verdict and its report
     return 0

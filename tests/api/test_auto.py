@@ -1,14 +1,14 @@
-import inspect
 import socket
 
 import pytest
 import torch
-from support.checkpoints import contents, load, logits, quantized_model, relative_error
+from support.checkpoints import contents, load, logits, quantized_model, read_tensors, relative_error
 from support.tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 
 from awq import AutoAWQForCausalLM
 from awq.errors import AWQError, InputError
-from awq.modules.linear import QuantLinear
+from awq.models.checkpoint import Checkpoint
+from awq.modules.quant_linear import QuantLinear
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -29,6 +29,13 @@ def test_quantize_save_load_generate(tmp_path, device, dtype, text_file, monkeyp
     prompt = token_ids(1, 5).to(device)
     output = loaded.generate(prompt, max_new_tokens=6, min_new_tokens=6)
     assert output.shape == (1, 11) and torch.equal(output[:, :5], prompt)
+
+
+def test_it_quantizes_in_inference_mode(source):
+    with torch.inference_mode():
+        model = AutoAWQForCausalLM.from_pretrained(source)
+        model.quantize(calib_data=token_ids(8, 32).tolist(), max_calib_samples=6, max_calib_seq_len=32, device="cpu")
+        assert relative_error(logits(model), logits(tiny_model())) < 0.4
 
 
 def test_a_model_loaded_onto_a_device_is_quantized_there(source, device):
@@ -73,23 +80,11 @@ def test_a_loaded_model_moves_and_casts(quantized, device):
     assert relative_error(logits(moved), logits(load(quantized))) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("method", "positional"),
-    [
-        ("from_pretrained", ["model_path", "torch_dtype"]),
-        ("quantize", ["self", "tokenizer", "quant_config", "calib_data"]),
-        ("save_quantized", ["self", "save_dir"]),
-        ("from_quantized", ["quant_path"]),
-    ],
-)
-def test_positional_arguments_start_as_autoawqs_do(method, positional):
-    parameters = inspect.signature(getattr(AutoAWQForCausalLM, method)).parameters.values()
-    assert [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD] == positional
-
-
 def test_calls_out_of_order_are_refused(source, quantized, tmp_path):
     with pytest.raises(AWQError, match="not quantized yet"):
         AutoAWQForCausalLM.from_pretrained(source).save_quantized(tmp_path / "out")
+    with pytest.raises(AWQError, match="not quantized yet"):
+        AutoAWQForCausalLM.from_pretrained(source).pack()
     with pytest.raises(InputError, match="already quantized"):
         load(quantized).quantize()
 
@@ -100,6 +95,12 @@ def test_calls_out_of_order_are_refused(source, quantized, tmp_path):
         ({"tokenizer": {"w_bit": 4}}, "first argument is a tokenizer"),
         ({"max_calib_samples": 0}, "at least 1 sample"),
         ({"max_calib_seq_len": 1.5}, "at least 2 tokens"),
+        ({"effort": "most"}, "effort must be one of"),
+        ({"format": "gguf"}, "format must be awq or compressed-tensors"),
+        ({"quantizer_cls": object}, "can't run a quantizer_cls"),
+        ({"quant_config": {"w_bit": 3}}, "supports only 4"),
+        ({"quant_config": {"zero_point": False}}, "supports only True"),
+        ({"modules_to_not_convert": "mlp"}, "must be a list"),
         ({"device": "meta"}, "not a device that awq runs on"),
         ({"device": "gpu"}, "not a device that awq runs on"),
         ({"device": "cuda:99"}, "There is no cuda:99"),
@@ -110,11 +111,33 @@ def test_bad_arguments_are_refused(source, arguments, message):
         AutoAWQForCausalLM.from_pretrained(source).quantize(**arguments)
 
 
-def test_a_bad_dtype_or_device_map_is_refused(quantized):
-    with pytest.raises(InputError, match="dtype must be"):
-        load(quantized, dtype=torch.int8)
-    with pytest.raises(InputError, match="Give one device"):
-        load(quantized, {"model": 0, "lm_head": "cpu"})
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": torch.int8}, "dtype must be"),
+        ({"dtype": "float16", "torch_dtype": torch.float32}, "they differ"),
+        ({"fuse_layer": True}, "'fuse_layer' is neither an argument"),
+        ({"download_kwargs": {"vocab_size": 1}}, "has no option 'vocab_size'"),
+        ({"download_kwargs": "main"}, "must be a dictionary"),
+    ],
+)
+def test_bad_loading_arguments_are_refused(quantized, arguments, message):
+    with pytest.raises(InputError, match=message):
+        AutoAWQForCausalLM.from_quantized(quantized, **arguments)
+
+
+@pytest.mark.parametrize("format", ["awq", "compressed-tensors"])
+def test_the_inner_model_saves_itself_as_the_outer_does(source, tmp_path, format):
+    model = AutoAWQForCausalLM.from_pretrained(source)
+    model.quantize(calib_data=token_ids(4, 32), modules_to_not_convert=["o_proj"], effort="fast", format=format)
+    model.save_quantized(tmp_path / "outer")
+    model.model.save_pretrained(tmp_path / "inner")
+    load(tmp_path / "outer").model.save_pretrained(tmp_path / "loaded")
+    outer, *others = (Checkpoint(tmp_path / name) for name in ("outer", "inner", "loaded"))
+    assert outer.config["quantization_config"]["quant_method"] == format and (outer.folder / "README.md").is_file()
+    for other in others:
+        assert other.config["quantization_config"] == outer.config["quantization_config"]
+        torch.testing.assert_close(read_tensors(other.folder), read_tensors(outer.folder), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

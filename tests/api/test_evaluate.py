@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.checkpoints import load, logits
+from support.corpora import as_csv, saved
 from support.tiny import prose, save_tiny, tiny_model, tiny_tokenizer
 from torch.nn import functional
 
@@ -31,3 +32,26 @@ def test_a_model_is_no_distance_from_itself_and_short_text_is_counted(source, tm
 def test_an_unrelated_reference_is_refused(quantized, text_file, tmp_path):
     with pytest.raises(InputError, match="vocabulary of 264 tokens"):
         evaluate(quantized, save_tiny(tmp_path, tiny_model(vocab_size=320)), text_file)
+
+
+def test_samples_fit_the_shorter_context(source, text_file, tmp_path):
+    short = save_tiny(tmp_path, tiny_model("gpt2", max_position_embeddings=16))
+    assert evaluate(short, source, text_file, samples=2, seq_len=32).tokens == 30
+
+
+def test_any_corpus_can_be_scored(quantized, source, text_file, tmp_path):
+    table = saved(tmp_path / "test.csv", as_csv([{"id": 1, "story": prose(0)}]))
+    options = {"samples": 2, "seq_len": 50}
+    expected = evaluate(quantized, source, text_file, **options)
+    assert evaluate(quantized, source, table.parent, split="test", text_column="story", **options) == expected
+    assert evaluate(quantized, source, [tiny_tokenizer()(prose(0)).input_ids], **options) == expected
+
+
+def test_models_given_the_wrong_way_round_are_noticed(quantized, source, text_file, caplog):
+    evaluate(source, quantized, text_file, samples=1, seq_len=8)
+    assert "wrong way round" in caplog.text
+
+
+def test_a_mistyped_path_fails_before_a_model_is_fetched():
+    with pytest.raises(InputError, match=r"no file or folder gone\.txt"):
+        evaluate("./no/model", "./no/model", "gone.txt")

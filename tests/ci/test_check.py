@@ -40,6 +40,12 @@ def assert_refused(artifact, *words):
     assert any(all(word in problem for word in words) for problem in found), found
 
 
+@pytest.mark.parametrize("name", artifacts.PYTHON_FILES)
+def test_a_missing_package_is_refused(wheel, tmp_path, name):
+    assert_refused(wheel({name: None}), f"lacks {name}")
+    assert_refused(artifacts.sdist(tmp_path, "1.2.0", without=name), f"lacks {name}")
+
+
 def test_good_abi3_wheel_passes(wheel):
     assert check.problems(wheel()) == []
 

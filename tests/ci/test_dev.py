@@ -16,7 +16,7 @@ def machine(dev, monkeypatch):
 
         commands = []
         monkeypatch.setattr(dev, "output", output)
-        monkeypatch.setattr(dev, "run", lambda *command: commands.append(command[len(dev.PIP) + 2 :]))
+        monkeypatch.setattr(dev, "run", lambda *command: commands.append(command[len(dev.PIP_INSTALL) :]))
         monkeypatch.setattr(dev, "borrow_torch", lambda: False)
         with monkeypatch.context() as patch:
             patch.setattr(sys, "platform", system)
@@ -92,3 +92,17 @@ def test_a_changed_kernel_is_rebuilt_and_changed_python_is_not(dev, monkeypatch,
         (tmp_path / name).write_text("changed")
         fingerprints.append(dev.fingerprint({}))
     assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+@pytest.mark.parametrize(
+    ("torch", "expected"),
+    [
+        ((), [".[dev,interop]"]),
+        ((2, 4), [".[dev]", "transformers<5"]),
+        ((2, 9), [".[dev]"]),
+        ((2, 10), [".[dev,interop]"]),
+    ],
+)
+def test_no_extra_replaces_the_torch_that_is_there(dev, monkeypatch, torch, expected):
+    monkeypatch.setattr(dev, "torch_release", lambda: torch)
+    assert dev.requirements("[dev,interop]") == expected

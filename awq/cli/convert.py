@@ -1,0 +1,30 @@
+"""Convert a quantized model to another format without loss, or back to 16 bits."""
+
+import argparse
+import logging
+
+from awq.config import DENSE, OUTPUT_FORMATS
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("out", metavar="OUT", help="the folder to create")
+    add("--format", required=True, choices=[*OUTPUT_FORMATS, DENSE], help="the format to write")
+    add("--revision", metavar="R", help="a branch, tag or commit of the hub's model")
+    add("--overwrite", action="store_true", help="replace a quantized model that is already in OUT")
+
+
+def run(args: argparse.Namespace) -> int:
+    from awq.models.checkpoint import Checkpoint
+    from awq.models.output import Output
+
+    output = Output(args.out, args.overwrite)
+    source = Checkpoint(args.model, revision=args.revision)
+
+    from awq.models.convert import convert
+
+    logger.info("Saved %s. Its weights take %.1f MB.", args.out, convert(source, output, args.format) / 1e6)
+    return 0

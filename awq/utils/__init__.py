@@ -1,0 +1,1 @@
+"""An import path of AutoAWQ's."""

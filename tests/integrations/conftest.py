@@ -1,0 +1,1 @@
+from support.model_fixtures import checkpoint, quantized, source, text_file  # noqa: F401
