@@ -19,6 +19,7 @@ from awq.quantize.inputs import InputSampler
 from awq.quantize.learning import learn
 from awq.quantize.mixture import TOKENS_AT_ONCE, Mixture, Routing
 from awq.quantize.noise import Candidate
+from awq.quantize.peaks import Peaks
 from awq.quantize.precision import exact_fp32
 from awq.quantize.sensitivity import Sensitivity
 from awq.quantize.settings import Settings
@@ -41,6 +42,7 @@ class SolvedBlock:
     parameters: dict[str, Tensor] = field(default_factory=dict)  # the dense ones that changed, in their stored types
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative, ours and round-to-nearest's
     thin_experts: dict[str, int] = field(default_factory=dict)  # with fewer tokens than inputs, and how many
+    past_float16: list[str] = field(default_factory=list)  # layers whose activations would overflow it
 
 
 @torch.no_grad()
@@ -140,16 +142,16 @@ class _BlockSolver:
         return pending
 
     def _advance_quantized(self) -> None:
-        peak = torch.zeros(1, dtype=torch.float32, device=self.runner.device)
-        for number, batch in enumerate(self.runner.batches):
-            if number in self.carried:
-                batch.quantized = self.runner.keep(self.runner.run(number, batch.quantized))
-            else:
-                batch.quantized = batch.original
-            peak += batch.quantized.abs().amax().to(peak.device)
-        self.team.add_up(peak)
-        if self.stages:
-            checks.require_finite(self.name, self.stages[-1].layers[-1:], "Its outputs are NaN or overflow", peak[None])
+        peaks = Peaks(self.block, [name for stage in self.stages for name in stage.layers], self.runner.device)
+        with ExitStack() as hooks:
+            peaks.watch(hooks)
+            for number, batch in enumerate(self.runner.batches):
+                if number in self.carried:
+                    batch.quantized = self.runner.keep(self.runner.run(number, batch.quantized))
+                else:
+                    batch.quantized = batch.original
+                peaks.add_block_output(batch.quantized)
+        self.solved.past_float16 = peaks.past_float16(self.team)
 
     def _finished(self, position: int) -> list[str]:
         """The block's children that hold earlier stages, and that nothing from this stage on will change."""

@@ -43,6 +43,7 @@ def model_card(summary: Summary) -> str:
         _table("Setting", summary.facts()),
         *_exceptions(summary),
         "## Use",
+        *([_escape(warning)] if (warning := verdict.float16_warning(summary)) else []),
         *([f"Its layers round their inputs to {bits} bits, which only awq can run."] if bits else []),
         "```python\nfrom awq import AutoAWQForCausalLM\n\n"
         'model = AutoAWQForCausalLM.from_quantized("this/model")  # its folder or its hub id\n```',

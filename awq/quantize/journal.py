@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import IO, Any
 
@@ -103,7 +103,7 @@ class Journal:
 
     def record(self, index: int) -> BlockRecord:
         _, facts = self._read(f"block-{index:05}")
-        return BlockRecord(facts["errors"], facts["left_whole"], facts["thin_experts"], facts["unscaled"])
+        return BlockRecord(*(facts[field.name] for field in fields(BlockRecord)))
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._folder.glob("*"))

@@ -84,6 +84,7 @@ class BlockRecord:
     left_whole: dict[str, str]  # beyond the plan's
     thin_experts: dict[str, int]
     unscaled: list[str]
+    past_float16: list[str]
 
 
 class FinishedBlock(NamedTuple):
@@ -153,6 +154,7 @@ class Loop:
             {f"{name}.{layer}": reason for layer, reason in structure.refused.items()},
             {f"{name}.{expert}": tokens for expert, tokens in solved.thin_experts.items()},
             [layer for stage in structure.stages if stage.fold is None for layer in stage.layers],
+            [f"{name}.{layer}" for layer in solved.past_float16],
         )
         transposed = {f"{layer}.weight" for layer, module in original.named_modules() if isinstance(module, Conv1D)}
         parameters = {
@@ -201,9 +203,18 @@ class Loop:
         thin = {name: tokens for record in records for name, tokens in record.thin_experts.items()}
         sizes = self.plan.source_bytes, self.plan.quantized_bytes(left_whole)
         _log_exceptions(left_whole, thin, dict.fromkeys(name for record in records for name in record.unscaled))
-        card = checkpoint.card()
         return Summary(
-            checkpoint.name, settings, samples, evaluation, errors, left_whole, thin, *sizes, card, config.scheme
+            checkpoint.name,
+            settings,
+            samples,
+            evaluation,
+            errors,
+            left_whole,
+            thin,
+            *sizes,
+            source_card=checkpoint.card(),
+            scheme=config.scheme,
+            past_float16=[name for record in records for name in record.past_float16],
         )
 
     def _load_trunk(self) -> PreTrainedModel:

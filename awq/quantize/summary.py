@@ -36,6 +36,7 @@ class Summary:
     quantized_bytes: int
     source_card: str | None = None
     scheme: str = W4A16
+    past_float16: Sequence[str] = ()  # layers whose activations would overflow it
 
     @property
     def hub_id(self) -> str | None:

@@ -20,8 +20,6 @@ MIN_TOP1 = 0.78
 MAX_PERPLEXITY_RATIO = 1.2
 MAX_REFERENCE_PERPLEXITY = 1000  # trained models stay far below this on text in a language that they know
 
-ADVICE = "Try more calibration text, {} or a higher effort, and check the model before you use it."
-
 
 @torch.no_grad()
 def judge(logits_of: Callable[[Tensor], Tensor], streams: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Evaluation:
@@ -54,6 +52,17 @@ def concerns(result: Evaluation) -> list[str]:
     return [concern for concern, applies in checks.items() if applies]
 
 
+def advice(summary: Summary) -> str:
+    finer = "a smaller group size" if summary.scheme == W4A16 else "a scheme with more bits"
+    return f"Try more calibration text, {finer} or a higher effort, and check the model before you use it."
+
+
+def float16_warning(summary: Summary) -> str | None:
+    if not summary.past_float16:
+        return None
+    return f"Run this model in bfloat16 or float32: float16 overflows, first at {summary.past_float16[0]}."
+
+
 def announce(summary: Summary) -> None:
     result = summary.evaluation
     logger.info(
@@ -66,8 +75,9 @@ def announce(summary: Summary) -> None:
         perplexity(result.reference_perplexity),
     )
     if found := concerns(result):
-        finer = "a smaller group size" if summary.scheme == W4A16 else "a scheme with more bits"
-        logger.warning("The quantized model may be poor. %s %s", " ".join(found), ADVICE.format(finer))
+        logger.warning("The quantized model may be poor. %s %s", " ".join(found), advice(summary))
+    if warning := float16_warning(summary):
+        logger.warning("%s", warning)
 
 
 def perplexity(value: float) -> str:

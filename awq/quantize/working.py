@@ -39,7 +39,7 @@ class WorkingBlock:
             self.module.get_submodule(name).register_forward_pre_hook(hook)
 
     def as_stored(self, parameter: str, value: Tensor) -> Tensor:
-        return value.to(self._stored_type(parameter)).float()
+        return value.to(self.stored_type(parameter)).float()
 
     def store(self, parameter: str, value: Tensor) -> None:
         value = self.as_stored(parameter, value)
@@ -59,7 +59,7 @@ class WorkingBlock:
         if rounded is not None:
             divisor = storable_in_steps(divisor, rounded.scales)
         elif self.weight(fold.source).dim() == 1:
-            divisor = storable_in_norm(divisor, self.weight(fold.source), fold.offset, self._stored_type(weight))
+            divisor = storable_in_norm(divisor, self.weight(fold.source), fold.offset, self.stored_type(weight))
 
         scales = divisor[fold.channels]
         fold.apply(self.module, scales)
@@ -75,8 +75,8 @@ class WorkingBlock:
     def changed_parameters(self) -> dict[str, Tensor]:
         """On the host, in their stored types."""
         return {
-            name: self.module.get_parameter(name).detach().to("cpu", self._stored_type(name)) for name in self._changed
+            name: self.module.get_parameter(name).detach().to("cpu", self.stored_type(name)) for name in self._changed
         }
 
-    def _stored_type(self, parameter: str) -> torch.dtype:
+    def stored_type(self, parameter: str) -> torch.dtype:
         return self._original.get_parameter(parameter).dtype

@@ -61,6 +61,13 @@ def test_each_worker_rounds_half_of_the_rows(monkeypatch):
     assert rows == [64, 64, 32, 32, 128, 128, 32, 32]
 
 
+def test_both_workers_learn_what_one_finds_past_float16():
+    model = build("llama", num_hidden_layers=1).requires_grad_(False)
+    model.model.embed_tokens.weight[260] *= 1e8
+    for future in together(model, ([SAMPLES[0] % 260], [torch.full((1, 4), 260)])):
+        assert future.result().blocks[0].past_float16 == ["mlp.down_proj"]
+
+
 def test_an_overflow_on_one_worker_stops_both():
     model = build("llama", num_hidden_layers=1).requires_grad_(False)
     model.model.embed_tokens.weight[260] = torch.inf
