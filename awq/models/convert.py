@@ -50,7 +50,7 @@ def convert(source: Checkpoint, output: Output, format: str) -> int:
         output.require_space(sum(weights.sizes().values()))
         target = _target(weights, settings, OUTPUT_FORMATS[format])
         tensors = _repacked(weights, target, torch.float16 if target.format == GEMM else model.dtype)
-    config = checkpoint_config(model, source, weights.names, target, weights.layers)
+    config = checkpoint_config(model, source, weights.names, target, weights.layers, model.dtype)
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = {key: value for key, value in text.items() if key not in SETTINGS_KEYS}
 

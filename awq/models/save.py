@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.config import QuantConfig
@@ -41,11 +43,14 @@ def save_model(
     repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
     quantized = {layer for layer, _, part in (key.rpartition(".") for key in tensors) if part in PART_NAMES}
-    config = checkpoint_config(model, source, model.disk_names, quant_config, quantized)
+    tensors, dtype = model.disk_names.to_disk(tensors), model.dtype
+    if dtype is torch.float32 and source.is_quantized and (narrowed := _in_stored_types(tensors, source)):
+        tensors, dtype = narrowed, source.stored_dtype()
+    config = checkpoint_config(model, source, model.disk_names, quant_config, quantized, dtype)
     changed = {key: value for key, value in model.config.to_dict().items() if value != as_loaded.get(key)}
     config |= {key: value for key, value in changed.items() if key not in (*SETTINGS_KEYS, "dtype", "torch_dtype")}
     with output.staged() as folder:
-        write_tensors(folder, model.disk_names.to_disk(tensors).items(), shard_size)
+        write_tensors(folder, tensors.items(), shard_size)
         write_settings(folder, model, config, source, tokenizer)
         write_card(folder, card)
 
@@ -56,6 +61,7 @@ def checkpoint_config(
     names: Names,
     quant_config: QuantConfig | None,
     quantized: Collection[str],
+    dtype: torch.dtype,
 ) -> dict[str, Any]:
     """The source's own config.json, for a checkpoint with the `quantized` layers.
 
@@ -63,7 +69,7 @@ def checkpoint_config(
     """
     config = {key: value for key, value in source.config.items() if key not in SETTINGS_KEYS}
     for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]:
-        config[key] = str(model.dtype).removeprefix("torch.")
+        config[key] = str(dtype).removeprefix("torch.")
     if not runs_own_code(source):
         config.pop("auto_map", None)  # it names code files, which are not copied
     if quant_config is not None:
@@ -96,6 +102,17 @@ def write_settings(
 def write_card(folder: Path, card: str | None) -> None:
     if card is not None:
         (folder / CARD).write_bytes(card.encode(errors="replace"))
+
+
+def _in_stored_types(tensors: dict[str, Tensor], source: Checkpoint) -> dict[str, Tensor] | None:
+    """Undo the widening that a CPU runs a model with. None if a value has since changed to one that needs the width."""
+    stored, usual, narrowed = source.tensors(), source.stored_dtype(), dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.dtype is torch.float32:
+            narrowed[name] = tensor.to(stored[name].dtype if name in stored else usual)
+            if not torch.equal(narrowed[name].float(), tensor):
+                return None
+    return narrowed
 
 
 def _write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -178,7 +178,9 @@ class Job:
         loop, names = self._loop, self._weights.names
         records = [journal.record(index) for index in range(len(loop.blocks))]
         quantized = {layer for unit in loop.plan.quantized(loop.left_whole(records)) for layer in unit.layers}
-        config = save.checkpoint_config(self._model, self._checkpoint, names, loop.plan.config, quantized)
+        config = save.checkpoint_config(
+            self._model, self._checkpoint, names, loop.plan.config, quantized, self._model.dtype
+        )
         with output.staged() as folder:
             write_tensors(folder, self._all_tensors(journal))
             save.write_settings(folder, self._model, config, self._checkpoint)

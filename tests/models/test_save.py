@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.checkpoints import contents, editing_json, load, quantized_model, read_tensors
-from support.tiny import tiny_tokenizer, token_ids
+from support.tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 from transformers import AutoTokenizer
 
 from awq import AutoAWQForCausalLM
@@ -78,6 +78,21 @@ def test_edits_to_the_configs_and_the_tokenizer_are_saved(source, tmp_path):
 def test_loading_and_saving_again_gives_the_same_weights(quantized, tmp_path, device):
     load(quantized, device, torch.float32).save_quantized(tmp_path / "a" / "b")
     assert contents(tmp_path / "a" / "b")["model.safetensors"] == contents(quantized)["model.safetensors"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_that_a_cpu_widened_is_saved_in_its_own_type_unless_that_loses_a_change(tmp_path, dtype, tied):
+    source = save_tiny(tmp_path / "source", tiny_model(tie_word_embeddings=tied).to(dtype))
+    quantized_model(source).save_quantized(tmp_path / "first")
+    model = AutoAWQForCausalLM.from_quantized(tmp_path / "first", device_map="cpu")
+    model.save_quantized(tmp_path / "same")
+    for name in ("model.safetensors", "config.json"):
+        assert contents(tmp_path / "same")[name] == contents(tmp_path / "first")[name]
+
+    norm = model.model.model.norm.weight.add_(1e-5)
+    model.save_quantized(tmp_path / "changed")
+    assert torch.equal(read_tensors(tmp_path / "changed")["model.norm.weight"], norm)
 
 
 def test_an_existing_checkpoint_is_kept_unless_asked(checkpoint):
