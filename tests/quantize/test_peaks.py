@@ -31,10 +31,10 @@ def is_finite(checkpoint, dtype):
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("where", LOUD)
-def test_a_float16_model_that_overflows_it_is_refused(tmp_path, where, effort):
+def test_a_float16_model_that_overflows_it_is_refused(tmp_path, where, effort, device):
     layer, factors = LOUD[where]
     with pytest.raises(InputError, match=rf"layers\.1\.{layer}\. Its activations reach .* in bfloat16"):
-        quantize_folder(loud_model(tmp_path, factors, torch.float16), tmp_path / "out", effort=effort)
+        quantize_folder(loud_model(tmp_path, factors, torch.float16), tmp_path / "out", device, effort=effort)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
