@@ -43,7 +43,7 @@ class Arguments {
   int count(const char* name, int most = kMaxCount) { return number(name, 1, most); }
   int width(const char* name, int most) { return number(name, kVectorValues, most, kVectorValues); }
 
-  int group() { return number("inputs a group", 32, 128, 32); }
+  int group() { return number("inputs a group", gemm::kMinGroup, gemm::kTileInputs, gemm::kMinGroup); }
 
   bool finish() {
     if (!PyErr_Occurred() && next_ != end_) PyErr_SetString(PyExc_TypeError, "too many arguments");
@@ -73,7 +73,11 @@ bool on_device(Arguments& arguments, Work work) {
   PyEval_RestoreThread(state);
   if (error == cudaSuccess) return true;
   cudaGetLastError();  // or a later call would report it again
-  PyErr_Format(PyExc_RuntimeError, "%s (%s)", cudaGetErrorString(error), cudaGetErrorName(error));
+  if (error == kTooLargeForCard) {
+    PyErr_SetString(PyExc_ValueError, "it needs more shared memory or registers than this card has");
+  } else {
+    PyErr_Format(PyExc_RuntimeError, "%s (%s)", cudaGetErrorString(error), cudaGetErrorName(error));
+  }
   return false;
 }
 

@@ -51,9 +51,6 @@ struct Shape {
   }
 };
 
-// Turing's limit, or else the least that later cards have.
-constexpr AWQ_HOST_DEVICE int shared_limit(int architecture) { return (architecture < 80 ? 64 : 99) * 1024; }
-
 extern __shared__ __align__(128) char attention_shared[];
 
 template <typename T, typename S, int kSharedLimit>
@@ -340,7 +337,7 @@ class Block {
 template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, Grid grid) {
 #ifdef __CUDA_ARCH__
-  constexpr int kSharedLimit = shared_limit(__CUDA_ARCH__ / 10);
+  constexpr int kSharedLimit = sure_shared_bytes(__CUDA_ARCH__ / 10);
   if constexpr (kHasTensorCores<T> && S::fits(kSharedLimit)) {
     let_next_kernel_start();
     if constexpr (S::kDecode) {  // the lengths may yet change, but a wrong guess is harmless
@@ -360,7 +357,8 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
 
 template <typename S>
 cudaError_t launch(const Problem& problem, const Grid& grid, const Device& device, cudaStream_t stream) {
-  const Launch launch(device, grid.blocks, kThreads, S::shared_bytes(shared_limit(device.code_architecture)), stream);
+  const int shared_bytes = S::shared_bytes(sure_shared_bytes(device.code_architecture));
+  const Launch launch(device, grid.blocks, kThreads, shared_bytes, stream);
   return with_type(problem.bfloat16,
                    [&](auto type) { return launch.run<mma_attend<decltype(type), S>>(problem, grid); });
 }
@@ -369,7 +367,8 @@ template <int kHeadSize, int kBits>
 Kernel kernel_for(const Problem& problem, const Device& device) {
   using Decode = Shape<kHeadSize, kBits, true>;
   using Prefill = Shape<kHeadSize, kBits, false>;
-  const int limit = shared_limit(device.code_architecture);
+  static_assert(Prefill::fits(kTuringSharedBytes));
+  const int limit = sure_shared_bytes(device.code_architecture);
   if (has_few_rows(problem) && Decode::fits(limit)) {
     constexpr int kBlocksPerSm = kBits < 16 ? 2 : 1;  // dequantizing needs the warps
     return {Decode::kRows, Decode::piece_keys(limit), kBlocksPerSm, true, false, launch<Decode>};

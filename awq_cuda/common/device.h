@@ -5,11 +5,21 @@
 #include <cuda_runtime_api.h>
 
 #include "common/cache.h"
+#include "common/integers.h"
 
 namespace awq {
 
 constexpr int kMaxDevices = 64;
 constexpr int kMaxClusterSize = 8;  // the largest that every card with clusters can schedule
+
+// From a launch that needs more than one SM has. Nothing has run, so the caller may take a slower path.
+constexpr cudaError_t kTooLargeForCard = cudaErrorLaunchOutOfResources;
+
+// The shared memory that a block has on every card that can run this code.
+constexpr int kTuringSharedBytes = 64 * 1024;
+AWQ_HOST_DEVICE constexpr int sure_shared_bytes(int architecture) {
+  return architecture < 80 ? kTuringSharedBytes : 99 * 1024;
+}
 
 struct Device {
   int index;

@@ -50,6 +50,7 @@ struct Launch {
 
   template <auto kKernel, typename... Arguments>
   cudaError_t run(const Arguments&... arguments) const {
+    if (config.dynamicSmemBytes > size_t(shared_limit)) return kTooLargeForCard;
     static std::atomic<bool> limit_raised[kMaxDevices];
     if (!limit_raised[device_index]) {
       AWQ_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));

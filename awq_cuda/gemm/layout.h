@@ -30,6 +30,8 @@ constexpr int kHalfCodeBytes = kWarpSize * kVectorBytes;
 constexpr int kStripCodeBytes = kTileHalves * kHalfCodeBytes;
 constexpr int kGroupScaleBytes = kStripRows * 4;
 
+constexpr int kMinGroup = 32;
+
 // `group` is 32, 64 or 128 inputs.
 AWQ_HOST_DEVICE constexpr int strip_bytes(int group) {
   return kStripCodeBytes + kTileInputs / group * kGroupScaleBytes;

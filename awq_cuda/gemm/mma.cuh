@@ -27,6 +27,9 @@ struct MmaShape {
   static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
   static constexpr int kWeightOffset = kStageHalves * kBoxBytes;
   static constexpr int kSumBytes = kInputWarps * kStrips * kBlocks * kSumBlockBytes;
+
+  static_assert(kSumBytes <= kTuringSharedBytes);
+  static_assert(kMinStages * (kWeightOffset + kStageTiles * kStrips * strip_bytes(kMinGroup)) <= kTuringSharedBytes);
 };
 
 template <typename T, typename S>

@@ -25,6 +25,7 @@ struct Stage {
   static constexpr int kTokenVectors = kTileInputs * Format::kBits / 8 / kVectorBytes;
   static constexpr int kTokenBytes = kTokenVectors * kVectorBytes;
   static constexpr int kWeightOffset = kTokens * kTokenBytes, kBytes = kWeightOffset + kBands * kBandBytes;
+  static_assert(stages_for(75) * kBytes <= sure_shared_bytes(75) && stages_for(80) * kBytes <= sure_shared_bytes(80));
 
   // Swizzled, so that one vector of eight tokens covers all banks.
   static __device__ __forceinline__ int offset(int token, int vector) {

@@ -54,6 +54,11 @@ def test_more_tokens_than_blocks(tokens, rows, columns, dtype, device):
     check_rounding(kronecker.quantize, tokens, rows, columns, 8, dtype, device)
 
 
+@pytest.mark.gpu
+def test_the_largest_factors_are_right_whether_or_not_the_card_has_room():
+    check_transform(kronecker.transform, 3, layout.MAX_ROWS, max(layout.COLUMNS), torch.float16, "cuda")
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_token_that_is_not_finite_shows_and_spoils_no_other(value, dtype, device):
     x, factors = normal(3, 576, dtype=dtype, device=device), dense_factors(36, 16, device)

@@ -12,7 +12,6 @@ from awq.ops.kronecker import layout
 from awq.ops.kronecker.reference import Tokens, highest_code
 
 SPARE_GRIDS = 256  # a matmul reads those of a whole patch
-MAX_TURING_FEATURES = 14336  # a token and the right factor must fit its shared memory
 
 
 class _Result(enum.IntEnum):
@@ -72,8 +71,6 @@ def _launch(
             f"There is no CUDA transform for factors of {rows} and {columns}. "
             f"Use a size that is at most {layout.MAX_ROWS} times one of {layout.COLUMNS}."
         )
-    if features > MAX_TURING_FEATURES and cuda_support.device_code(x.device) == "75":
-        raise KernelError(f"On Turing a transform takes up to {MAX_TURING_FEATURES} features. Use W4A16.")
     own = factors.chunk(len(layout.DTYPES))[x.dtype is torch.float16]
     arguments = (tokens, rows, columns, result, scale, top, x.dtype is torch.bfloat16)
     cuda_support.launch("kronecker", cuda_support.aligned(x), own, y, grids, *arguments)
