@@ -1,6 +1,8 @@
 """Running the quantizer in tests, in this process or in others."""
 
 import copy
+import importlib.util
+import inspect
 import multiprocessing
 import os
 import sys
@@ -66,7 +68,8 @@ def start(function, *arguments, **environment):
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     if can_fork:
         context.set_forkserver_preload(["awq.quantize.job", "transformers.models.llama.modeling_llama"])
-    process = context.Process(target=_call, args=(function, arguments, environment), daemon=True)
+    place = inspect.getfile(function), function.__name__  # outside the checkout, a test module can't be imported
+    process = context.Process(target=_call, args=(*place, arguments, environment), daemon=True)
     process.start()
     return process
 
@@ -82,7 +85,10 @@ def finish(*processes):
             process.kill()
 
 
-def _call(function, arguments, environment):
+def _call(file, function_name, arguments, environment):
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
-    function(*arguments)
+    spec = importlib.util.spec_from_file_location("started", file)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    getattr(module, function_name)(*arguments)
