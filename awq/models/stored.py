@@ -5,7 +5,6 @@ They are read, not mapped. Mapped pages count against a process's memory, and a 
 
 import json
 import math
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,12 @@ from awq.messages import summary
 MAX_HEADER = 100_000_000  # bytes; the limit of safetensors itself
 SAFE_PICKLES = "2.6"  # the first torch whose `weights_only` holds
 _LENGTH_BYTES = 8
+
+# How files begin.
+_LFS_POINTER = b"version "
+_ARCHIVE = b"PK\x03\x04"
+_BARE_PICKLE = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"  # torch's magic number, from before it wrote archives
+
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -99,9 +104,13 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             f"Upgrade to torch {SAFE_PICKLES} or later, or use the model's safetensors files."
         )
     try:
-        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+        with path.open("rb") as file:
+            opening = file.read(_LENGTH_BYTES)
+        if opening == _LFS_POINTER:
+            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path, opening)
     except Exception as error:  # a damaged pickle can raise anything
-        if is_out_of_memory(error):
+        if isinstance(error, CheckpointError) or is_out_of_memory(error):
             raise
         raise _damaged(path, error) from error
 
@@ -115,9 +124,7 @@ def _damaged(path: Path, error: Exception) -> CheckpointError:
 def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
-        length = int.from_bytes(opening := file.read(_LENGTH_BYTES), "little")
-        if opening == b"version ":
-            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if length > min(MAX_HEADER, size - _LENGTH_BYTES):
             raise ValueError("its header is too long")
         header = json.loads(file.read(length))
@@ -136,13 +143,19 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _list_pickle(path: Path) -> dict[str, StoredTensor]:
-    is_archive = zipfile.is_zipfile(path)  # as torch has written them since 1.6
-    content: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+def _list_pickle(path: Path, opening: bytes) -> dict[str, StoredTensor]:
+    if opening == _BARE_PICKLE:  # some releases of torch would read it, but the newest don't count that as safe
+        raise CheckpointError(
+            f"{path} has the format of torch before 1.6, which can't be read safely. "
+            "Use the model's safetensors files or, if you trust this one, load it and save it again with torch.save."
+        )
+    if not opening.startswith(_ARCHIVE):
+        raise ValueError("torch did not write it")
+    content: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     for name, tensor in content.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise TypeError(f"{name!r} is not a plain tensor")
-    origin = _mapping_origin(path, list(content.values())) if is_archive else None
+    origin = _mapping_origin(path, list(content.values()))
     if origin is None:
         return {name: StoredTensor(path, 0, tuple(t.shape), t.dtype, held=t) for name, t in content.items()}
     return {

@@ -175,10 +175,23 @@ def test_another_format_is_refused_by_name_before_its_weights_are_read(checkpoin
         load(checkpoint)
 
 
-def test_a_git_lfs_pointer_is_explained(checkpoint):
-    (checkpoint / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+@pytest.mark.parametrize("name", ["model.safetensors", pytest.param("pytorch_model.bin", marks=reads_pickles)])
+def test_a_git_lfs_pointer_is_explained(checkpoint, name):
+    (checkpoint / "model.safetensors").unlink()
+    (checkpoint / name).write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(CheckpointError, match="git lfs pull"):
         load(checkpoint)
+
+
+@reads_pickles
+def test_only_an_archive_reaches_torch(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "old.bin", _use_new_zipfile_serialization=False)
+    (tmp_path / "empty.bin").touch()
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was unpickled"))
+    with pytest.raises(CheckpointError, match=r"torch before 1\.6.*again with torch\.save\.$"):
+        list_tensors(tmp_path / "old.bin")
+    with pytest.raises(CheckpointError, match="damaged"):
+        list_tensors(tmp_path / "empty.bin")
 
 
 def test_a_file_that_shrinks_after_it_was_listed_is_an_error(quantized, tmp_path):
@@ -190,8 +203,10 @@ def test_a_file_that_shrinks_after_it_was_listed_is_an_error(quantized, tmp_path
 
 
 @reads_pickles
-@pytest.mark.parametrize("is_archive", [True, False])
-def test_views_in_a_pickle_are_read_as_torch_reads_them(tmp_path, is_archive):
+@pytest.mark.parametrize("is_located", [True, False])
+def test_views_in_a_pickle_are_read_as_torch_reads_them(tmp_path, monkeypatch, is_located):
+    if not is_located:
+        monkeypatch.setattr("awq.models.stored._mapping_origin", lambda *_: None)
     base = torch.arange(60.0).view(6, 10)
     tensors = {
         "base": base,
@@ -200,8 +215,8 @@ def test_views_in_a_pickle_are_read_as_torch_reads_them(tmp_path, is_archive):
         "scalar": torch.tensor(7),
         "b": base.bfloat16(),
     }
-    torch.save(tensors, tmp_path / "weights.bin", _use_new_zipfile_serialization=is_archive)
+    torch.save(tensors, tmp_path / "weights.bin")
     stored = list_tensors(tmp_path / "weights.bin")
-    assert all((tensor.held is None) == is_archive for tensor in stored.values())
+    assert all((tensor.held is None) == is_located for tensor in stored.values())
     torch.testing.assert_close({key: tensor.read() for key, tensor in stored.items()}, tensors, rtol=0, atol=0)
     torch.testing.assert_close({key: tensor.mapped({}) for key, tensor in stored.items()}, tensors, rtol=0, atol=0)
