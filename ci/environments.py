@@ -9,16 +9,23 @@ from pathlib import Path
 
 from ci.shell import ReleaseError, cache, run
 
+if sys.platform != "win32":
+    import fcntl
+
 
 def conda_forge(name: str, *packages: str) -> Path:
     """The prefix of a cached environment with these packages."""
     key = hashlib.sha256(" ".join(packages).encode()).hexdigest()[:8]
     prefix = cache() / "envs" / f"{name}-{key}"
     complete = prefix / ".complete"
-    if not complete.exists():
-        shutil.rmtree(prefix, ignore_errors=True)
-        micromamba("create", "--prefix", prefix, *packages)
-        complete.touch()
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with Path(f"{prefix}.lock").open("wb") as lock:
+        if sys.platform != "win32":
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Another command may be making the same environment.
+        if not complete.exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            micromamba("create", "--prefix", prefix, *packages)
+            complete.touch()
     return prefix
 
 
