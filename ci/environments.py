@@ -7,10 +7,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ci.shell import ReleaseError, cache, run
+from filelock import FileLock
 
-if sys.platform != "win32":
-    import fcntl
+from ci.shell import ReleaseError, cache, run
 
 
 def conda_forge(name: str, *packages: str) -> Path:
@@ -19,9 +18,7 @@ def conda_forge(name: str, *packages: str) -> Path:
     prefix = cache() / "envs" / f"{name}-{key}"
     complete = prefix / ".complete"
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with Path(f"{prefix}.lock").open("wb") as lock:
-        if sys.platform != "win32":
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Another command may be making the same environment.
+    with FileLock(f"{prefix}.lock"):  # Another command may be making the same environment.
         if not complete.exists():
             shutil.rmtree(prefix, ignore_errors=True)
             micromamba("create", "--prefix", prefix, *packages)

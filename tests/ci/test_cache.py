@@ -32,7 +32,6 @@ def test_two_first_uses_make_the_tools_once(tmp_path):
     assert (tmp_path / "log").read_text().split() == ["made"]
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs fcntl")
 def test_two_first_uses_make_a_conda_environment_once(tmp_path, monkeypatch):
     made = []
 
