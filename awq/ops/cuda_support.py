@@ -1,6 +1,7 @@
 """Launching CUDA kernels: whether this build can on a device, and what to do if it can't."""
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -31,18 +32,29 @@ def dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     return (torch.float16,) if device_code(device) == "75" else DTYPES
 
 
+@functools.cache
+def launcher(name: str, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+    """A function of addresses and numbers, which starts a kernel on the device's current stream."""
+    function, index = getattr(extension(device, dtype), name), device.index
+    current_stream = torch._C._cuda_getCurrentRawStream
+
+    def start(*arguments: float) -> None:
+        try:
+            function(*arguments, current_stream(index), index)
+        except ValueError as error:
+            raise declined(name, error) from None
+        except RuntimeError as error:
+            raise failed_launch(name, device, error) from None
+
+    return start
+
+
 def launch(name: str, x: Tensor, *arguments: Tensor | float | None, dtype: torch.dtype | None = None) -> None:
-    """Starts a kernel on the current stream of x's device. Tensors, x first, are passed as their addresses.
+    """Starts a kernel on x's device. Tensors, x first, are passed as their addresses.
 
     `dtype` is that of the kernel's 16-bit values, if x isn't among them. Every card that runs the extension has fp16.
     """
-    function, index = getattr(extension(x.device, dtype or x.dtype), name), x.get_device()
-    try:
-        function(*addresses(x, *arguments), torch._C._cuda_getCurrentRawStream(index), index)
-    except ValueError as error:
-        raise declined(name, error) from None
-    except RuntimeError as error:
-        raise failed_launch(name, x.device, error) from None
+    launcher(name, x.device, dtype or x.dtype)(*addresses(x, *arguments))
 
 
 def addresses(*arguments: Tensor | float | None) -> list[float]:

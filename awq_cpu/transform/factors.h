@@ -1,5 +1,5 @@
 // A transform's two factors, as awq/ops/kronecker/layout.py packs them: left and then right, row-major in bf16, each
-// with zeros up to whole tiles and a gap after every row.
+// with zeros up to whole tiles.
 #pragma once
 
 #include "common/dtypes.h"
@@ -8,16 +8,15 @@ namespace awq {
 namespace {
 
 constexpr int kFactorTile = 16;  // the right factor must be a whole number of them
-constexpr int kFactorRowGap = 8;
 constexpr int64_t kMaxFactorOrder = 1 << 16;  // a column's number fits 16 bits
 
 class Factor {
 public:
     Factor(const uint16_t* values, int64_t order)
-        : values_(values), order_(order), stride_(round_up(order, kFactorTile) + kFactorRowGap) {}
+        : values_(values), order_(order), stride_(round_up(order, kFactorTile)) {}
 
     float at(int64_t row, int64_t column) const { return from_bfloat16(values_[row * stride_ + column]); }
-    const uint16_t* end() const { return values_ + round_up(order_, kFactorTile) * stride_; }
+    const uint16_t* end() const { return values_ + stride_ * stride_; }
 
     // The order of the largest Sylvester matrix S for which this is kron(core, S), whatever the core.
     int64_t sylvester_order() const {

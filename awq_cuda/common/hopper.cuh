@@ -112,12 +112,6 @@ __device__ __forceinline__ void wait_for_stored_boxes() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// A barrier for some of the block's warps. Number 0 belongs to __syncthreads.
-template <int kWarps>
-__device__ __forceinline__ void sync_warps(int number) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpSize) : "memory");
-}
-
 // Threads that have exited count as arrived.
 __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");

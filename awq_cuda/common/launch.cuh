@@ -37,8 +37,8 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 
 // Every kernel that is launched through this must call `wait_for_previous_kernel`.
 struct Launch {
-  Launch(const Device& device, dim3 grid, int threads, int shared_bytes, cudaStream_t stream, int cluster_size = 1)
-      : config{grid, dim3(threads), size_t(shared_bytes), stream, attributes, 0}, device_index(device.index),
+  Launch(const Device& device, dim3 grid, dim3 block, int shared_bytes, cudaStream_t stream, int cluster_size = 1)
+      : config{grid, block, size_t(shared_bytes), stream, attributes, 0}, device_index(device.index),
         shared_limit(device.shared_bytes_per_block) {
     if (cluster_size > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(cluster_size), 1, 1};
     // Older code holds no wait, even where the driver has compiled it for a newer card.

@@ -34,8 +34,24 @@ __device__ __forceinline__ uint32_t warp_max_unsigned(uint32_t value) {
 #endif
 }
 
+__device__ __forceinline__ int warp_sum_integer(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+#endif
+}
+
+// A barrier for some of the block's warps. Number 0 belongs to __syncthreads.
+__device__ __forceinline__ void sync_warps(int number, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(warps * kWarpSize) : "memory");
+}
+
 // The shuffle tells the compiler that the value is the same in every lane.
-__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ int uniform_warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 using SharedAddress = uint32_t;  // bytes
 

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matmul, with A in registers and B in shared memory.
+// Hopper's warpgroup matmul, with B in shared memory and A, as a rule, in registers.
 #pragma once
 
 #include "common/warp.cuh"
@@ -86,23 +86,25 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_SUMS_176 AWQ_SUMS_160, AWQ_BLOCKS_2(20)
 #define AWQ_SUMS_192 AWQ_SUMS_176, AWQ_BLOCKS_2(22)
 
-// INPUTS are a, b, whether to add to d, the signs of a and b, and whether b is transposed.
-#define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS)                                                          \
+// INPUTS are a, b, whether to add to d, the signs of a and b, and whether they are transposed.
+#define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS, ...)                                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                          \
                " {" AWQ_NAMES_##N "}, " INPUTS ";"                                                      \
-               : AWQ_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                     \
+               : AWQ_SUMS_##N : __VA_ARGS__, "l"(b),                                                    \
                  "n"(kOptions & kOverwrite ? 0 : 1), "n"(kOptions & kTransposedB ? 1 : 0))
 
 // Starts d[64 x N] += a[64 x 16] * b[N x 16]'. Each warp holds 16 rows of a and d, laid out as for mma.sync.
-#define AWQ_DEFINE_WGMMA(N, INPUTS)                                                                     \
+#define AWQ_DEFINE_ANY_WGMMA(N, A, INPUTS, ...)                                                         \
   template <typename T, int kOptions = 0>                                                               \
-  __device__ __forceinline__ void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 8][4], A, uint64_t b) {                          \
     if constexpr (kIsHalf<T>) {                                                                         \
-      AWQ_WGMMA_INSTRUCTION(N, "f16", INPUTS);                                                          \
+      AWQ_WGMMA_INSTRUCTION(N, "f16", INPUTS, __VA_ARGS__);                                             \
     } else {                                                                                            \
-      AWQ_WGMMA_INSTRUCTION(N, "bf16", INPUTS);                                                         \
+      AWQ_WGMMA_INSTRUCTION(N, "bf16", INPUTS, __VA_ARGS__);                                            \
     }                                                                                                   \
   }
+#define AWQ_DEFINE_WGMMA(N, INPUTS)                                                                     \
+  AWQ_DEFINE_ANY_WGMMA(N, const uint32_t (&a)[4], INPUTS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
 AWQ_DEFINE_WGMMA(16, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14")
 AWQ_DEFINE_WGMMA(32, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22")
@@ -116,6 +118,10 @@ AWQ_DEFINE_WGMMA(144, "{%72,%73,%74,%75}, %76, %77, 1, 1, %78")
 AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84, %85, 1, 1, %86")
 AWQ_DEFINE_WGMMA(176, "{%88,%89,%90,%91}, %92, %93, 1, 1, %94")
 AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100, %101, 1, 1, %102")
+
+// The same with a in shared memory, laid out as an untransposed b is.
+AWQ_DEFINE_ANY_WGMMA(64, uint64_t a, "%32, %33, %34, 1, 1, 0, %35", "l"(a))
+AWQ_DEFINE_ANY_WGMMA(128, uint64_t a, "%64, %65, %66, 1, 1, 0, %67", "l"(a))
 
 #undef AWQ_BLOCK
 #define AWQ_BLOCK(i) "+r"(d[i][0]), "+r"(d[i][1]), "+r"(d[i][2]), "+r"(d[i][3])

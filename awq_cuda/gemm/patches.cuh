@@ -56,12 +56,16 @@ class OutputBox {
   __device__ __forceinline__ OutputBox(const Ring& ring, int warp, int lane)
       : spare_(ring.spare()), warp_(warp), lane_(lane) {}
 
+  // Comes before each `send`. The warpgroup meets here.
+  __device__ __forceinline__ void wait_until_free() const {
+    wait_until_sent();
+    sync_warps(kFirstWarpgroupBarrier + warpgroup(), kWarpgroupWarps);
+  }
+
   template <typename T>
   __device__ __forceinline__ void send(const float (&sums)[S::kBlocks][4], const Output<T>& output,
                                        const CUtensorMap& y, int first_token, int first_row) const {
     const int byte = (warp_ % kWarpgroupWarps * kStripRows + lane_ / 4 * 2) * kValueBytes;
-    wait_until_sent();
-    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup());
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const SharedAddress to = box() + box_offset(lane_ % 4 * 2 + i, byte / kVectorBytes) + byte % kVectorBytes;
@@ -71,7 +75,7 @@ class OutputBox {
       }
     }
     publish_to_copy_engine();
-    sync_warps<kWarpgroupWarps>(kFirstWarpgroupBarrier + warpgroup());
+    sync_warps(kFirstWarpgroupBarrier + warpgroup(), kWarpgroupWarps);
     if (leads_warpgroup()) store_box(y, first_token, first_row, box());
   }
 

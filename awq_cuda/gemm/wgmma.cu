@@ -48,6 +48,7 @@ class Consumer {
       if (schedule_.count() > 1) {
         add_up_and_store(sums, output);
       } else if (staged_output) {
+        output_box().wait_until_free();
         output_box().send(sums, output, y, patch.first_token, first_row);
       } else {
 #pragma unroll
@@ -65,7 +66,7 @@ class Consumer {
   // A cluster has one patch only, so the ring is free to hold the partial sums.
   __device__ __forceinline__ void add_up_and_store(const Sums& sums, const Output<T>& output) const {
     const SharedAddress partial_sums = ring_.spare() + warp_ * S::kBlocks * kSumBlockBytes + lane_ * kVectorBytes;
-    sync_warps<S::kConsumerWarps>(kConsumerBarrier);
+    sync_warps(kConsumerBarrier, S::kConsumerWarps);
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block) {
       store_partial_sums(partial_sums + block * kSumBlockBytes, sums[block]);

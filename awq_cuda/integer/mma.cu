@@ -139,7 +139,7 @@ class Block {
       const RowGrids grids(problem_, first_row, lane());
       const Output<T> output(problem_, first_row, first_token, lane());
       float values[kWarpBlocks][4];
-      grids.apply(values, sums_[s], problem_, first_token, lane());
+      grids.apply(values, sums_[s], static_cast<const TokenGrid*>(problem_.grids) + first_token, lane());
 #pragma unroll
       for (int block = 0; block < kWarpBlocks; ++block) output.store(block, values[block]);
     }

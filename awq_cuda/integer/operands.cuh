@@ -48,12 +48,12 @@ class RowGrids {
     }
   }
 
-  // A strip's sums, whose tokens start at `first_token`. The product is rounded before any bias joins it, so that
+  // A strip's sums, whose tokens' grids start at `tokens`. The product is rounded before any bias joins it, so that
   // every kernel gives the same bits.
   template <int kBlocks>
   __device__ __forceinline__ void apply(float (&values)[kBlocks][4], const int (&sums)[kBlocks][4],
-                                        const Problem& problem, int first_token, int lane) const {
-    const TokenPair* pairs = static_cast<const TokenPair*>(problem.grids) + first_token / 2 + lane % 4;
+                                        const TokenGrid* tokens, int lane) const {
+    const TokenPair* pairs = reinterpret_cast<const TokenPair*>(tokens) + lane % 4;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const TokenPair pair = pairs[block * gemm::kBlockTokens / 2];

@@ -21,6 +21,10 @@ struct Shape : PatchShape<kRows, kTokens> {
   // The producers' warps are part of a whole warpgroup, which hands its registers to three or four of consumers.
   static constexpr int kConsumers = Patch::kConsumerWarps / kWarpgroupWarps;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupWarps * kWarpSize;
+
+  // The ring's spare bytes: the results, then each warpgroup's copy of the tokens' grids.
+  static constexpr int kGridBytes = kTokens * sizeof(TokenGrid);
+  static constexpr int kSpareBytes = Patch::kOutputBytes + round_up(kConsumers * kGridBytes, 1024);
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -79,20 +83,30 @@ __device__ __forceinline__ void multiply(int (&sums)[kBlocks][4], Ring& ring, in
 // A consumer warp has one strip of each patch.
 template <typename T, typename S>
 __device__ __forceinline__ void consume(const Problem& problem, const CUtensorMap& y, const Schedule<S>& schedule,
-                                        Ring ring, int warp) {
+                                        Ring ring, TokenGrid* token_grids, int warp) {
   const int lane = threadIdx.x % kWarpSize;
   const OutputBox<S> box(ring, warp, lane);
+  token_grids += warp / kWarpgroupWarps * S::kTokens;
   wait_for_previous_kernel();
   let_next_kernel_start();
   schedule.for_each_patch([&](auto patch) {
     const int first_row = patch.first_band * kBandRows + warp * kStripRows;
-    const RowGrids grids(problem, first_row, lane);  // here, so that the loop hides their read
+    // Here, so that the loop hides the reads of both kinds of grid and of the bias.
+    const RowGrids grids(problem, first_row, lane);
+    const Output<T> output(problem, first_row, patch.first_token, lane);
+    if (const int token = threadIdx.x % (kWarpgroupWarps * kWarpSize) * 2; token < S::kTokens) {
+      const TokenGrid* from = static_cast<const TokenGrid*>(problem.grids) + patch.first_token;
+      copy_async(shared_address(token_grids + token), from + token);
+    }
+    commit_copies();
     int sums[S::kBlocks][4] = {};
     multiply(sums, ring, schedule.end_tile, warp, lane);
 
     float values[S::kBlocks][4];
-    grids.apply(values, sums, problem, patch.first_token, lane);
-    box.send(values, Output<T>(problem, first_row, patch.first_token, lane), y, patch.first_token, first_row);
+    wait_for_copies<0>();
+    box.wait_until_free();
+    grids.apply(values, sums, token_grids, lane);
+    box.send(values, output, y, patch.first_token, first_row);
   });
   box.wait_until_sent();
 }
@@ -105,7 +119,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
                  const __grid_constant__ CUtensorMap y, int stages) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char integer_wgmma_shared[];
-  const Ring ring(shared_address(integer_wgmma_shared), S::kOutputBytes, stages, S::kBoxBytes, S::kWeightBytes);
+  const Ring ring(shared_address(integer_wgmma_shared), S::kSpareBytes, stages, S::kBoxBytes, S::kWeightBytes);
   ring.init_barriers(S::kConsumerWarps);
   __syncthreads();
   const Schedule<S> schedule(problem);
@@ -113,7 +127,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const int warp = uniform_warp_index();
   if (warp < S::kConsumerWarps) {
     if constexpr (S::kConsumers > 2) raise_registers<S::kConsumers == 3 ? kRegistersOfThree : kRegistersOfFour>();
-    consume<T>(problem, y, schedule, ring, warp);
+    auto* token_grids = reinterpret_cast<TokenGrid*>(integer_wgmma_shared + kBarrierBytes + S::kOutputBytes);
+    consume<T>(problem, y, schedule, ring, token_grids, warp);
   } else {
     if constexpr (S::kConsumers > 2) lower_registers<kProducerRegisters>();
     if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(problem, schedule, ring);
@@ -129,7 +144,7 @@ cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t st
   AWQ_TRY(describe_matrix(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
   const int64_t patches = int64_t(ceil_div(problem.outputs, S::kRows)) * ceil_div(problem.tokens, S::kTokens);
   const int blocks = int(std::min<int64_t>(patches, device.sm_count)), shared_bytes = device.shared_budget(1);
-  const int stages = std::min((shared_bytes - kBarrierBytes - S::kOutputBytes) / S::kStageBytes, kMaxRingStages);
+  const int stages = std::min((shared_bytes - kBarrierBytes - S::kSpareBytes) / S::kStageBytes, kMaxRingStages);
   const Launch launch(device, dim3(1, blocks), S::kThreads, shared_bytes, stream);
   return with_type(problem.bfloat16,
                    [&](auto type) { return launch.run<wgmma_matmul<decltype(type), S>>(problem, x, y, stages); });

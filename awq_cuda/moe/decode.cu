@@ -74,10 +74,10 @@ __device__ __forceinline__ void produce_activations(const Matmul& matmul, const 
 
 // Leaves a band's total in the first of its warps.
 __device__ __forceinline__ void add_up(float (&sums)[kBandStrips][1][4], SharedAddress own, int phase, int phases) {
-  sync_warps<kConsumerWarps>(kConsumerBarrier);  // the last pass's sums have been read
+  sync_warps(kConsumerBarrier, kConsumerWarps);  // the last pass's sums have been read
 #pragma unroll
   for (int s = 0; s < kBandStrips; ++s) store_partial_sums(own + s * kSumBlockBytes, sums[s][0]);
-  sync_warps<kConsumerWarps>(kConsumerBarrier);
+  sync_warps(kConsumerBarrier, kConsumerWarps);
 #pragma unroll
   for (int other = 1; other < kMaxStageTiles; ++other) {
     if (phase > 0 || other >= phases) break;

@@ -1,192 +1,209 @@
 // The Kronecker transform, on the tensor cores. A Hadamard transform is one too, with factors of plus and minus one.
 //
-// A block keeps the factors in shared memory and works through tokens, with a warp for each 16 rows. The results go
-// back through the token's own place in shared memory, so that they leave in whole vectors.
+// There is one block an SM, which keeps the factors in shared memory. Its warps form teams that each work through
+// tokens of their own, with a warp for each 16 rows. While one team multiplies, another rounds or waits for memory.
 #include <algorithm>
 
+#include "common/hopper.cuh"
 #include "common/launch.cuh"
 #include "transform/strip.cuh"
 
 namespace awq::transform {
 namespace {
 
-constexpr int kMaxWarps = kMaxRows / kTile;  // also the most on an SM, which leaves each thread 128 registers
+constexpr int kMaxTeams = 8;  // more take longer to start than they save
+constexpr int kMaxWarps = 32, kPeakBytes = sizeof(uint32_t);
 
-struct Partials {
-  uint32_t peaks[kMaxWarps];
-  int code_sums[kMaxWarps];
-};
+AWQ_HOST_DEVICE constexpr bool uses_wgmma(int columns, bool has_wgmma) { return has_wgmma && columns >= kLineValues; }
 
-// Shared memory holds the partials, the right factor, the stages and then, if there is room, the left factor.
+// As many as have registers for their sums.
+AWQ_HOST_DEVICE constexpr int most_warps(int columns, bool has_wgmma) {
+  return columns < kLineValues ? kMaxWarps : columns == kLineValues && has_wgmma ? 24 : 16;
+}
+
+// Shared memory holds the left factor if there is room, the right one, each team's stages, and each warp's peak.
 struct Plan {
-  int stages;  // 2 if the next token is read while this one is transformed
-  bool holds_left;
+  int tiled_rows, stage_bytes;
+  int stages;  // 1 or 2
+  int right_start, stages_start, peaks_start;
+
+  AWQ_HOST_DEVICE bool holds_left() const { return right_start > 0; }
+  int shared_bytes() const { return peaks_start + kMaxWarps * kPeakBytes; }
 };
 
-AWQ_HOST_DEVICE constexpr int stage_bytes(int rows, int columns) { return round_up(rows, kTile) * row_bytes(columns); }
+// A block is (lane, strip, team).
+__device__ __forceinline__ unsigned lane() { return threadIdx.x; }
+__device__ __forceinline__ int teams() { return blockDim.z; }
+__device__ __forceinline__ int team_warps() { return blockDim.y; }
 
-// Also where the left factor starts.
-AWQ_HOST_DEVICE constexpr int bytes_without_left(int rows, int columns, int stages) {
-  return int(sizeof(Partials)) + factor_bytes(columns) + stages * stage_bytes(rows, columns);
+// All of a block's threads share this. `source_row` maps a row in shared memory to the factor's own.
+template <int kWidth, typename SourceRow>
+__device__ __forceinline__ void copy_factor(Boxes<kWidth> to, const uint4* from, SourceRow source_row) {
+  constexpr unsigned kRowVectors = Boxes<kWidth>::kRowVectors;
+  const unsigned thread = (threadIdx.z * team_warps() + threadIdx.y) * kWarpSize + lane();
+  const unsigned threads = teams() * team_warps() * kWarpSize, vectors = unsigned(to.rows) / kVectorValues;
+#pragma unroll 1
+  for (int row = thread / kRowVectors; row < to.rows; row += threads / kRowVectors) {
+    const uint4* source = from + source_row(row) * vectors;
+#pragma unroll 1
+    for (unsigned vector = thread % kRowVectors; vector < vectors; vector += kRowVectors) {
+      copy_async(to.at(row, vector), source + vector);
+    }
+  }
 }
 
 template <typename T, int kColumns>
-class Block {
+class Team {
  public:
-  __device__ __forceinline__ Block(const Problem& problem, const Plan& plan, char* shared)
-      : problem_(problem), plan_(plan), shared_(shared), partials_(*reinterpret_cast<Partials*>(shared)),
-        right_(shared_address(shared + sizeof(Partials))) {}
+  __device__ __forceinline__ Team(const Problem& problem, const Plan& plan, SharedAddress shared)
+      : problem_(problem), plan_(plan), shared_(shared), team_(uniform(threadIdx.z)), strip_(uniform(threadIdx.y)) {}
 
-  __device__ __forceinline__ void run() {
-    const char* left = copy_factors() + warp() * kTile * row_bytes(problem_.rows);
+  __device__ __forceinline__ void run() const {
+    const Products products = {copy_factors(), unsigned(strip_), lane()};
+    const int first_token = team_ * gridDim.x + blockIdx.x, stride = teams() * gridDim.x;
     wait_for_previous_kernel();
-    copy_token(blockIdx.x, stage(0));
+    copy_token(first_token, 0);
+    if (plan_.stages == 2) copy_token(first_token + stride, 1);
+    wait_for_tokens<0>();  // and so for the factors
+    __syncthreads();
+
 #pragma unroll 1
-    for (int token = blockIdx.x, slot = 0; token < problem_.tokens; token += gridDim.x, slot ^= plan_.stages - 1) {
-      wait_for_copies<0>();
-      __syncthreads();
-      if (plan_.stages == 2) copy_token(token + gridDim.x, stage(slot ^ 1));
-      const OwnStrip strip(left, problem_.rows, stage(slot), right_, lane());
-      store(strip, token, stage(slot) + warp() * kTile * kRowBytes);
-      if (plan_.stages == 1) copy_token(token + gridDim.x, stage(0));
+    for (int token = first_token, slot = 0; token < problem_.tokens; token += stride, slot ^= plan_.stages - 1) {
+      wait_for_tokens<1>();
+      sync();
+      const int next = token + plan_.stages * stride;
+      if (kUsesWgmma && plan_.stages == 1) prefetch_token(next);
+      Fragments<kColumns> mixed;
+      products.mix_rows(mixed, stage(slot));
+      sync();
+      copy_token(next, slot);
+      Sums<kColumns> sums = {};
+      products.mix_columns(sums, mixed);
+      store(Strip<kColumns>(sums, problem_.y, first_row(token), rows_left(), lane()), token);
     }
   }
 
  private:
-  using OwnStrip = Strip<T, kColumns>;
-  static constexpr int kRowBytes = OwnStrip::kRowBytes;
-  static constexpr int kValueVectors = kColumns / kVectorValues, kCodeVectors = kColumns / kVectorBytes;  // of a row
+  static constexpr bool kUsesWgmma = uses_wgmma(kColumns, kIsHopperCode);
+  using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<T, kColumns>, WarpProducts<T, kColumns>>;
 
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
-  static __device__ __forceinline__ int warps() { return blockDim.x / kWarpSize; }
-  __device__ __forceinline__ int own_rows() const { return min(kTile, problem_.rows - warp() * kTile); }
+  __device__ __forceinline__ void sync() const { sync_warps(1 + team_, team_warps()); }
+  __device__ __forceinline__ int rows_left() const { return problem_.rows - strip_ * kTile; }  // from this strip on
   __device__ __forceinline__ int64_t first_row(int token) const {
-    return int64_t(token) * problem_.rows + warp() * kTile;
+    return int64_t(token) * problem_.rows + strip_ * kTile;
   }
-  __device__ __forceinline__ SharedAddress stage(int slot) const {
-    return right_ + factor_bytes(kColumns) + slot * stage_bytes(problem_.rows, kColumns);
-  }
-
-  // Where a strip's vector lies, counting `kRowVectors` to a row.
-  template <int kRowVectors>
-  static __device__ __forceinline__ int offset_of(int vector) {
-    return vector / kRowVectors * kRowBytes + vector % kRowVectors * kVectorBytes;
+  __device__ __forceinline__ Boxes<kColumns> stage(int slot) const {
+    return {shared_ + plan_.stages_start + (team_ * plan_.stages + slot) * plan_.stage_bytes, plan_.tiled_rows};
   }
 
-  // Returns where the left factor is to be read.
-  __device__ __forceinline__ const char* copy_factors() const {
-    const auto copy = [](SharedAddress to, const char* from, int bytes) {
-      for (int at = threadIdx.x * kVectorBytes; at < bytes; at += blockDim.x * kVectorBytes) {
-        copy_async(to + at, from + at);
-      }
-    };
-    const char* left = static_cast<const char*>(problem_.factors);
-    copy(right_, left + factor_bytes(problem_.rows), factor_bytes(kColumns));
-    if (!plan_.holds_left) return left;
-    const char* held = shared_ + bytes_without_left(problem_.rows, kColumns, plan_.stages);
-    copy(shared_address(held), left, factor_bytes(problem_.rows));
-    return held;
+  __device__ __forceinline__ Factors<kColumns> copy_factors() const {
+    const uint4* left = static_cast<const uint4*>(problem_.factors);
+    const bool holds_left = kIsHopperCode || plan_.holds_left();  // Hopper has room for any
+    const Factors<kColumns> factors = {
+        {shared_, plan_.tiled_rows}, {shared_ + plan_.right_start, kColumns}, holds_left ? nullptr : left};
+    if (holds_left) copy_factor(factors.left, left, [](int row) { return row; });
+    copy_factor(factors.right, left + plan_.tiled_rows * plan_.tiled_rows / kVectorValues,
+                [&](int row) { return Strip<kColumns>::column_of(row, problem_.result); });
+    commit_copies();
+    return factors;
   }
 
   // Rows past the last become zeros: the left factor's zeros would not cancel a NaN there.
-  __device__ __forceinline__ void copy_token(int token, SharedAddress stage) const {
-    if (token >= problem_.tokens) return;
-    const uint4* from = static_cast<const uint4*>(problem_.x) + first_row(token) * kValueVectors;
-    const SharedAddress rows = stage + warp() * kTile * kRowBytes;
+  __device__ __forceinline__ void copy_token(int token, int slot) const {
+    constexpr unsigned kRowVectors = kColumns / kVectorValues;
+    if (token < problem_.tokens && rows_left() > 0) {
+      const uint4* from = static_cast<const uint4*>(problem_.x) + first_row(token) * kRowVectors + lane();
+      const int lane_row = lane() / kRowVectors, end = rows_left() - lane_row;
 #pragma unroll
-    for (int first = 0; first < kTile * kValueVectors; first += kWarpSize) {
-      const int vector = first + lane();
-      const bool inside = vector < own_rows() * kValueVectors;
-      copy_async(rows + offset_of<kValueVectors>(vector), from + (inside ? vector : 0), inside);
+      for (int row = 0; row < kTile; row += kWarpSize / kRowVectors) {
+        const Boxes<kColumns> part = stage(slot).from(strip_ * kTile + row / 8 * 8);
+        copy_async(part.at(row % 8 + lane_row, lane() % kRowVectors), from + row * kRowVectors, row < end);
+      }
     }
     commit_copies();
   }
 
-  __device__ __forceinline__ void store(const OwnStrip& strip, int token, SharedAddress rows) const {
-    const Result result = problem_.result;
-    if (result != Result::kValues) {
-      const uint32_t peak = strip.peak();
-      if (lane() == 0) partials_.peaks[warp()] = peak;
-    }
-    __syncthreads();  // every warp has read the token
+  __device__ __forceinline__ void prefetch_token(int token) const {
+    if (token >= problem_.tokens || strip_ > 0 || lane() > 0) return;
+    prefetch_bulk(static_cast<const T*>(problem_.x) + first_row(token) * kColumns,
+                  problem_.rows * kColumns * sizeof(T));
+  }
 
-    if (result == Result::kValues) {
-      strip.store_values(rows, [&](float x) { return x * problem_.scale; });
-      return send<kValueVectors>(token, rows);
-    }
-    const float step =
-        __uint_as_float(warp_max_unsigned(lane() < warps() ? partials_.peaks[lane()] : 0)) * problem_.scale;
+  // Each stage has a token on its way. This waits for the oldest `kTokens` of those, and for all that came earlier.
+  template <int kTokens>
+  __device__ __forceinline__ void wait_for_tokens() const {
+    plan_.stages == 2 ? wait_for_copies<2 - kTokens>() : wait_for_copies<1 - kTokens>();
+    if constexpr (kUsesWgmma) publish_to_copy_engine();
+  }
+
+  __device__ __forceinline__ void store(const Strip<kColumns>& strip, int token) const {
+    const Result result = problem_.result;
+    if (result == Result::kValues) return strip.template store_values<T>([&](float x) { return x * problem_.scale; });
+
+    // Each warp adds its codes to the token's sum, once a barrier has followed this.
+    TokenGrid* grid = static_cast<TokenGrid*>(problem_.grids) + token;
+    const bool writes_grid = result != Result::kRoundedValues && strip_ == 0 && lane() == 0;
+    if (writes_grid) grid->code_sum = 0;
+    const float step = team_peak(strip.peak()) * problem_.scale;
+    if (writes_grid) grid->step = step;
+
     const Rounding rounding(step, problem_.highest_code);
     if (result == Result::kRoundedValues) {
-      strip.store_values(rows, [&](float x) { return rounding.value(x); });
-      return send<kValueVectors>(token, rows);
+      return strip.template store_values<T>([&](float x) { return rounding.value(x); });
     }
-
-    const int code_sum = strip.store_codes(rows, rounding);
-    if (lane() == 0) partials_.code_sums[warp()] = code_sum;
-    result == Result::kBytes ? send<kCodeVectors>(token, rows) : send_nibbles(token, rows);
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      TokenGrid grid = {step, 0};
-      for (int other = 0; other < warps(); ++other) grid.code_sum += partials_.code_sums[other];
-      static_cast<TokenGrid*>(problem_.grids)[token] = grid;
-    }
+    const int code_sum = strip.store_codes(rounding, result == Result::kNibbles);
+    if (lane() == 0) atomicAdd(&grid->code_sum, code_sum);
   }
 
-  template <int kRowVectors>
-  __device__ __forceinline__ void send(int token, SharedAddress rows) const {
-    uint4* to = static_cast<uint4*>(problem_.y) + first_row(token) * kRowVectors;
-    __syncwarp();
-#pragma unroll
-    for (int first = 0; first < kTile * kRowVectors; first += kWarpSize) {
-      const int vector = first + lane();
-      if (vector < own_rows() * kRowVectors) to[vector] = load_shared_uint4(rows + offset_of<kRowVectors>(vector));
-    }
-    __syncwarp();  // before the next token is copied there
-  }
-
-  __device__ __forceinline__ void send_nibbles(int token, SharedAddress rows) const {
-    uint4* to = static_cast<uint4*>(problem_.y) + first_row(token) * kCodeVectors / 2;
-    __syncwarp();
-    for (int vector = lane(); vector < own_rows() * kCodeVectors / 2; vector += kWarpSize) {
-      const uint4 a = load_shared_uint4(rows + offset_of<kCodeVectors>(2 * vector));
-      const uint4 b = load_shared_uint4(rows + offset_of<kCodeVectors>(2 * vector + 1));
-      to[vector] = {low_nibbles(a.x, b.x), low_nibbles(a.y, b.y), low_nibbles(a.z, b.z), low_nibbles(a.w, b.w)};
-    }
+  __device__ __forceinline__ float team_peak(uint32_t warp_peak) const {
+    const SharedAddress peaks = shared_ + plan_.peaks_start + team_ * team_warps() * kPeakBytes;
+    if (lane() == 0) store_shared(peaks + strip_ * kPeakBytes, warp_peak);
+    sync();
+    return __uint_as_float(
+        warp_max_unsigned(load_shared_word(peaks + min(int(lane()), team_warps() - 1) * kPeakBytes)));
   }
 
   const Problem& problem_;
   const Plan& plan_;
-  const char* const shared_;
-  Partials& partials_;
-  const SharedAddress right_;
+  const SharedAddress shared_;
+  const int team_, strip_;
 };
 
 template <typename T, int kColumns>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(most_warps(kColumns, kIsHopperCode) * kWarpSize, 1)
     kronecker(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
-  extern __shared__ __align__(128) char transform_shared[];
+  extern __shared__ __align__(1024) char transform_shared[];
   let_next_kernel_start();
-  if constexpr (kHasTensorCores<T>) Block<T, kColumns>(problem, plan, transform_shared).run();
+  if constexpr (kHasTensorCores<T>) Team<T, kColumns>(problem, plan, shared_address(transform_shared)).run();
+}
+
+Plan lay_out(const Problem& problem, bool holds_left, int teams, int stages) {
+  const int rows = round_up(problem.rows, kTile), row_bytes = problem.columns * kValueBytes;
+  Plan plan = {rows, rows * row_bytes, stages};
+  plan.right_start = holds_left ? rows * round_up(rows * kValueBytes, kLineBytes) : 0;
+  plan.stages_start = plan.right_start + problem.columns * row_bytes;
+  plan.peaks_start = plan.stages_start + teams * stages * plan.stage_bytes;
+  return plan;
 }
 
 }  // namespace
 
-// Shared memory goes first to the left factor, then to more blocks, then to a second stage.
+// Shared memory goes first to the left factor, then to more teams, then to a second stage.
 cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
-  const auto bytes = [&](Plan plan) {
-    return bytes_without_left(problem.rows, problem.columns, plan.stages) +
-           (plan.holds_left ? factor_bytes(problem.rows) : 0);
+  const auto fits = [&](bool holds_left, int teams, int stages) {
+    return lay_out(problem, holds_left, teams, stages).shared_bytes() <= device.shared_budget(1);
   };
-  const int warps = ceil_div(problem.rows, kTile);
-  Plan plan = {1, bytes({1, true}) <= device.shared_budget(1)};
-  int blocks_per_sm = kMaxWarps / warps;
-  while (blocks_per_sm > 1 && bytes(plan) > device.shared_budget(blocks_per_sm)) --blocks_per_sm;
-  const int blocks = std::min(problem.tokens, blocks_per_sm * device.sm_count);
-  if (blocks < problem.tokens && bytes({2, plan.holds_left}) <= device.shared_budget(blocks_per_sm)) plan.stages = 2;
+  const bool holds_left = fits(true, 1, 1);
+  const int warps_multiple = uses_wgmma(problem.columns, device.has_wgmma) ? kWarpgroupWarps : 1;
+  const int team_warps = round_up(ceil_div(problem.rows, kTile), warps_multiple);
+  const int tokens_per_sm = ceil_div(problem.tokens, device.sm_count);
+  int teams = std::min({tokens_per_sm, most_warps(problem.columns, device.has_wgmma) / team_warps, kMaxTeams});
+  while (teams > 1 && !fits(holds_left, teams, 1)) --teams;
+  const int stages = tokens_per_sm > teams && fits(holds_left, teams, 2) ? 2 : 1;
+  const Plan plan = lay_out(problem, holds_left, teams, stages);
 
-  const Launch launch(device, dim3(blocks), warps * kWarpSize, bytes(plan), stream);
+  const dim3 grid(std::min(problem.tokens, device.sm_count)), block(kWarpSize, team_warps, teams);
+  const Launch launch(device, grid, block, plan.shared_bytes(), stream);
   return with_type(problem.bfloat16, [&](auto type) {
     using T = decltype(type);
     if (problem.columns == 16) return launch.run<kronecker<T, 16>>(problem, plan);

@@ -1,17 +1,21 @@
-// One warp's strip of a transformed token: 16 rows, held as the sums of mma.sync.
+// From a warp's sums, 16 rows of a transformed token, straight to global memory.
+//
+// The tensor cores leave a lane two columns in every eight. The right factor's rows are held in such an order that
+// those are neighbours in the result, so each lane writes whole vectors.
 #pragma once
 
 #include "common/tokens.cuh"
-#include "common/warp.cuh"
-#include "transform/transform.h"
+#include "transform/products.cuh"
 
 namespace awq::transform {
 
-// Rounds without a conversion, which has a quarter of the rate: adding kBias leaves the code in the lowest byte.
+// Two multiply-adds, with no conversion or comparison: the first clamps by saturating, and the second adds kBias,
+// which leaves the code in the lowest byte.
 class Rounding {
  public:
   __device__ __forceinline__ Rounding(float step, int highest_code)
-      : step_(step), inverse_(step > 0 ? 1 / step : 0), highest_(float(highest_code)) {}
+      : step_(step), range_(float(2 * highest_code + 1)), gain_(step > 0 ? 1 / (step * range_) : 0),
+        zero_(float(highest_code + 1) * reciprocal_fast(range_)), lowest_(kBias - float(highest_code + 1)) {}
 
   __device__ __forceinline__ float value(float x) const { return (biased(x) - kBias) * step_; }
 
@@ -27,121 +31,122 @@ class Rounding {
   static constexpr float kBias = 3 << 22;
 
   __device__ __forceinline__ float biased(float x) const {
-    return fminf(fmaxf(x * inverse_, -highest_ - 1), highest_) + kBias;
+    return fmaf(__saturatef(fmaf(x, gain_, zero_)), range_, lowest_);
   }
 
-  float step_, inverse_, highest_;
+  float step_, range_, gain_, zero_, lowest_;
 };
 
-template <typename T, int kColumns>
+template <int kColumns>
 class Strip {
  public:
-  static constexpr int kRowBytes = row_bytes(kColumns);
-
-  // `left` is this strip's 16 rows of that factor, in shared or global memory.
-  __device__ __forceinline__ Strip(const char* left, int rows, SharedAddress token, SharedAddress right, int lane)
-      : lane_(lane) {
-    uint32_t mixed[kTiles][4];
-    mix_rows(mixed, left, rows, token);
-    mix_columns(mixed, right);
+  // Which row of the right factor is to be held as row `n`.
+  static __device__ __forceinline__ int column_of(unsigned n, Result result) {
+    if (result == Result::kNibbles) return n;
+    if (result != Result::kBytes) return 2 * place<kBlocks>(n / 8, n % 8 / 2) + n % 2;
+    const int word = place<kTiles>(n / kTile, n % 8 / 2);
+    return word / 4 * kTile + n / 8 % 2 * 8 + word % 4 * 2 + n % 2;
   }
 
-  // The bits of the warp's largest magnitude. Compared as integers, a NaN is the largest.
+  // The strip starts at `first_row` of all tokens' rows, and its token has `rows` from there on.
+  __device__ __forceinline__ Strip(const Sums<kColumns>& sums, void* y, int64_t first_row, int rows, unsigned lane)
+      : sums_(sums), y_(static_cast<uint32_t*>(y)), row_(first_row + lane / 4), rows_left_(rows - int(lane / 4)),
+        lane_(lane) {}
+
+  // The bits of the warp's largest magnitude. fmaxf drops a NaN unless there is nothing else, but a row with one has
+  // no finite value. Compared as integers, a NaN is the largest.
   __device__ __forceinline__ uint32_t peak() const {
     uint32_t peak = 0;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int half = 0; half < 2; ++half) {
+      float of_row = sums_[0][2 * half];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) peak = max(peak, __float_as_uint(sums_[block][i]) & INT32_MAX);
+      for (int i = 1; i < 2 * kBlocks; ++i) of_row = fmaxf(fabsf(of_row), fabsf(sums_[i / 2][2 * half + i % 2]));
+      if (has(half)) peak = max(peak, __float_as_uint(of_row));
     }
     return warp_max_unsigned(peak);
   }
 
-  // Writes `map` of each value to the 16 rows at `rows`.
-  template <typename Map>
-  __device__ __forceinline__ void store_values(SharedAddress rows, Map map) const {
+  // Writes `map` of each value.
+  template <typename T, typename Map>
+  __device__ __forceinline__ void store_values(Map map) const {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int half = 0; half < 2; ++half) {
+      uint32_t words[kBlocks];
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        store_shared(word(rows, i, block), round_pair<T>(map(sums_[block][i]), map(sums_[block][i + 1])));
+      for (int block = 0; block < kBlocks; ++block) {
+        words[block] = round_pair<T>(map(sums_[block][2 * half]), map(sums_[block][2 * half + 1]));
       }
+      store_row(words, half);
     }
   }
 
-  // Writes bytes of codes to the start of each row, and returns the warp's sum of them.
-  __device__ __forceinline__ int store_codes(SharedAddress rows, const Rounding& rounding) const {
+  // Writes bytes or nibbles, and returns the warp's sum of them.
+  __device__ __forceinline__ int store_codes(const Rounding& rounding, bool nibbles) const {
     constexpr int kFourOnes = 0x01010101;
     int sum = 0;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const float (&low)[4] = sums_[2 * tile], (&high)[4] = sums_[2 * tile + 1];
+    for (int half = 0; half < 2; ++half) {
+      uint32_t words[kTiles];
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const uint32_t codes = rounding.codes(low[i], high[i], low[i + 1], high[i + 1]);
-        store_shared(word(rows, i, tile), codes);
-        sum = __dp4a(int(codes), kFourOnes, sum);
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const float *low = sums_[2 * tile] + 2 * half, *high = sums_[2 * tile + 1] + 2 * half;
+        words[tile] = rounding.codes(low[0], high[0], low[1], high[1]);
+        sum = __dp4a(int(words[tile]), has(half) ? kFourOnes : 0, sum);
       }
+      nibbles ? store_nibbles(words, half) : store_row(words, half);
     }
-    return int(warp_sum(float(sum)));  // exact, being far below 2^24
+    return warp_sum_integer(sum);
   }
 
  private:
   static constexpr int kTiles = kColumns / kTile, kBlocks = 2 * kTiles;  // a block is 8 columns
-  static constexpr int kTileBytes = kTile * kValueBytes;
+  static constexpr int kRowLanes = 4;
 
-  // This lane's word in a vector of the row that holds its sums i and i + 1.
-  __device__ __forceinline__ SharedAddress word(SharedAddress rows, int i, int vector) const {
-    return rows + (i / 2 * 8 + lane_ / 4) * kRowBytes + vector * kVectorBytes + lane_ % 4 * 4;
+  // How many words a lane writes at once, if it has `words` of a row.
+  static AWQ_HOST_DEVICE constexpr int run(int words) { return words < 4 ? words : 4; }
+
+  // Where in its row a lane's word goes.
+  template <int kWords>
+  static __device__ __forceinline__ int place(unsigned word, int row_lane) {
+    constexpr int kRun = run(kWords);
+    return (word / kRun * kRowLanes + row_lane) * kRun + word % kRun;
   }
 
-  // left * X. Two blocks of sums, once rounded, are an A fragment of the next product.
-  __device__ __forceinline__ void mix_rows(uint32_t (&mixed)[kTiles][4], const char* left, int rows,
-                                           SharedAddress token) const {
-    const int stride = row_bytes(rows);
-    left += lane_ / 4 * stride + lane_ % 4 * 4;
-    token += lane_ % kTile * kRowBytes + lane_ / kTile * kVectorBytes;
-    float sums[kBlocks][4] = {};
-#pragma unroll 1
-    for (int row = 0; row < rows; row += kTile, left += kTileBytes, token += kTile * kRowBytes) {
-      uint32_t a[4], b[4];
+  // A lane has a row in each half of the strip.
+  __device__ __forceinline__ bool has(int half) const { return 8 * half < rows_left_; }
+
+  template <int kWords>
+  __device__ __forceinline__ void store_row(const uint32_t (&words)[kWords], int half) const {
+    constexpr int kRun = run(kWords);
+    using Run = std::conditional_t<kRun == 4, uint4, std::conditional_t<kRun == 2, uint2, uint32_t>>;
+    uint32_t* row = y_ + (row_ + 8 * half) * kRowLanes * kWords;
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        a[r] = *reinterpret_cast<const uint32_t*>(left + r % 2 * 8 * stride + r / 2 * kVectorBytes);
-      }
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        load_transposed_matrices(b, token + tile * kTileBytes);
-        mma<T>(sums[2 * tile], a, b[0], b[1]);
-        mma<T>(sums[2 * tile + 1], a, b[2], b[3]);
-      }
-    }
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const float (&block)[4] = sums[2 * tile + r / 2];
-        mixed[tile][r] = round_pair<T>(block[r % 2 * 2], block[r % 2 * 2 + 1]);
-      }
+    for (int word = 0; word < kWords; word += kRun) {
+      Run* to = reinterpret_cast<Run*>(row + place<kWords>(word, lane_ % kRowLanes));
+      if (has(half)) *to = reinterpret_cast<const Run&>(words[word]);
     }
   }
 
-  __device__ __forceinline__ void mix_columns(const uint32_t (&mixed)[kTiles][4], SharedAddress right) {
-    right += (lane_ / kTile * 8 + lane_ % 8) * kRowBytes + lane_ / 8 % 2 * kVectorBytes;
+  // A word of nibbles takes its bytes from two tiles, which with 16 columns are in two rows.
+  __device__ __forceinline__ void store_nibbles(const uint32_t (&words)[kTiles], int half) const {
+    uint32_t* to = y_ + (row_ + 8 * half) * kTiles / 2 * kRowLanes + lane_ % kRowLanes;
+    if constexpr (kTiles == 1) {
+      const uint32_t next_row = __shfl_down_sync(kAllLanes, words[0], kRowLanes);
+      if (has(half) && row_ % 2 == 0) *to = low_nibbles(words[0], next_row);
+    } else {
 #pragma unroll
-    for (int step = 0; step < kTiles; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        uint32_t b[4];
-        load_matrices(b, right + tile * kTile * kRowBytes + step * kTileBytes);
-        mma<T>(sums_[2 * tile], mixed[step], b[0], b[1]);
-        mma<T>(sums_[2 * tile + 1], mixed[step], b[2], b[3]);
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        if (has(half)) to[tile / 2 * kRowLanes] = low_nibbles(words[tile], words[tile + 1]);
       }
     }
   }
 
-  const int lane_;
-  float sums_[kBlocks][4] = {};
+  const Sums<kColumns>& sums_;
+  uint32_t* const y_;
+  const int64_t row_;
+  const int rows_left_;
+  const unsigned lane_;
 };
 
 }  // namespace awq::transform

@@ -11,11 +11,6 @@ constexpr int kTile = 16;  // the side of an mma's A operand
 constexpr int kMaxRows = 256;
 constexpr int kMaxColumns = 128;
 
-// A factor is row-major, with zeros up to whole tiles and one vector more after each row, which spreads eight rows
-// over all banks. awq/ops/kronecker/layout.py writes it so, and a token lies so in shared memory.
-AWQ_HOST_DEVICE constexpr int row_bytes(int size) { return round_up(size, kTile) * kValueBytes + kVectorBytes; }
-AWQ_HOST_DEVICE constexpr int factor_bytes(int size) { return round_up(size, kTile) * row_bytes(size); }
-
 enum class Result {
   kValues,         // 16-bit, times `scale`
   kRoundedValues,  // 16-bit: each code times its token's step
@@ -25,7 +20,7 @@ enum class Result {
 
 struct Problem {
   const void* x;        // [tokens][rows][columns], 16-byte aligned
-  const void* factors;  // left, then right, in x's type; constants, as weights are
+  const void* factors;  // left, then right, in x's type, with zeros up to whole tiles; constants, as weights are
   void* y;              // 16-byte aligned
   void* grids;          // with codes only
   int tokens;

@@ -9,6 +9,7 @@ from awq.errors import InputError
 from awq.ops import kronecker
 from awq.ops.kronecker import layout, reference
 
+TURING_FEATURES = 14336  # its shared memory holds no more
 SHAPES = [(1, 16), (36, 16), (3, 32), (48, 32), (172, 64), (17, 128), (112, 128)]
 
 
@@ -46,7 +47,7 @@ def test_rounding(rows, columns, bits, dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "rows", "columns"), [(9000, 4, 16), (2000, 64, 64), (700, 112, 128), (400, 256, 32)]
+    ("tokens", "rows", "columns"), [(9000, 4, 16), (4000, 64, 64), (1500, 112, 128), (900, 256, 32)]
 )
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_more_tokens_than_blocks(tokens, rows, columns, dtype, device):
@@ -54,18 +55,31 @@ def test_more_tokens_than_blocks(tokens, rows, columns, dtype, device):
     check_rounding(kronecker.quantize, tokens, rows, columns, 8, dtype, device)
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_any_shape(dtype, device):
+    rng = random.Random(0)
+    for _ in range(24):
+        columns = rng.choice(layout.COLUMNS)
+        shape = rng.randint(1, 700), rng.randint(1, min(layout.MAX_ROWS, TURING_FEATURES // columns)), columns
+        check_transform(kronecker.transform, *shape, dtype, device)
+        check_rounding(kronecker.quantize, *shape, rng.choice([8, 4]), dtype, device)
+
+
 @pytest.mark.gpu
-def test_the_largest_factors_are_right_whether_or_not_the_card_has_room():
-    check_transform(kronecker.transform, 3, layout.MAX_ROWS, max(layout.COLUMNS), torch.float16, "cuda")
+@pytest.mark.parametrize("rows", [148, layout.MAX_ROWS])
+def test_the_largest_factors_are_right_whether_or_not_the_card_has_room(rows):
+    check_transform(kronecker.transform, 300, rows, max(layout.COLUMNS), torch.float16, "cuda")
+    check_rounding(kronecker.quantize, 300, rows, max(layout.COLUMNS), 8, torch.float16, "cuda")
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_token_that_is_not_finite_shows_and_spoils_no_other(value, dtype, device):
-    x, factors = normal(3, 576, dtype=dtype, device=device), dense_factors(36, 16, device)
+@pytest.mark.parametrize("columns", [16, 128])
+def test_a_token_that_is_not_finite_shows_and_spoils_no_other(value, columns, dtype, device):
+    x, factors = normal(3, 36 * columns, dtype=dtype, device=device), dense_factors(36, columns, device)
     x[0] = 0
-    clean = kronecker.quantize(x, factors, 16, 1.0, 8)
+    clean = kronecker.quantize(x, factors, columns, 1.0, 8)
     x[1, 7] = value
-    codes, steps = kronecker.quantize(x, factors, 16, 1.0, 8)
+    codes, steps = kronecker.quantize(x, factors, columns, 1.0, 8)
     assert not steps[1].isfinite() and steps[0] == 0 and not codes[0].any()
     assert torch.equal(codes[2], clean.codes[2]) and steps[2] == clean.steps[2]
 

@@ -17,6 +17,7 @@ def main():
     check_plans(129, 17288, 136, 136, last, lambda name: "staged" in name and "x128" in name)
 
     integer_cases.check_transform(kronecker.transform, 2500, 17, 16, half, gpu())  # with a second stage
+    integer_cases.check_rounding(kronecker.quantize, 420, 70, 64, 8, half, gpu())  # the same, with idle warps
     for bits in (8, 4):
         integer_cases.check_gpu_plans(131, 264, 19, 64, bits, last, gpu())
     integer_cases.check_gpu_plans(300, 17288, 5, 32, 8, half, gpu())

@@ -69,7 +69,9 @@ def check_gpu_plans(tokens, outputs, rows, columns, bits, dtype, device):
     packed, bias = w4a16_cuda.pack(weight), normal(outputs, dtype=dtype).to(device)
     plain = kronecker_cuda.quantize(x, factors, columns, 0.8, bits)
     rounded = kronecker_cuda.packed_tokens(x, factors, columns, 0.8, bits, integer_cuda.takes_nibbles(device, bits))
-    assert torch.equal(rounded.unpack().codes, plain.codes)
+    assert torch.equal(
+        kronecker_cuda.packed_tokens(x, factors, columns, 0.8, bits, bits == 4).unpack().codes, plain.codes
+    )
     expected = integer_reference.multiply(plain, weight, bias).to(dtype)
     for plan, name in [(w4a16_cuda.FASTEST, "fastest"), *enumerate(integer_cuda.plans(device))]:
         torch.full_like(expected, torch.nan)  # freed at once, so the output gets this memory

@@ -3,6 +3,7 @@
 `packed` is `w4a16.pack` of a weight with one group a row, and `factors` is `kronecker.pack` of its transform's.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -57,17 +58,29 @@ def _run(
     clip: float,
     bits: int,
 ) -> Tensor:
+    words, factor_words = _sizes(x.device, x.dtype, out_features, in_features, columns, clip, bits)
+    bias = w4a16.checked_bias(x, packed, bias, words, out_features, in_features, in_features)
+    kronecker.check_factors(factors, factor_words, x.device)
+    if 0 in x.shape:
+        return _fake(x, packed, bias, factors, out_features)
+    is_matrix = x.dim() == 2  # two views would add a fifth to the cost of a call
+    tokens = x if is_matrix else x.reshape(-1, in_features)
+    y = run_kernel(reference.linear, tokens.contiguous(), packed, bias, factors, out_features, columns, clip, bits)
+    return y if is_matrix else y.view(*x.shape[:-1], out_features)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(
+    device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, columns: int, clip: float, bits: int
+) -> tuple[int, int]:
+    """The words of the packed weight and of the factors. It checks all that needn't be checked per call."""
     if in_features > MAX_INPUTS:
         raise InputError(f"An integer matmul takes up to {MAX_INPUTS} inputs, not {in_features}. Use W4A16.")
-    words = w4a16.packed_size(x.device, out_features, in_features, in_features)
-    bias = w4a16.checked_bias(x, packed, bias, words, out_features, in_features, in_features)
-    tokens = x.reshape(-1, in_features)
-    kronecker.check(tokens, factors, columns)
+    if not dtype.is_floating_point:
+        raise InputError(f"The inputs of a quantized layer must be floats, not {dtype}.")
     kronecker.check_rounding(clip, bits)
-    if len(tokens) == 0:
-        return _fake(x, packed, bias, factors, out_features)
-    y = run_kernel(reference.linear, tokens.contiguous(), packed, bias, factors, out_features, columns, clip, bits)
-    return y.view(*x.shape[:-1], out_features)
+    words = w4a16.packed_size(device, out_features, in_features, in_features)
+    return words, kronecker.packed_size(in_features, columns)
 
 
 def _fake(x: Tensor, packed: Tensor, bias: Tensor | None, factors: Tensor, out_features: int, *_: object) -> Tensor:

@@ -15,7 +15,7 @@ from awq.ops.kronecker.reference import Tokens
 from awq.ops.w4a16 import PACKED_ALIGNMENT
 from awq.ops.w4a16.cuda import settle
 
-__all__ = ["Tokens", "check", "check_rounding", "pack", "quantize", "transform", "unpack"]
+__all__ = ["Tokens", "check_factors", "check_rounding", "pack", "packed_size", "quantize", "transform", "unpack"]
 
 
 def pack(left: Tensor, right: Tensor) -> Tensor:
@@ -29,18 +29,22 @@ def transform(x: Tensor, factors: Tensor, columns: int, scale: float = 1.0) -> T
 
 def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tokens:
     """The transformed tokens as an integer matmul rounds them, in their plain order."""
-    check(x, factors, columns)
+    _check(x, factors, columns)
     check_rounding(clip, bits)
     if len(x) == 0:
         return reference.quantize(x, factors, columns, clip, bits)
     return run_kernel(reference.quantize, x.contiguous(), factors, columns, clip, bits)
 
 
-def check(x: Tensor, factors: Tensor, columns: int) -> None:
-    check_floats("x", x, "tokens, features")
-    if columns < 1 or x.shape[1] % columns:
-        raise InputError(f"A transform with {columns} columns doesn't fit {x.shape[1]} features.")
-    check_tensor("factors", factors, [layout.packed_size(x.shape[1] // columns, columns)], torch.int32, x.device)
+def packed_size(features: int, columns: int) -> int:
+    """The number of int32 words that `pack` gives."""
+    if columns < 1 or features % columns:
+        raise InputError(f"A transform with {columns} columns doesn't fit {features} features.")
+    return layout.packed_size(features // columns, columns)
+
+
+def check_factors(factors: Tensor, words: int, device: torch.device) -> None:
+    check_tensor("factors", factors, (words,), torch.int32, device)
     if not factors.is_contiguous() or factors.data_ptr() % PACKED_ALIGNMENT:
         raise InputError("`factors` must be whole, as `pack` gives them.")
 
@@ -50,8 +54,13 @@ def check_rounding(clip: float, bits: int) -> None:
         raise InputError(f"Tokens are rounded with a clip in (0, 1] to 8 or 4 bits, not with {clip} to {bits}.")
 
 
+def _check(x: Tensor, factors: Tensor, columns: int) -> None:
+    check_floats("x", x, "tokens, features")
+    check_factors(factors, packed_size(x.shape[1], columns), x.device)
+
+
 def _run(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
-    check(x, factors, columns)
+    _check(x, factors, columns)
     return run_kernel(reference.transform, x.contiguous(), factors, columns, scale) if len(x) else _fake(x)
 
 

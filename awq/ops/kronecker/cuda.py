@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from awq.errors import KernelError
-from awq.ops import cuda_support
+from awq.ops.cuda_support import VECTOR_BYTES, launcher
 from awq.ops.kronecker import layout
 from awq.ops.kronecker.reference import Tokens, highest_code
 
@@ -37,7 +37,9 @@ class PackedTokens(NamedTuple):
 
 
 def transform(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
-    return _launch(x, factors, x.new_empty(x.shape), None, columns, _Result.VALUES, scale, 0)
+    y = torch.empty_like(x)
+    _launch(x, factors, y, 0, columns, _Result.VALUES, scale, 0)
+    return y
 
 
 def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tokens:
@@ -45,33 +47,36 @@ def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -
 
 
 def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int, nibbles: bool) -> PackedTokens:
-    tokens, features = x.shape
+    (tokens, features), top = x.shape, highest_code(bits)
     codes = x.new_empty(tokens, features // 2 if nibbles else features, dtype=torch.int8)
     grids = x.new_empty(tokens + SPARE_GRIDS, 2, dtype=torch.int32)
-    _launch(x, factors, codes, grids, columns, _Result.NIBBLES if nibbles else _Result.BYTES, *_grid(clip, bits))
+    _launch(
+        x, factors, codes, grids.data_ptr(), columns, _Result.NIBBLES if nibbles else _Result.BYTES, clip / top, top
+    )
     return PackedTokens(codes, grids, nibbles)
 
 
 def rounded_values(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tensor:
     """Each code times its token's step, in x's dtype."""
-    return _launch(x, factors, x.new_empty(x.shape), None, columns, _Result.ROUNDED_VALUES, *_grid(clip, bits))
-
-
-def _grid(clip: float, bits: int) -> tuple[float, int]:
-    return clip / highest_code(bits), highest_code(bits)
+    y, top = torch.empty_like(x), highest_code(bits)
+    _launch(x, factors, y, 0, columns, _Result.ROUNDED_VALUES, clip / top, top)
+    return y
 
 
 def _launch(
-    x: Tensor, factors: Tensor, y: Tensor, grids: Tensor | None, columns: int, result: _Result, scale: float, top: int
-) -> Tensor:
-    tokens, features = x.shape
+    x: Tensor, factors: Tensor, y: Tensor, grids_address: int, columns: int, result: _Result, scale: float, top: int
+) -> None:
+    """`x` is contiguous."""
+    (tokens, features), dtype = x.shape, x.dtype
     rows = features // columns
     if not layout.has_kernel(rows, columns):
         raise KernelError(
             f"There is no CUDA transform for factors of {rows} and {columns}. "
             f"Use a size that is at most {layout.MAX_ROWS} times one of {layout.COLUMNS}."
         )
-    own = factors.chunk(len(layout.DTYPES))[x.dtype is torch.float16]
-    arguments = (tokens, rows, columns, result, scale, top, x.dtype is torch.bfloat16)
-    cuda_support.launch("kronecker", cuda_support.aligned(x), own, y, grids, *arguments)
-    return y
+    start = launcher("kronecker", x.device, dtype)
+    if x.data_ptr() % VECTOR_BYTES:
+        x = x.clone()
+    own_factors = factors.data_ptr() + layout.DTYPES.index(dtype) * factors.nbytes // len(layout.DTYPES)
+    addresses = (x.data_ptr(), own_factors, y.data_ptr(), grids_address)
+    start(*addresses, tokens, rows, columns, result, scale, top, dtype is torch.bfloat16)

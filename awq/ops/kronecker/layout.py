@@ -1,7 +1,7 @@
 """How both factors of a transform lie in memory, on every device. awq_cuda/transform/transform.h reads the same.
 
 They are int32 words, so that casting a model leaves them alone: left and right in bf16, then both again in fp16. Each
-is row-major, with zeros up to a whole number of tiles, and `ROW_GAP` more after each row.
+is row-major, with zeros up to a whole number of tiles.
 """
 
 import torch
@@ -11,7 +11,6 @@ from torch.nn import functional
 from awq.formats.plain import FACTOR_DTYPE
 
 TILE = 16
-ROW_GAP = 8  # values; it spreads a tile's rows over the banks of shared memory
 DTYPES = (FACTOR_DTYPE, torch.float16)
 
 # What the kernels take: the size of the right factor, and the most for the left.
@@ -43,9 +42,9 @@ def _tiled(size: int) -> int:
 
 
 def _values(size: int) -> int:
-    return _tiled(size) * (_tiled(size) + ROW_GAP)
+    return _tiled(size) ** 2
 
 
 def _padded(factor: Tensor) -> Tensor:
     padding = _tiled(len(factor)) - len(factor)
-    return functional.pad(factor, (0, padding + ROW_GAP, 0, padding))
+    return functional.pad(factor, (0, padding, 0, padding))
