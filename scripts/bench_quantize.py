@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from awq.cli.arguments import at_least
-from awq.config import QuantConfig
+from awq.config import SCHEMES, W4A16, QuantConfig
 from awq.models.blocks import BlockChain
 from awq.models.devices import resolve_device
 from awq.models.structure import find_structure
@@ -54,7 +54,8 @@ def main() -> None:
     args = parse_arguments()
     device = resolve_device(args.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{name}, torch {torch.__version__}; {args.samples} x {args.seq_len} tokens, effort {args.effort}")
+    job = f"{args.scheme} on {args.samples} x {args.seq_len} tokens, effort {args.effort}"
+    print(f"{name}, torch {torch.__version__}; {job}")
     if args.cap and device.type == "cuda":
         share = args.cap * 1e9 / torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
@@ -70,6 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add("models", choices=PRESETS, nargs="+", help="the shapes")
     add("--device", default="auto", help="cpu, cuda or cuda:N")
     add("--effort", choices=EFFORTS, default="default", help="as for awq quantize")
+    add("--scheme", choices=SCHEMES, default=W4A16, help="likewise")
     add("--samples", type=at_least(1), default=128, help="calibration samples")
     add("--seq-len", type=at_least(2), default=512, help="tokens in each")
     add("--cap", type=at_least(1), help="GB of GPU memory that torch may take")
@@ -92,7 +94,8 @@ def prepare(preset: str, args: argparse.Namespace, device: torch.device) -> Call
     noise, (call,) = chain.probe()
     ((name, block),) = chain.blocks.items()
     model.cpu()
-    settings = Settings(QuantConfig(GROUP_SIZE), EFFORTS[args.effort], device)
+    output = QuantConfig(GROUP_SIZE if args.scheme == W4A16 else None).with_output(scheme=args.scheme)
+    settings = Settings(output, EFFORTS[args.effort], device)
 
     def solve() -> object:
         structure = find_structure(block, noise.to(device), call.to(device))
