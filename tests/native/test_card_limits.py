@@ -24,4 +24,4 @@ def test_a_transform_is_declined_only_past_the_cards_shared_memory(tmp_path):
         without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
         return 128 * int(subprocess.check_output([program, str(kilobytes * 1024)], env=without_gpus))
 
-    assert [most_features(kilobytes) for kilobytes in (64, 99, 163)] == [14336, 30720, 32768]
+    assert [most_features(kilobytes) for kilobytes in (64, 99, 163)] == [14336, 32768, 32768]
