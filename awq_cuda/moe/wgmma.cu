@@ -85,7 +85,7 @@ __device__ __forceinline__ void consume(const Matmul& matmul, Ring ring, int war
   wait_for_previous_kernel();
   let_next_kernel_start();
   for_each_patch<S>(matmul, [&](const Run& run, int first_band) {
-    const int steps = __shfl_sync(kAllLanes, ceil_div(run.tokens, kStep), 0);  // so that the compiler knows it uniform
+    const int steps = uniform(ceil_div(run.tokens, kStep));
     float sums[S::kMostTokens / kBlockTokens][4] = {};
     accumulate<T, kGroup>(sums, ring, matmul.all.tiles(), warp, lane,
                           [&](auto& a, int half) { start_narrowest<T, S>(sums, a, ring.activations(), half, steps); });

@@ -47,26 +47,30 @@ def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -
 
 
 def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int, nibbles: bool) -> PackedTokens:
-    (tokens, features), top = x.shape, highest_code(bits)
+    tokens, features = x.shape
     codes = x.new_empty(tokens, features // 2 if nibbles else features, dtype=torch.int8)
     grids = x.new_empty(tokens + SPARE_GRIDS, 2, dtype=torch.int32)
-    _launch(
-        x, factors, codes, grids.data_ptr(), columns, _Result.NIBBLES if nibbles else _Result.BYTES, clip / top, top
-    )
+    result = _Result.NIBBLES if nibbles else _Result.BYTES
+    _launch(x, factors, codes, grids.data_ptr(), columns, result, *_grid(clip, bits))
     return PackedTokens(codes, grids, nibbles)
 
 
 def rounded_values(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tensor:
     """Each code times its token's step, in x's dtype."""
-    y, top = torch.empty_like(x), highest_code(bits)
-    _launch(x, factors, y, 0, columns, _Result.ROUNDED_VALUES, clip / top, top)
+    y = torch.empty_like(x)
+    _launch(x, factors, y, 0, columns, _Result.ROUNDED_VALUES, *_grid(clip, bits))
     return y
+
+
+def _grid(clip: float, bits: int) -> tuple[float, int]:
+    top = highest_code(bits)
+    return clip / top, top
 
 
 def _launch(
     x: Tensor, factors: Tensor, y: Tensor, grids_address: int, columns: int, result: _Result, scale: float, top: int
 ) -> None:
-    """`x` is contiguous."""
+    """`x` is contiguous, so its address settles its alignment. `aligned` and `launch` cost the host more."""
     (tokens, features), dtype = x.shape, x.dtype
     rows = features // columns
     if not layout.has_kernel(rows, columns):
