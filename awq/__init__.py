@@ -20,12 +20,9 @@ def __getattr__(name: str) -> Any:
 
         return AutoAWQForCausalLM
     if name == "__version__":
-        from importlib import metadata
+        from awq.support.version import version
 
-        try:
-            return metadata.version("awq")
-        except metadata.PackageNotFoundError:
-            return "0+uninstalled"
+        return version()
     raise AttributeError(f"module 'awq' has no attribute {name!r}")
 
 

@@ -11,30 +11,38 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from awq.config import W4A16, QuantConfig
+from awq.checkpoint.card import read_card
+from awq.checkpoint.files import CARD
+from awq.checkpoint.output import Output
+from awq.checkpoint.reader import Checkpoint
+from awq.checkpoint.side_files import SideFiles
+from awq.compat.arguments import say_needless, sort_loading
+from awq.compat.quant_config import read_quant_config
 from awq.corpus import Corpus, Data
 from awq.engine.generate import Engine, check_kv_bits, ending_on_error
 from awq.errors import AWQError, CheckpointError, InputError
-from awq.integrations.arguments import say_needless, sort_loading, standard_settings
-from awq.integrations.transformers import adopt
-from awq.messages import get_logger
-from awq.models import load, save
-from awq.models.adapter import attach_adapter
-from awq.models.blocks import find_blocks
-from awq.models.card import read_card
-from awq.models.checkpoint import CARD, Checkpoint
-from awq.models.devices import DeviceLike, resolve_device
-from awq.models.output import Output
-from awq.models.placement import DeviceMap, MaxMemory
-from awq.models.section import loaded_section
-from awq.models.side_files import SideFiles
-from awq.models.skeleton import build_skeleton
-from awq.models.tokenizer import load_tokenizer, with_chat_template
+from awq.hf import load
+from awq.hf.adapter import attach_adapter
+from awq.hf.devices import DeviceLike, resolve_device
+from awq.hf.export import save
+from awq.hf.export.skipped import loaded_section
+from awq.hf.placement import DeviceMap, MaxMemory
+from awq.hf.skeleton import build_skeleton
+from awq.hf.text.tokenizer import load_tokenizer, with_chat_template
+from awq.integrations.quantizer import adopt
+from awq.quant.choices import W4A16
+from awq.quantize import pipeline
 from awq.quantize.calibration import Samples
-from awq.quantize.card import model_card
-from awq.quantize.in_memory import quantize_model
-from awq.quantize.loop import Request
-from awq.quantize.summary import Summary
+from awq.quantize.job import Job
+from awq.quantize.options import Options
+from awq.quantize.report import verdict
+from awq.quantize.report.card import model_card
+from awq.quantize.report.result import Result
+from awq.quantize.run.distributed import Workers
+from awq.quantize.run.memory_sink import MemorySink
+from awq.quantize.run.source import InMemory
+from awq.quantize.trace.blocks import find_blocks
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 
@@ -43,7 +51,7 @@ class _Unpacked(NamedTuple):
     """What `pack` needs to finish an `export_compatible` run."""
 
     samples: Samples
-    request: Request
+    options: Options
     device: torch.device
 
 
@@ -64,7 +72,7 @@ class AutoAWQForCausalLM(nn.Module):
             attach_adapter(model, source)
         self._side_files: SideFiles | None = None
         self._tokenizer: PreTrainedTokenizerBase | None = None
-        self._summary: Summary | None = None
+        self._result: Result | None = None
         self._unpacked: _Unpacked | None = None
         self._exports: set[Path] = set()
         self._engine: Engine | None = None
@@ -186,13 +194,12 @@ class AutoAWQForCausalLM(nn.Module):
         if calib_data is None and (split or text_column):
             logger.warning("`split` and `text_column` have no effect: without calib_data, the model writes its own.")
 
-        config = QuantConfig.from_user(standard_settings(quant_config, export_compatible))
-        more = QuantConfig.from_user({"modules_to_not_convert": modules_to_not_convert})
-        whole = tuple(dict.fromkeys(config.modules_to_not_convert + more.modules_to_not_convert))
-        config = replace(config, modules_to_not_convert=whole).with_output(format, scheme)
-        request = Request(config, max_calib_samples, max_calib_seq_len, effort, scale_only=export_compatible)
+        group_size, skipped = read_quant_config(quant_config, modules_to_not_convert, export_compatible)
+        options = Options(
+            scheme, group_size, skipped, format, effort, max_calib_samples, max_calib_seq_len, export_compatible
+        )
         device = resolve_device(self.device if device is None and self.device.type == "cuda" else device)
-        self._run(tokenizer, None if calib_data is None else Corpus(calib_data, split, text_column), request, device)
+        self._run(tokenizer, None if calib_data is None else Corpus(calib_data, split, text_column), options, device)
 
     def pack(self) -> None:
         """Round a model that `quantize(export_compatible=True)` has scaled, on the same calibration samples."""
@@ -217,17 +224,17 @@ class AutoAWQForCausalLM(nn.Module):
         say_needless(safetensors=safetensors)
         folder = Path(save_dir).expanduser().resolve()
         output = Output(save_dir, overwrite, ours=folder in self._exports)  # as in AutoAWQ, `pack` supersedes them
-        model, source, summary = cast(Any, self.model), self._source, self._summary
+        model, source, result = cast(Any, self.model), self._source, self._result
         contents = save.loaded_contents(model, source, self._quant_config)
-        contents = replace(contents, overflows_float16=bool(summary and summary.past_float16))
+        contents = replace(contents, overflows_float16=bool(result and result.past_float16))
         side_files = self._side_files or SideFiles(source, [folder])
         with output.staged() as staging:
             weight_bytes = save.write_checkpoint(staging, model, model.disk_names, contents, side_files, shard_size)
             save.write_settings(staging, model, source, self._tokenizer)
-            if summary is None:
+            if result is None:
                 save.adapt_card(staging, contents, weight_bytes)
             else:
-                card = model_card(replace(summary, quantized_bytes=weight_bytes), read_card(staging / CARD))
+                card = model_card(replace(result, quantized_bytes=weight_bytes), read_card(staging / CARD))
                 save.write_card(staging, card)
         self._exports = self._exports | {folder} if self._quant_config is None else self._exports - {folder}
 
@@ -260,7 +267,7 @@ class AutoAWQForCausalLM(nn.Module):
         self,
         tokenizer: PreTrainedTokenizerBase | None,
         text: Corpus | Samples | None,
-        request: Request,
+        options: Options,
         device: torch.device,
     ) -> None:
         if hasattr(self.model, "hf_device_map"):
@@ -272,13 +279,16 @@ class AutoAWQForCausalLM(nn.Module):
         get_tokenizer = cache(
             lambda: load_tokenizer(source) if tokenizer is None else with_chat_template(tokenizer, source)
         )
-        config, samples, self._summary = quantize_model(self.model, source, get_tokenizer, text, request, device)
+        job = Job(source, self.model, InMemory(self.model), options, Workers(device))
+        samples = text if isinstance(text, Samples) else job.draw_samples(get_tokenizer, text, job.effort.written_share)
+        self._result, config = pipeline.quantize(job, MemorySink(job, samples)), job.plan.config
         self._tokenizer = tokenizer
-        if request.scale_only:
-            self._unpacked = _Unpacked(samples, replace(request, config=config, scale_only=False), device)
+        if self._result is None:
+            self._unpacked = _Unpacked(samples, replace(options, scale_only=False), device)
         else:
             self._unpacked, self._quant_config = None, config
             adopt(self.model, loaded_section(config, self.model))
+            verdict.announce(self._result)
 
     def _gather(self) -> None:
         """Trade a model that is split over devices for one mapped from disk, which also frees the GPUs for the work."""

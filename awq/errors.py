@@ -1,6 +1,6 @@
 """The errors that a user can act on. Each message names the cause and the fix."""
 
-from awq.messages import inert
+from awq.support.messages import inert
 
 # What torch's allocators say: the GPU's, then the CPU's on POSIX and on Windows, which raise plain RuntimeErrors.
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory")

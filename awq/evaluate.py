@@ -7,19 +7,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus, Data
 from awq.engine.generate import Engine, check_kv_bits
 from awq.errors import InputError
-from awq.messages import get_logger
-from awq.models import text
-from awq.models.adapter import attach_adapter
-from awq.models.checkpoint import Checkpoint
-from awq.models.compare import Evaluation, compare
-from awq.models.devices import DeviceLike, resolve_device
-from awq.models.load import load_model
-from awq.models.skeleton import parse_config
-from awq.models.tokenizer import load_tokenizer
-from awq.progress import progress
+from awq.hf.adapter import attach_adapter
+from awq.hf.devices import DeviceLike, resolve_device
+from awq.hf.load import load_model
+from awq.hf.skeleton import parse_config
+from awq.hf.text.tokenizer import load_tokenizer
+from awq.hf.text.tokens import Encoder, check_vocabulary, cut, fit_length, vocabulary_size
+from awq.quant.metrics import Evaluation, compare
+from awq.support.messages import get_logger
+from awq.support.progress import progress
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -50,23 +50,23 @@ def evaluate(
     corpus = Corpus(data, split, text_column)
     checkpoints = Checkpoint(model), Checkpoint(reference)
     for checkpoint in checkpoints:
-        seq_len = text.fit_length(parse_config(checkpoint), samples, seq_len)
-    ids = text.Encoder(cache(lambda: load_tokenizer(checkpoints[1]))).first_tokens(corpus, samples * seq_len)
+        seq_len = fit_length(parse_config(checkpoint), samples, seq_len)
+    ids = Encoder(cache(lambda: load_tokenizer(checkpoints[1]))).first_tokens(corpus, samples * seq_len)
     candidate, original = (load_model(checkpoint, device, "fastest") for checkpoint in checkpoints)
     for each, checkpoint in zip((candidate, original), checkpoints, strict=True):
         attach_adapter(each, checkpoint)
-    sizes = [text.vocabulary_size(each) for each in (candidate, original)]
+    sizes = [vocabulary_size(each) for each in (candidate, original)]
     if sizes[0] != sizes[1]:
         raise InputError(
             f"{model} has a vocabulary of {sizes[0]} tokens and {reference} has {sizes[1]}. "
             "Give the model that it was quantized from as the reference."
         )
-    text.check_vocabulary(original, ids)
+    check_vocabulary(original, ids)
     if checkpoints[1].is_quantized and not checkpoints[0].is_quantized:
         logger.warning("The reference is quantized and the model isn't. Are they the wrong way round?")
     if len(ids) < samples * seq_len:
         logger.warning("%s has only %d of the %d tokens asked for.", corpus.name, len(ids), samples * seq_len)
-    rows = [torch.tensor(row, device=device) for row in text.cut(ids, seq_len) if len(row) > 1]
+    rows = [torch.tensor(row, device=device) for row in cut(ids, seq_len) if len(row) > 1]
     with torch.no_grad():
         return compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
 

@@ -265,7 +265,7 @@ PyObject* round_panel(Arguments& a) {
   return launch_problem(
       a, quantize::Panel{a.pointer<float>(), a.pointer<float>(), a.pointer<float>(), a.pointer<float>(),
                          a.count("problems"), a.count("channels", quantize::kMaxPanelChannels), a.count("columns"),
-                         a.wide(), a.wide(), a.wide()});
+                         a.count("as the largest code", UCHAR_MAX), a.wide(), a.wide(), a.wide()});
 }
 
 PyObject* device_code(Arguments& a) {

@@ -7,9 +7,9 @@ so `split_k_iters` has no effect; as before, it never changes what is computed.
 import torch
 from torch import Tensor
 
-from awq.config import GEMM, GEMV
+from awq.compat.repacking import can_wait_for, stored_linear
 from awq.errors import InputError
-from awq.modules.linear.repacking import can_wait_for, stored_linear
+from awq.formats import GEMM, GEMV
 from awq.ops.norm import rms_norm
 from awq.ops.rotary import rotate_and_cache
 

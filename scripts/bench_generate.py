@@ -20,13 +20,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from awq.bench.integer import rotation
 from awq.cli.arguments import at_least
-from awq.config import INPUT_BITS, SCHEMES, W4A16
 from awq.engine.generate import Engine
 from awq.formats.plain import QuantizedWeight
-from awq.models.devices import resolve_device, running_dtype
-from awq.models.tree import replace
+from awq.formats.transformed import INPUT_BITS
+from awq.hf.devices import resolve_device, running_dtype
+from awq.hf.tree import replace
 from awq.modules.experts import replace_experts
 from awq.modules.quant_linear import QuantLinear
+from awq.quant.choices import SCHEMES, W4A16
 
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 PRESETS = {  # those fields, the vocabulary, and whether the head is the embedding

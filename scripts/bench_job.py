@@ -58,28 +58,29 @@ def speed(args: argparse.Namespace) -> None:
     """The time from block to block at Llama-3-8B's shape, with reading and the resume state. On a GPU."""
     import torch
 
-    from awq.config import QuantConfig
+    from awq.checkpoint.output import Output
     from awq.corpus import Corpus
-    from awq.models.devices import resolve_device
-    from awq.models.output import Output
+    from awq.hf.devices import resolve_device
     from awq.quantize.job import Job
-    from awq.quantize.loop import Loop, Request
-    from awq.quantize.workers import Workers
+    from awq.quantize.options import Options
+    from awq.quantize.run.distributed import Workers
+    from awq.quantize.run.folder_sink import quantize_to_folder
+    from awq.quantize.run.stored_job import StoredJob
 
-    device, solve, starts = resolve_device("cuda"), Loop.solve, []
+    device, solve, starts = resolve_device("cuda"), Job.solve, []
 
-    def timed(loop: Loop, index: int) -> Any:
+    def timed(*arguments: Any) -> Any:
         starts.append(time.perf_counter())
-        return solve(loop, index)
+        return solve(*arguments)
 
-    with TemporaryDirectory() as folder, patch.object(Loop, "solve", timed):
+    with TemporaryDirectory() as folder, patch.object(Job, "solve", timed):
         make_model(Path(folder, "source"), args.layers, LLAMA_3_8B, "bfloat16", "cuda")
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         began, output = time.perf_counter(), Output(Path(folder, "out"), overwrite=False)
         with output.claimed():
-            job = Job(str(Path(folder, "source")), Request(QuantConfig(), 128, 512), Workers(device))
-            job.lead(output, Corpus(torch.randint(LLAMA_3_8B["vocab_size"], (136, 512))))
+            job = StoredJob(str(Path(folder, "source")), Options(samples=128), Workers(device))
+            quantize_to_folder(job, output, Corpus(torch.randint(LLAMA_3_8B["vocab_size"], (136, 512))))
         total = time.perf_counter() - began
     blocks = [end - start for start, end in pairwise(starts)]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; {args.layers} blocks, 128 x 512 tokens")

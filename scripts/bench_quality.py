@@ -19,17 +19,20 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from awq.config import SCHEMES, W4A16, QuantConfig
+from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus
-from awq.models.blocks import find_blocks
-from awq.models.compare import compare
-from awq.models.install import install
-from awq.models.text import encode
-from awq.quantize.effort import EFFORTS
-from awq.quantize.loop import Loop, Request
-from awq.quantize.rounding import round_to_nearest
-from awq.quantize.source import InMemory
-from awq.quantize.workers import Workers
+from awq.hf.install import install
+from awq.hf.text.tokens import encode
+from awq.quant.choices import SCHEMES, W4A16
+from awq.quant.grid import Grid
+from awq.quant.metrics import compare
+from awq.quant.spec import WeightSpec
+from awq.quantize.job import Job
+from awq.quantize.options import EFFORTS, Options
+from awq.quantize.run.distributed import Workers
+from awq.quantize.run.source import InMemory
+from awq.quantize.solve.gptq import round_to_nearest
+from awq.quantize.trace.blocks import find_blocks
 
 FAST, DEFAULT, BEST = EFFORTS.values()
 STEPS = {  # each adds to the one before
@@ -131,21 +134,21 @@ def quantize(model: Any, stored: Any, tokenizer: Any, calib: Path, step: str, sc
     """Give the fp32 `model` the layers that a checkpoint of `stored` would hold."""
     effort = STEPS[step]
     if effort is None:
+        grid = Grid(WeightSpec(GROUP_SIZE))
         for block in find_blocks(model).values():
             for weight in (matrix(layer) for layer in block.modules() if isinstance(layer, torch.nn.Linear | Conv1D)):
-                weight.copy_(round_to_nearest(weight[None], GROUP_SIZE).dequantize()[0])
+                weight.copy_(round_to_nearest(weight[None], grid).dequantize(grid)[0])
         return
     with patch.dict(EFFORTS, {step: effort}):
-        config = QuantConfig(GROUP_SIZE if scheme == W4A16 else None).with_output(scheme=scheme)
-        loop = Loop(stored, InMemory(stored), Request(config, SAMPLES, LENGTH, step), Workers(torch.device("cpu")))
-        loop.check()
+        options = Options(scheme, GROUP_SIZE if scheme == W4A16 else None, effort=step, samples=SAMPLES, length=LENGTH)
+        job = Job(Checkpoint(stored.name_or_path), stored, InMemory(stored), options, Workers(torch.device("cpu")))
         start = encode(tokenizer, calib.read_text(encoding="utf-8"))[: SAMPLES * LENGTH]  # as the peers were given
-        samples = loop.draw_samples(lambda: tokenizer, Corpus([start]), effort.written_share)
-        loop.start(replace(samples, held_out=[]))
-        for finished in map(loop.solve, range(len(loop.blocks))):
+        samples = job.draw_samples(lambda: tokenizer, Corpus([start]), effort.written_share)
+        batches = job.embed(replace(samples, held_out=[]))
+        for finished in (job.solve(index, batches) for index in range(len(job.blocks()))):
             for name, value in finished.parameters.items():
                 model.get_parameter(name).copy_(value)
-            install(model, finished.weights, finished.weights.__getitem__, config.format)
+            install(model, finished.weights, finished.weights.__getitem__, job.plan.config.format)
 
 
 def matrix(layer: Any) -> Tensor:

@@ -15,18 +15,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from awq.cli.arguments import at_least
-from awq.config import SCHEMES, W4A16, QuantConfig
-from awq.models.blocks import BlockChain
-from awq.models.devices import resolve_device
-from awq.models.structure import find_structure
-from awq.models.text import BATCH_TOKENS
-from awq.quantize.block import Settings, solve_block
-from awq.quantize.effort import EFFORTS
-from awq.quantize.precision import exact_fp32
-from awq.quantize.solver import Solver
-from awq.quantize.statistics import Sums
-from awq.quantize.streams import Batch, Runner
-from awq.quantize.tuning import Tuner
+from awq.hf.devices import resolve_device
+from awq.hf.text.tokens import BATCH_TOKENS
+from awq.quant.choices import PER_CHANNEL, SCHEMES, W4A16
+from awq.quant.spec import WeightSpec
+from awq.quantize.options import EFFORTS
+from awq.quantize.run.distributed import Workers
+from awq.quantize.solve import block as solver
+from awq.quantize.solve.block import solve_block
+from awq.quantize.solve.hessian import Statistics
+from awq.quantize.solve.precision import exact_fp32
+from awq.quantize.solve.streams import BlockRunner, CalibrationBatch
+from awq.quantize.solve.tune import Tuner
+from awq.quantize.trace.chain import BlockChain
+from awq.quantize.trace.structure import find_structure
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
@@ -38,11 +40,11 @@ PRESETS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "tiny": ("llama", (256, 512, 2, 1, 128), {}),
 }
 PHASES = {
-    "forward": (Runner, "run"),
-    "sums": (Sums, "add"),
-    "refit": (Solver, "refit"),
-    "scale": (Solver, "search_scales"),
-    "round": (Solver, "round"),
+    "forward": (BlockRunner, "run"),
+    "statistics": (Statistics, "add"),
+    "refit": (solver, "refit"),
+    "scale": (solver, "search_scales"),
+    "round": (solver, "solve"),
     "tune": (Tuner, "tune"),
 }
 VOCABULARY = 32000
@@ -90,16 +92,15 @@ def prepare(preset: str, args: argparse.Namespace, device: torch.device) -> Call
     for count, held_out in ((args.samples, False), (HELD_OUT, True)):
         for input_ids in torch.randint(VOCABULARY, (count, args.seq_len)).split(max(1, BATCH_TOKENS // args.seq_len)):
             hidden, calls = chain.record(input_ids)
-            batches.append(Batch(hidden.float(), hidden.float(), calls, held_out))
+            batches.append(CalibrationBatch(hidden.float(), hidden.float(), calls, held_out))
     noise, (call,) = chain.probe()
     ((name, block),) = chain.blocks.items()
     model.cpu()
-    output = QuantConfig(GROUP_SIZE if args.scheme == W4A16 else None).with_output(scheme=args.scheme)
-    settings = Settings(output, EFFORTS[args.effort], device)
+    spec = WeightSpec(GROUP_SIZE if args.scheme == W4A16 else PER_CHANNEL, input_bits=SCHEMES[args.scheme])
 
     def solve() -> object:
         structure = find_structure(block, noise.to(device), call.to(device))
-        return solve_block(name, 0, block, structure.stages, batches, settings, structure.experts)
+        return solve_block(name, 0, block, structure, batches, spec, EFFORTS[args.effort], Workers(device))
 
     return solve
 

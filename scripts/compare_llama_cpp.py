@@ -23,7 +23,7 @@ from transformers import AutoConfig, LlamaConfig
 
 from awq import AutoAWQForCausalLM
 from awq.cli.arguments import at_least
-from awq.formats import gemm
+from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
 from awq.ops.diagnose import check_cpu
 
@@ -56,7 +56,7 @@ def write_random_checkpoint(preset: str, folder: Path) -> None:
     embeddings = torch.randn(config.vocab_size, config.hidden_size).mul_(WEIGHT_SPREAD).bfloat16()
     block = {"input_layernorm.weight": ones, "post_attention_layernorm.weight": ones}
     for (name, _), shape in projections(config).items():
-        parts = gemm.pack(QuantizedWeight.random(*shape, group_size))
+        parts = GEMM.pack(QuantizedWeight.random(*shape, group_size))
         block |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     tensors = {"model.embed_tokens.weight": embeddings, "model.norm.weight": ones}
     if not is_tied:

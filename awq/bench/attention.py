@@ -24,7 +24,7 @@ BACKENDS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.C
 
 
 @dataclass
-class _Batch:
+class _Sequences:
     """All providers read the same padded tensors: q [B, longest, heads, D], caches [2, B, heads, longest, D]."""
 
     query_lengths: list[int]
@@ -52,20 +52,20 @@ class _Batch:
         return half.as_strided((((sequences - 1) * heads + 1) * longest, heads, width), (width, longest * width, 1))
 
 
-def _ours(batch: _Batch, attend: Callable[..., Tensor], caches: Iterable[Iterable[Tensor]]) -> list[Call]:
+def _ours(batch: _Sequences, attend: Callable[..., Tensor], caches: Iterable[Iterable[Tensor]]) -> list[Call]:
     def call(cache: list[Tensor], q: Tensor) -> Tensor:
         return attend(q, *cache, *batch.indices, max(batch.query_lengths))
 
     return [functools.partial(call, [batch.by_slot(half) for half in cache]) for cache in caches]
 
 
-def _ours_quantized(batch: _Batch, codes: Tensor, grids: Tensor) -> list[Call]:
+def _ours_quantized(batch: _Sequences, codes: Tensor, grids: Tensor) -> list[Call]:
     copies = min(copies_past_cache(codes.nbytes, codes.device), MAX_COPIES)
     tensors = codes[0], grids[0], codes[1], grids[1]
     return _ours(batch, kv.quantized_attention, ([tensor.clone() for tensor in tensors] for _ in range(copies)))
 
 
-def _sdpa(backend: SDPBackend, batch: _Batch) -> list[Call]:
+def _sdpa(backend: SDPBackend, batch: _Sequences) -> list[Call]:
     """Padding follows each sequence, so a causal mask is all that it needs. Its rows are dropped after the timing."""
     if backend is SDPBackend.CUDNN_ATTENTION and not batch.q.is_cuda:
         raise Unavailable("needs a GPU")
@@ -94,7 +94,7 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, bits: 
         cache = kv.reference.dequantize(codes, grids, bits).to(cache.dtype)
     copies = min(copies_past_cache(cache.nbytes, settings.device), MAX_COPIES)
     padded_q = normal(sequences, max(query_lengths), HEADS, HEAD_SIZE)
-    batch = _Batch(query_lengths, key_lengths, padded_q, [cache.clone() for _ in range(copies)])
+    batch = _Sequences(query_lengths, key_lengths, padded_q, [cache.clone() for _ in range(copies)])
     q = padded_q.flatten(0, 1)[batch.real_rows]
     arguments = (batch.by_slot(cache[0]), batch.by_slot(cache[1]), *batch.indices)
     expected = reference.cached_attention(q.float(), *arguments, longest, True, 0, HEAD_SIZE**-0.5, 0.0)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
 from awq.bench.w4a16 import humming_layer, stored_bytes
-from awq.formats import gemm
+from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
 from awq.ops import moe
 from awq.ops.activation.reference import gated_activation
@@ -21,7 +21,7 @@ ROUTERS = 12  # they take turns, so that a call's experts aren't in cache from t
 
 
 @dataclass
-class _Layer:
+class _RoutedLayer:
     settings: Settings
     count: int
     top_k: int
@@ -59,14 +59,14 @@ class _Layer:
     @functools.cached_property
     def humming(self) -> list[Any]:
         def load(weights: tuple[QuantizedWeight, ...]) -> Any:
-            each = [gemm.pack(weight) for weight in weights]
+            each = [GEMM.pack(weight) for weight in weights]
             tensors = {name: torch.stack([packed[name] for packed in each]) for name in each[0]}
             return humming_layer(weights[0], tensors, self.settings.dtype, num_experts=self.count)
 
         return [load(weights) for weights in zip(*self.experts, strict=True)]
 
 
-def _ours(layer: _Layer, routers: Tensor) -> list[Call]:
+def _ours(layer: _RoutedLayer, routers: Tensor) -> list[Call]:
     def call(router: Tensor, x: Tensor) -> Tensor:
         return moe.experts(x, *moe.route(x, router, layer.top_k), layer.stack)
 
@@ -88,11 +88,11 @@ def _order(indices: Tensor) -> Tensor:
     return indices.flatten().argsort(stable=True)
 
 
-def _ends(layer: _Layer, indices: Tensor) -> Tensor:
+def _ends(layer: _RoutedLayer, indices: Tensor) -> Tensor:
     return indices.flatten().bincount(minlength=layer.count).cumsum(0)
 
 
-def _grouped_mm(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+def _grouped_mm(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
     if not hasattr(torch, "_grouped_mm") or x.dtype is not torch.bfloat16:
         raise Unavailable("needs torch 2.8 and --dtype bfloat16")
     ends = _ends(layer, indices).int()
@@ -109,7 +109,7 @@ def _humming_matmul(matmul: Any, kind: str, slots: int) -> tuple[Any, int]:
     return functools.partial(matmul, **configs), choice["block_shape"][0]
 
 
-def _humming_sorted(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+def _humming_sorted(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
     starts = torch.nn.functional.pad(_ends(layer, indices), (1, 0))
     gate_up, down = (
         functools.partial(_humming_matmul(matmul, "grouped_contiguous", indices.numel())[0], expert_layout=starts)
@@ -118,7 +118,7 @@ def _humming_sorted(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
     return _two_matmuls(gate_up, down, x[_order(indices) // layer.top_k])
 
 
-def _humming_indexed(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
+def _humming_indexed(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
     def prepare(matmul: Any, top_k: int) -> Call:
         from humming.testing.data import generate_moe_tensors
 
@@ -130,14 +130,14 @@ def _humming_indexed(layer: _Layer, x: Tensor, indices: Tensor) -> Call:
     return lambda x: both(x).unflatten(0, indices.shape)
 
 
-PEERS: dict[str, Callable[[_Layer, Tensor, Tensor], Call]] = {
+PEERS: dict[str, Callable[[_RoutedLayer, Tensor, Tensor], Call]] = {
     "grouped-mm": _grouped_mm,
     "humming": _humming_indexed,
     "humming-tma": _humming_sorted,
 }
 
 
-def _point(layer: _Layer, tokens: int) -> Point:
+def _point(layer: _RoutedLayer, tokens: int) -> Point:
     device, dtype = layer.settings.device, layer.settings.dtype
     generator = torch.Generator(device).manual_seed(tokens)
     x = torch.randn(tokens, layer.hidden, generator=generator, device=device).to(dtype)
@@ -156,7 +156,7 @@ def _point(layer: _Layer, tokens: int) -> Point:
         by_slot = result if result.dim() == 3 else result[_order(indices).argsort()].unflatten(0, indices.shape)
         return (by_slot * weights[..., None]).sum(dim=1)
 
-    def peer(make: Callable[[_Layer, Tensor, Tensor], Call]) -> Provider:
+    def peer(make: Callable[[_RoutedLayer, Tensor, Tensor], Call]) -> Provider:
         return lambda: [make(layer, x, chosen) for chosen, _ in routes]
 
     providers: dict[str, Provider] = {OURS: functools.partial(_ours, layer, routers)}
@@ -168,7 +168,7 @@ def _point(layer: _Layer, tokens: int) -> Point:
 
 def op(purpose: str, count: int, top_k: int, hidden: int, intermediate: int) -> Op:
     def workloads(settings: Settings) -> Iterator[Workload]:
-        point = functools.partial(_point, _Layer(settings, count, top_k, hidden, intermediate))
+        point = functools.partial(_point, _RoutedLayer(settings, count, top_k, hidden, intermediate))
         label = f"{top_k} of {count} experts of {hidden}x{intermediate}"
         yield Workload(label, point, SLACK * reference.TOLERANCE[settings.dtype])
 

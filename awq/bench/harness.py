@@ -11,9 +11,9 @@ import torch
 from awq.bench import timing
 from awq.bench.spec import OURS, Call, Op, Point, Settings, Unavailable, Workload
 from awq.errors import InputError
-from awq.messages import listing, summary
 from awq.ops.w4a16.reference import relative_error
-from awq.progress import progress
+from awq.support.messages import listing, summary
+from awq.support.progress import progress
 
 SUM = "sum"  # the label of the rows that add up all workloads
 

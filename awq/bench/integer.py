@@ -12,13 +12,13 @@ from awq.bench import w4a16
 from awq.bench.elementwise import on_own_copies
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Workload, random_tokens
 from awq.errors import InputError
-from awq.formats.nibbles import pack_rows, words_for
 from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight, Transform, apply_factors
 from awq.ops import kronecker
 from awq.ops.hadamard import hadamard, matrices
 from awq.ops.integer import reference
 from awq.ops.kronecker import cuda
 from awq.ops.w4a16.reference import TOLERANCE
+from awq.quant.packing import pack_rows, words_for
 
 MIDDLE_CODE = 8  # as every zero point, since Humming's per-channel weights are symmetric
 CLIP = 1.0

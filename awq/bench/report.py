@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-import awq
 from awq.bench.harness import SUM, Row
 from awq.bench.spec import OURS, Settings
 from awq.bench.timing import Roofline
 from awq.ops.diagnose import cpu_name
+from awq.support.version import version
 
 Report = dict[str, Any]
 
@@ -19,7 +19,7 @@ def build(settings: Settings, roofline: Roofline, results: Mapping[str, list[Row
     on_gpu = settings.device.type == "cuda"
     cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
     return {
-        "awq": awq.__version__,
+        "awq": version(),
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name(settings.device) if on_gpu else cpu,
         "dtype": str(settings.dtype).removeprefix("torch."),

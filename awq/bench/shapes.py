@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from awq.checkpoint.files import read_json
 from awq.errors import InputError
-from awq.models.checkpoint import read_json
 
 Shapes = tuple[tuple[int, int], ...]  # (inputs, outputs)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
-from awq.formats import gemm
+from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
 from awq.modules.quant_linear import QuantLinear
 from awq.ops.w4a16 import reference
@@ -75,13 +75,13 @@ def stored_bytes(weight: QuantizedWeight) -> int:
 
 
 def _humming(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
-    tensors = gemm.pack(weight)
+    tensors = GEMM.pack(weight)
     return [humming_layer(weight, tensors, dtype) for _ in copies(weight, bits=4)]
 
 
 def _ours_from_checkpoint(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
-    tensors = gemm.pack(weight)
-    return [lambda x: QuantLinear(gemm.unpack(tensors))(x)]
+    tensors = GEMM.pack(weight)
+    return [lambda x: QuantLinear(GEMM.unpack(tensors, weight.spec))(x)]
 
 
 def copies(weight: QuantizedWeight, bits: int) -> range:

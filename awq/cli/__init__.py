@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import awq
 from awq.errors import AWQError, is_out_of_memory
-from awq.messages import inert, make_inert, summary
+from awq.support.messages import inert, make_inert, summary
+from awq.support.version import version
 
+DESCRIPTION = "4-bit activation-aware quantization for language models."
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
 COMMANDS = ("quantize", "generate", "chat", "eval", "convert", "doctor", "bench")
 FAILED = 1
@@ -42,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="awq", description=awq.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"awq {awq.__version__}")
+    parser = argparse.ArgumentParser(prog="awq", description=DESCRIPTION, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"awq {version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"awq.cli.{name}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from awq.errors import AWQError, CheckpointError, InputError
-from awq.messages import inert, summary
+from awq.support.messages import inert, summary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

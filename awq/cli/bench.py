@@ -9,7 +9,7 @@ from pathlib import Path
 
 from awq.cli.arguments import at_least
 from awq.errors import InputError
-from awq.messages import inert
+from awq.support.messages import inert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from awq.bench import attention, elementwise, experts, harness, integer, plot, report, shapes, w4a16
     from awq.bench.spec import OURS, Settings
     from awq.bench.timing import Roofline
-    from awq.models.devices import resolve_device, resolve_dtype, running_dtype
+    from awq.hf.devices import resolve_device, resolve_dtype, running_dtype
 
     device = resolve_device(args.device)
     dtype = resolve_dtype(args.dtype) or running_dtype(torch.float16, device)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from awq.cli import answers
 from awq.cli.arguments import add_kv_bits, at_least
 from awq.errors import CheckpointError, InputError
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,13 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from awq.models.checkpoint import Checkpoint
-    from awq.models.tokenizer import load_tokenizer
+    from awq.checkpoint.reader import Checkpoint
+    from awq.hf.text.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(Checkpoint(args.model))
     if not tokenizer.chat_template:
         raise CheckpointError(f"{args.model} has no chat template. Use an instruction-tuned model, or `awq generate`.")
-    chat = Chat(args.model, tokenizer, args.max_new_tokens, args.kv_bits)
+    chat = Session(args.model, tokenizer, args.max_new_tokens, args.kv_bits)
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line == "/exit":
             break
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-class Chat:
+class Session:
     """The engine keeps the cache of the turns so far, and runs only what the template adds to them or changes."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Chat:
 
         from awq.auto import AutoAWQForCausalLM
         from awq.engine.generate import Engine
-        from awq.models.context import context_length
+        from awq.hf.context import context_length
 
         self.messages: answers.Messages = []
         self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
@@ -70,7 +70,7 @@ class Chat:
 
     def reply(self, line: str) -> None:
         """An answer that is interrupted stays in the chat as far as it got."""
-        from awq.models.text import check_vocabulary
+        from awq.hf.text.tokens import check_vocabulary
 
         answers.check_text(line)
         messages, tokens = self._fitting([*self.messages, {"role": "user", "content": line}])
@@ -100,7 +100,7 @@ class Chat:
         return messages[first:], tokens
 
 
-def _reply(chat: Chat, line: str) -> None:
+def _reply(chat: Session, line: str) -> None:
     try:
         chat.reply(line)
     except InputError as error:

@@ -2,8 +2,9 @@
 
 import argparse
 
-from awq.config import DENSE, OUTPUT_FORMATS
-from awq.messages import get_logger, size
+from awq.quant.choices import DENSE, OUTPUT_FORMATS
+from awq.support.messages import get_logger
+from awq.support.sizes import size
 
 logger = get_logger(__name__)
 
@@ -18,13 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from awq.models.checkpoint import Checkpoint
-    from awq.models.output import Output
+    from awq.checkpoint.output import Output
+    from awq.checkpoint.reader import Checkpoint
 
     output = Output(args.out, args.overwrite)
     source = Checkpoint(args.model, revision=args.revision)
 
-    from awq.models.convert import convert
+    from awq.hf.export.convert import convert
 
     logger.info("Saved %s. Its weights take %s.", args.out, size(convert(source, output, args.format)))
     return 0

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import awq
 from _awq_command import clash
-from awq.messages import summary, torch_too_old
+from awq.support.messages import summary, torch_too_old
+from awq.support.version import version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine() -> dict[str, Any]:
-    report: dict[str, Any] = {"version": awq.__version__, "python": platform.python_version()}
+    report: dict[str, Any] = {"version": version(), "python": platform.python_version()}
     report.update(platform=platform.platform(), torch=None, transformers=None, backends={})
     problems = [problem] if (problem := clash()) else []
     try:

@@ -21,15 +21,15 @@ def run(args: argparse.Namespace) -> int:
     answers.check_text(args.prompt)
 
     from awq.auto import AutoAWQForCausalLM
-    from awq.models import text
-    from awq.models.checkpoint import Checkpoint
-    from awq.models.context import context_length
-    from awq.models.tokenizer import load_tokenizer
+    from awq.checkpoint.reader import Checkpoint
+    from awq.hf.context import context_length
+    from awq.hf.text.tokenizer import load_tokenizer
+    from awq.hf.text.tokens import check_vocabulary
 
     tokenizer = load_tokenizer(Checkpoint(args.model))
     tokens = answers.encode(tokenizer, [{"role": "user", "content": args.prompt}])
     model = AutoAWQForCausalLM.from_quantized(args.model, kv_bits=args.kv_bits)
-    text.check_vocabulary(model.model, tokens)
+    check_vocabulary(model.model, tokens)
     context = context_length(model.config) or len(tokens) + args.max_new_tokens
     if context <= len(tokens):
         raise InputError(f"The prompt has {len(tokens)} tokens, and the model's context holds {context}. Shorten it.")

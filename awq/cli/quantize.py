@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from awq.cli.arguments import at_least
-from awq.config import OUTPUT_FORMATS, SCHEMES, W4A16, QuantConfig
 from awq.errors import InputError
-from awq.messages import get_logger, size
-from awq.quantize.effort import EFFORTS
+from awq.quant.choices import OUTPUT_FORMATS, SCHEMES, W4A16
+from awq.quantize.options import EFFORTS, Options
+from awq.support.messages import get_logger
+from awq.support.sizes import size
 
 logger = get_logger(__name__)
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", metavar="N", type=at_least(2), default=512, help="tokens in a sample (default: %(default)s)")
     add(
         "--scheme",
-        choices=SCHEMES,
+        choices=list(SCHEMES),
         default=W4A16,
         help="the bits of the weights and of the activations; fewer lose more quality (default: %(default)s)",
     )
@@ -47,19 +48,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = QuantConfig.from_user({"q_group_size": args.group_size}).with_output(args.format, args.scheme)
+    options = Options(args.scheme, args.group_size, (), args.format, args.effort, args.samples, args.seq_len)
     if args.calib is None and (args.split or args.text_column):
         raise InputError("--split and --text-column describe the data of --calib. Give that too.")
 
+    from awq.checkpoint.output import Output
     from awq.corpus import Corpus
-    from awq.models.output import Output
-    from awq.quantize import verdict
-    from awq.quantize.job import Job
-    from awq.quantize.loop import Request
-    from awq.quantize.report import Report
-    from awq.quantize.workers import join
+    from awq.quantize.pipeline import assist
+    from awq.quantize.report import verdict
+    from awq.quantize.report.file import Report
+    from awq.quantize.run.distributed import join
+    from awq.quantize.run.folder_sink import quantize_to_folder
+    from awq.quantize.run.stored_job import StoredJob
 
-    request = Request(config, args.samples, args.seq_len, args.effort)
     with join(args.device) as workers, ExitStack() as held:
         with workers.together():  # all that can be refused before the model is fetched
             if workers.is_first:
@@ -68,19 +69,19 @@ def run(args: argparse.Namespace) -> int:
                 protected = [Path(path) for path in (args.out, output.workspace, args.model, args.calib) if path]
                 report = None if args.report is None else Report(args.report, protected)
                 corpus = None if args.calib is None else Corpus(args.calib, args.split, args.text_column)
-        job = Job(args.model, request, workers)
+        job = StoredJob(args.model, options, workers)
         if not workers.is_first:
             logging.getLogger("awq").setLevel(logging.ERROR)  # the first worker speaks for all
-            job.follow()
+            assist(job)
             return 0
-        summary = job.lead(output, corpus)
+        result = quantize_to_folder(job, output, corpus)
         logger.info(
             "Saved %s. Its weights take %s, down from %s.",
             args.out,
-            *map(size, (summary.quantized_bytes, summary.source_bytes)),
+            *map(size, (result.quantized_bytes, result.source_bytes)),
         )
-        verdict.announce(summary)
+        verdict.announce(result)
         if report is not None:
-            report.write(summary)
+            report.write(result)
         output.discard_state()  # last, so that a run killed before this still gets its verdict and its report
     return 0

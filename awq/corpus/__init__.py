@@ -18,7 +18,7 @@ from awq.corpus.passages import Passage, passages, thinned
 from awq.corpus.spans import windows
 from awq.corpus.splits import DEFAULT_SPLIT, choose_split
 from awq.errors import InputError
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 

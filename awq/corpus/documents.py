@@ -13,7 +13,7 @@ from awq.corpus import chats, columns
 from awq.corpus.chats import Chat
 from awq.corpus.values import cell, is_blank, native, parsed, plain
 from awq.errors import InputError
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 

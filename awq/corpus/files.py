@@ -21,7 +21,7 @@ from awq.corpus.extras import require
 from awq.corpus.json_rows import json_line, json_rows
 from awq.corpus.spans import MIN_PARTS, shares, windows
 from awq.errors import InputError
-from awq.messages import summary
+from awq.support.messages import summary
 
 T = TypeVar("T")
 

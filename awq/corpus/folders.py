@@ -6,7 +6,7 @@ from pathlib import Path
 from awq.corpus.files import kind_of, uncompressed
 from awq.corpus.splits import DEFAULT_SPLIT, USUAL_NAMES, choose_split, usual_name
 from awq.errors import InputError
-from awq.messages import get_logger, listing
+from awq.support.messages import get_logger, listing
 
 logger = get_logger(__name__)
 

@@ -10,7 +10,7 @@ from awq.corpus.extras import require
 from awq.corpus.spans import MIN_PARTS, evenly
 from awq.corpus.splits import choose_split
 from awq.errors import InputError
-from awq.messages import summary
+from awq.support.messages import summary
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(:[\w.-]+)?", re.ASCII)  # owner/name or owner/name:subset
 MAX_STREAMED = 2**27  # characters

@@ -16,9 +16,9 @@ from awq.engine.families import UnsupportedError, family_of, fingerprint
 from awq.engine.request import Request, read_request
 from awq.engine.runner import Runner
 from awq.errors import AWQError, InputError, is_out_of_memory
-from awq.messages import get_logger
-from awq.models.text import check_vocabulary
+from awq.hf.text.tokens import check_vocabulary
 from awq.ops import kv
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 from awq.engine.families import UnsupportedError
 from awq.engine.sampling import Sampling
 from awq.errors import InputError
-from awq.messages import listing
+from awq.support.messages import listing
 
 DEFAULT_NEW_TOKENS = 20
 HANDLED = {

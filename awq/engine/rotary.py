@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from awq.engine.families import UnsupportedError
-from awq.models.context import context_length, scalings, stated_context
+from awq.hf.context import context_length, scalings, stated_context
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 FIXED_SCALINGS = ("default", "linear", "llama3", "yarn")

@@ -10,58 +10,119 @@ It describes its codes and zero points as signed and stores them plus 8, which m
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from awq.errors import InputError
-from awq.formats.nibbles import Part, pack_rows, unpack_rows, words_for
+from awq.formats.base import Format, Part
 from awq.formats.plain import QuantizedWeight
+from awq.formats.settings import group_size, module_names, require, section, word
+from awq.quant.choices import PER_CHANNEL
+from awq.quant.packing import CODE_BITS, pack_rows, unpack_rows, words_for
+from awq.quant.spec import Recipe, Shape, WeightSpec
 
-SYMMETRIC_ZERO = 8
 ZEROS = "weight_zero_point"
 GROUP_INDEX = "weight_g_idx"
+_PACKED = "pack-quantized"
 
 
-def layout(out_features: int, in_features: int, group_size: int, symmetric: bool = False) -> dict[str, Part]:
-    groups = in_features // group_size
-    return {
-        "weight_packed": Part((out_features, words_for(in_features)), torch.int32),
-        **({} if symmetric else {ZEROS: Part((words_for(out_features), groups), torch.int32)}),
-        "weight_scale": Part((out_features, groups), None),
-        "weight_shape": Part((2,), torch.int64),
-        GROUP_INDEX: Part((in_features,), torch.int32, required=False),
+class Compressed(Format):
+    name, codes, scales = "compressed-tensors", "weight_packed", "weight_scale"
+
+    def read_config(self, settings: Mapping[str, Any]) -> Recipe:
+        for key in ("kv_cache_scheme", "transform_config"):
+            require(key, settings.get(key) or None, None)
+        sparsity = section(settings.get("sparsity_config") or {}, "sparsity_config")
+        require("the format of sparsity_config", sparsity.get("format", "dense"), "dense")
+        groups = section(settings.get("config_groups"), "config_groups")
+        specs = {_read_scheme(section(group, f"config_groups.{name}"), settings) for name, group in groups.items()}
+        if len(specs) != 1:
+            raise InputError(f"config_groups has {len(specs)} different schemes, and awq supports one for all layers.")
+        return Recipe(specs.pop(), module_names(settings, "ignore"))
+
+    def write_config(self, recipe: Recipe) -> dict[str, Any]:
+        return {
+            "quant_method": self.name,
+            "format": _PACKED,
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": _write_scheme(recipe.default)},
+            "ignore": list(recipe.skipped),
+        }
+
+    def layout(self, spec: WeightSpec, shape: Shape) -> dict[str, Part]:
+        (outputs, inputs), groups = shape, spec.groups(shape.inputs)
+        return {
+            self.codes: Part((outputs, words_for(inputs)), torch.int32),
+            **({} if spec.symmetric else {ZEROS: Part((words_for(outputs), groups), torch.int32)}),
+            self.scales: Part((outputs, groups), None),
+            "weight_shape": Part((2,), torch.int64),
+            GROUP_INDEX: Part((inputs,), torch.int32, required=spec.activation_order),
+        }
+
+    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        weight.require_bits(self.name, CODE_BITS)
+        weight.require_no_transform(self.name)
+        q, order = weight.q, weight.input_order
+        tensors = {self.scales: weight.scales.contiguous(), "weight_shape": torch.tensor(q.shape, device=q.device)}
+        if order is not None:
+            columns = order.argsort()
+            q, tensors[GROUP_INDEX] = q[:, columns], (columns // weight.group_size).int()
+        if not weight.symmetric:
+            tensors[ZEROS] = pack_rows(weight.zeros.T, words_for(weight.out_features)).T.contiguous()
+        elif not (weight.zeros == weight.spec.midpoint).all():
+            raise InputError("This weight has zero points, which the symmetric format can't hold.")
+        return {self.codes: pack_rows(q, words_for(weight.in_features)), **tensors}
+
+    def _unpack(self, tensors: Mapping[str, Tensor], spec: WeightSpec, shape: Shape) -> QuantizedWeight:
+        if (stored := tensors["weight_shape"].tolist()) != list(shape):
+            raise InputError(f"Its weight_shape is {stored}, and its tensors are those of {list(shape)}.")
+        q, scales = unpack_rows(tensors[self.codes], shape.inputs), tensors[self.scales]
+        if spec.symmetric:
+            zeros = torch.full_like(scales, spec.midpoint, dtype=torch.uint8)
+        else:
+            zeros = unpack_rows(tensors[ZEROS].T, shape.outputs).T.contiguous()
+        if GROUP_INDEX not in tensors:
+            return QuantizedWeight(q, zeros, scales, symmetric=spec.symmetric)
+        size, (groups, order) = spec.inputs_per_group(shape.inputs), tensors[GROUP_INDEX].sort(stable=True)
+        if not (groups == torch.arange(shape.inputs, device=groups.device) // size).all():
+            raise InputError(f"Its {GROUP_INDEX} doesn't put {size} inputs in each of {scales.shape[1]} groups.")
+        return QuantizedWeight(q[:, order], zeros, scales, order.int(), symmetric=spec.symmetric)
+
+    def title(self, spec: WeightSpec) -> str:
+        return f"{self.name}, symmetric" if spec.symmetric else self.name
+
+
+def _read_scheme(scheme: Mapping[str, Any], settings: Mapping[str, Any]) -> WeightSpec:
+    """The spec of one of `config_groups`. The defaults are those of compressed-tensors."""
+    require("format", scheme.get("format") or settings.get("format"), _PACKED)
+    for key in ("input_activations", "output_activations"):
+        require(key, scheme.get(key), None)
+    weights = {key: value for key, value in section(scheme.get("weights"), "weights").items() if value is not None}
+    require("num_bits", weights.get("num_bits", 8), CODE_BITS)
+    require("type", weights.get("type", "int"), "int")
+    require("symmetric", symmetric := weights.get("symmetric", True), True, False)
+    require("actorder", order := weights.get("actorder", False), False, True, "group", "dynamic", "weight", "static")
+    size = weights.get("group_size")
+    inferred = "tensor" if size is None else "channel" if group_size(size) == PER_CHANNEL else "group"
+    require("strategy", strategy := weights.get("strategy", inferred), "group", "channel")
+    return WeightSpec(
+        PER_CHANNEL if word(strategy) == "channel" else group_size(size),
+        symmetric=bool(symmetric),
+        activation_order=word(order) in (True, "group", "dynamic"),  # the others change only how it was rounded
+    )
+
+
+def _write_scheme(spec: WeightSpec) -> dict[str, Any]:
+    per_channel = spec.group_size == PER_CHANNEL
+    weights = {
+        "num_bits": spec.bits,
+        "type": "int",
+        "symmetric": spec.symmetric,
+        "strategy": "channel" if per_channel else "group",
+        "group_size": None if per_channel else spec.group_size,
+        "dynamic": False,
+        **({"actorder": "group"} if spec.activation_order else {}),
     }
-
-
-def pack(weight: QuantizedWeight, symmetric: bool = False) -> dict[str, Tensor]:
-    weight.require_no_transform("compressed-tensors")
-    q, order = weight.q, weight.input_order
-    tensors = {"weight_scale": weight.scales.contiguous(), "weight_shape": torch.tensor(q.shape, device=q.device)}
-    if order is not None:
-        columns = order.argsort()
-        q, tensors[GROUP_INDEX] = q[:, columns], (columns // weight.group_size).int()
-    if not symmetric:
-        tensors[ZEROS] = pack_rows(weight.zeros.T, words_for(weight.out_features)).T.contiguous()
-    elif not (weight.zeros == SYMMETRIC_ZERO).all():
-        raise InputError("This weight has zero points, which the symmetric format can't hold.")
-    return {"weight_packed": pack_rows(q, words_for(weight.in_features)), **tensors}
-
-
-def unpack(tensors: Mapping[str, Tensor], group_size: int) -> QuantizedWeight:
-    """The tensors must be as `layout` says."""
-    scales = tensors["weight_scale"]
-    outputs, inputs = shape = [len(scales), scales.shape[1] * group_size]
-    if (stored := tensors["weight_shape"].tolist()) != shape:
-        raise InputError(f"Its weight_shape is {stored}, and its tensors are those of {shape}.")
-    q = unpack_rows(tensors["weight_packed"], inputs)
-    if ZEROS in tensors:
-        zeros = unpack_rows(tensors[ZEROS].T, outputs).T.contiguous()
-    else:
-        zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
-    if GROUP_INDEX not in tensors:
-        return QuantizedWeight(q, zeros, scales)
-    groups, order = tensors[GROUP_INDEX].sort(stable=True)
-    if not (groups == torch.arange(inputs, device=groups.device) // group_size).all():
-        raise InputError(f"Its {GROUP_INDEX} doesn't put {group_size} inputs in each of {scales.shape[1]} groups.")
-    return QuantizedWeight(q[:, order], zeros, scales, order.int())
+    return {"targets": ["Linear"], "format": _PACKED, "weights": weights, "input_activations": None}

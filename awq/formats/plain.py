@@ -1,17 +1,18 @@
-"""The plain form of a 4-bit weight, which every disk format and kernel layout converts through."""
+"""The plain form of a quantized weight, which every disk format and kernel layout converts through."""
 
 from ctypes import c_float
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from awq.config import INPUT_BITS
 from awq.errors import InputError
+from awq.quant.choices import SCHEMES
+from awq.quant.packing import CODE_BITS
+from awq.quant.spec import Shape, WeightSpec
 
-MAX_CODE = 15
 FACTOR_DTYPE = torch.bfloat16
-ACTIVATION_BITS = tuple(INPUT_BITS.values())
+ACTIVATION_BITS = tuple(filter(None, SCHEMES.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +53,13 @@ def apply_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
 class QuantizedWeight:
     """A matrix of N outputs by K inputs in G groups per row, with `w = (q - zeros) * scales`."""
 
-    q: Tensor  # uint8 [N, K], 0 to MAX_CODE
-    zeros: Tensor  # uint8 [N, G], 0 to MAX_CODE
+    q: Tensor  # uint8 [N, K]
+    zeros: Tensor  # uint8 [N, G]
     scales: Tensor  # floating point [N, G]
     input_order: Tensor | None = None  # int32 [K], the input that each column multiplies; None if they are in order
     transform: Transform | None = None  # with one, the columns multiply its codes, and there is one group
+    bits: int = 4  # of each code and zero point
+    symmetric: bool = False  # every zero point is the spec's midpoint
 
     def __post_init__(self) -> None:
         q, zeros, scales = self.q, self.zeros, self.scales
@@ -90,17 +93,32 @@ class QuantizedWeight:
         """Inputs that share a scale; `in_features` for per-channel weights."""
         return self.in_features // self.scales.shape[1]
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.q.shape)
+
+    @property
+    def spec(self) -> WeightSpec:
+        is_ordered, input_bits = self.input_order is not None, self.transform.bits if self.transform else None
+        return WeightSpec(self.group_size, self.bits, self.symmetric, self.scales.dtype, is_ordered, input_bits)
+
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         order = None if self.input_order is None else self.input_order.to(device)
         transform = None if self.transform is None else self.transform.to(device)
-        return QuantizedWeight(self.q.to(device), self.zeros.to(device), self.scales.to(device), order, transform)
+        q, zeros, scales = (tensor.to(device) for tensor in (self.q, self.zeros, self.scales))
+        return replace(self, q=q, zeros=zeros, scales=scales, input_order=order, transform=transform)
+
+    def require_bits(self, holder: str, bits: int) -> None:
+        if self.bits != bits:
+            raise InputError(f"{holder} holds {bits}-bit weights, and this layer has {self.bits} bits.")
 
     def require_no_transform(self, holder: str) -> None:
         if self.transform is not None:
             raise InputError(f"{holder} can't hold the transform of a layer with {self.transform.bits}-bit inputs.")
 
     def require(self, holder: str, outputs_multiple: int = 1, inputs_multiple: int = 1) -> None:
-        """Refuse a weight that `holder`, a format or a layout with no table of inputs or transform, can't hold."""
+        """Refuse what `holder`, a 4-bit format or layout with no table of inputs or transform, can't hold."""
+        self.require_bits(holder, CODE_BITS)
         self.require_no_transform(holder)
         if self.input_order is not None:
             raise InputError(f"{holder} can't hold activation order, where a group's inputs are not neighbours.")
@@ -122,12 +140,12 @@ class QuantizedWeight:
     def random(
         cls, out_features: int, in_features: int, group_size: int, device: torch.device | str = "cpu", seed: int = 0
     ) -> "QuantizedWeight":
-        """Uniform codes and zeros with fp16 scales, for self-checks and benchmarks."""
+        """Uniform 4-bit codes and zeros with fp16 scales, for self-checks and benchmarks."""
         generator = torch.Generator(device).manual_seed(seed)
         groups = (out_features, in_features // group_size)
 
         def codes(shape: tuple[int, int]) -> Tensor:
-            return torch.randint(MAX_CODE + 1, shape, generator=generator, device=device, dtype=torch.uint8)
+            return torch.randint(2**cls.bits, shape, generator=generator, device=device, dtype=torch.uint8)
 
         scales = torch.rand(groups, generator=generator, device=device) * 0.004 + 0.001
         return cls(codes((out_features, in_features)), codes(groups), scales.half())

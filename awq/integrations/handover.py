@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from awq.checkpoint.reader import Checkpoint
+from awq.compat.arguments import sort_loading
 from awq.errors import CheckpointError, InputError
-from awq.integrations.arguments import sort_loading
-from awq.integrations.transformers import AwqConfig, adopt
-from awq.models.adapter import attach_adapter
-from awq.models.checkpoint import Checkpoint
-from awq.models.load import load_model
-from awq.models.section import loaded_section
+from awq.hf.adapter import attach_adapter
+from awq.hf.export.skipped import loaded_section
+from awq.hf.load import load_model
+from awq.integrations.quantizer import AwqConfig, adopt
 
 # What transformers' own classes pass to one another.
 _INTERNAL = ("_from_auto", "_from_pipeline", "_fast_init", "name_or_path", "code_revision", "tqdm_class")

@@ -8,8 +8,8 @@ from peft.tuners import tuners_utils
 from peft.tuners.lora import layer, model
 from torch import nn
 
+from awq.compat.linear import StoredLinear
 from awq.errors import InputError
-from awq.modules.linear.base import StoredLinear
 from awq.modules.quant_linear import QuantLinear
 
 _USE_DENSE = "Write a 16-bit copy with `awq convert DIR OUT --format dense`, and"

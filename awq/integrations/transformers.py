@@ -7,7 +7,6 @@ This module is imported while transformers is, so it imports the rest of awq lat
 """
 
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,51 +14,11 @@ from typing import Any
 from transformers import __version__
 from transformers.configuration_utils import PretrainedConfig
 from transformers.modeling_utils import PreTrainedModel
-from transformers.quantizers import HfQuantizer, auto
-from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
+from transformers.quantizers import auto
 
-from awq.errors import AWQError
-
-
-class AwqConfig(QuantizationConfigMixin):
-    """Quantization settings as they are stored: transformers' class of this name refuses or respells some."""
-
-    def __init__(self, **settings: Any) -> None:
-        vars(self).update(settings, quant_method=QuantizationMethod(settings.get("quant_method", "awq")))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "quant_method": self.quant_method.value}
-
-    to_diff_dict = to_dict
-
-
-class _HandoverError(AWQError):
-    """Unwinds transformers' `from_pretrained` as soon as it has seen an AWQ config."""
-
-
-class AwqQuantizer(HfQuantizer):
-    requires_calibration = True  # transformers then refuses to quantize with it
-
-    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        raise _HandoverError("This `from_pretrained` was looked up before `import awq`. Import awq first.")
-
-    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False) or not hasattr(model, "disk_names"):
-            return None, {}  # an adapter alone, or a model's trunk: each is saved under its own names
-        return model.disk_names.to_disk(model.state_dict()) | model.carried_tensors, {}
-
-    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True  # through adapters
-
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """Abstract in transformers 4, as is the next. Neither is reached."""
-
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        pass
+from awq.checkpoint.files import CONFIG, find_settings, read_json
+from awq.errors import CheckpointError
+from awq.integrations.quantizer import AwqConfig, AwqQuantizer, HandoverError
 
 
 def install() -> None:
@@ -72,15 +31,6 @@ def install() -> None:
             base.gradient_checkpointing_enable = _with_input_gradients(base.gradient_checkpointing_enable)
 
 
-def adopt(model: Any, settings: dict[str, Any]) -> None:
-    """Tells transformers that a model is quantized, so that it saves it so. `settings` are as in config.json."""
-    model.config.quantization_config = AwqConfig(**settings)
-    model.quantization_method = model.config.quantization_config.quant_method
-    model.hf_quantizer = AwqQuantizer(model.config.quantization_config)
-    # The quantizer's state dict has the names for the disk already, so neither transformers 5 nor 4 may rename it.
-    model._weight_conversions, model._checkpoint_conversion_mapping = [], {}
-
-
 def _with_handover(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +39,7 @@ def _with_handover(original: Callable[..., Any]) -> Callable[..., Any]:
         if not _is_plainly_awq(name, kwargs.get("config")):
             try:
                 return original(cls, name, *args, **kwargs)
-            except _HandoverError:
+            except HandoverError:
                 pass  # loading in here would chain every later error to this one
         from awq.integrations.handover import load
 
@@ -113,18 +63,9 @@ def _with_input_gradients(original: Callable[..., None]) -> Callable[..., None]:
 def _is_plainly_awq(name: object, config: object) -> bool:
     """By what is at hand without the network, old spellings included, for which transformers loads random weights."""
     try:
-        section = config.to_dict() if isinstance(config, PretrainedConfig) else _read(name, "config.json")
-        settings = (
-            section.get("quantization_config")
-            or (section.get("text_config") or {}).get("quantization_config")
-            or _read(name, "quant_config.json")
-            or _read(name, "quantize_config.json")
-        )
+        folder = Path(str(name))
+        stored = config.to_dict() if isinstance(config, PretrainedConfig) else read_json(folder / CONFIG)
+        settings: Any = find_settings(stored, folder) or {}
         return settings["quant_method"] == "awq" if "quant_method" in settings else "zero_point" in settings
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+    except (CheckpointError, OSError, ValueError, TypeError, AttributeError):
         return False  # whatever is wrong with it, transformers will say
-
-
-def _read(folder: object, file: str) -> dict[str, Any]:
-    path = Path(str(folder), file)
-    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from awq.config import GEMM
 from awq.errors import AWQError, InputError
-from awq.formats import FORMATS, misfit
+from awq.formats import GEMM
+from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
 from awq.modules.activations import kernel_activation
 from awq.ops import moe, w4a16
 from awq.ops.moe.stack import Expert
+from awq.quant.spec import Shape, WeightSpec
 
 NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -35,7 +36,7 @@ class QuantExperts(nn.Module):
         count: int,
         activation: str = "silu",
         names: Sequence[str] = NAMES,
-        format: str = GEMM,
+        format: Format = GEMM,
     ) -> None:
         super().__init__()
         self.num_experts, self.activation, self.names, self.format = count, activation, tuple(names), format
@@ -66,8 +67,10 @@ class QuantExperts(nn.Module):
     def _pack(self, experts: Iterable[Expert]) -> None:
         """The module changes only at the end, and so stays whole if memory runs out."""
         rests: list[Tensor] = []
+        symmetries: set[bool] = set()
 
         def rounded(weight: QuantizedWeight) -> QuantizedWeight:
+            symmetries.add(weight.symmetric)
             if weight.scales.dtype != torch.float32:
                 return weight
             scales = w4a16.round_scales(weight.scales)
@@ -78,13 +81,16 @@ class QuantExperts(nn.Module):
         rest = torch.cat(rests).view(self.num_experts, -1).to(stack.down.device) if rests else None
         for name, tensor in {"gate_up": stack.gate_up, "down": stack.down, "scale_rest": rest}.items():
             self.register_buffer(name, tensor, persistent=tensor is None)  # else accelerate tries to move a None
-        self._form, self._has_cpu_layout = stack[2:], stack.down.is_cpu
+        self._form, self._has_cpu_layout, self._symmetric = stack[2:], stack.down.is_cpu, all(symmetries)
 
     def _unpack(self, index: int, device: torch.device) -> Expert:
         pairs, last = self.gate_up[index, None], self.down[index, None]
         if self.down.is_cpu is not self._has_cpu_layout:  # a layout is read on its own kind of device
             pairs, last = (row.to("cpu" if self._has_cpu_layout else "cuda") for row in (pairs, last))
-        gate, up, down = expert = [weight.to(device) for weight in moe.unpack(moe.Stack(pairs, last, *self._form), 0)]
+        unpacked = moe.unpack(moe.Stack(pairs, last, *self._form), 0)
+        gate, up, down = expert = [
+            dataclasses.replace(weight.to(device), symmetric=self._symmetric) for weight in unpacked
+        ]
         if self.scale_rest is not None:
             rests = self.scale_rest[index].to(device).split([weight.scales.numel() for weight in expert])
             for weight, rest in zip(expert, rests, strict=True):
@@ -106,7 +112,7 @@ class QuantExperts(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for index, expert in enumerate(self._unpacked(self.down.device)):
             for name, weight in zip(self.names, expert, strict=True):
-                parts = FORMATS[self.format].pack(weight)
+                parts = self.format.pack(weight)
                 destination.update({f"{prefix}{index}.{name}.{part}": tensor for part, tensor in parts.items()})
 
     def _load_from_state_dict(
@@ -119,9 +125,10 @@ class QuantExperts(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        format = FORMATS[self.format]
+        format = self.format
         hidden, intermediate, first_group, last_group, _ = self._form
-        shapes = [(intermediate, hidden, first_group)] * 2 + [(hidden, intermediate, last_group)]
+        first, last = (WeightSpec(size, symmetric=self._symmetric) for size in (first_group, last_group))
+        shapes = [(first, Shape(intermediate, hidden))] * 2 + [(last, Shape(hidden, intermediate))]
         layers = {
             f"{prefix}{index}.{name}.": shape
             for index in range(self.num_experts)
@@ -135,11 +142,8 @@ class QuantExperts(nn.Module):
 
         def read(layer: str) -> QuantizedWeight:
             keys = {name: layer + name for name in format.layout(*layers[layer]) if layer + name in state_dict}
-            for key in keys.values():
-                if problem := misfit(parts[key], state_dict[key].shape, state_dict[key].dtype):
-                    raise InputError(f"The state dict has {key} {problem}.")
             tensors = {name: state_dict[key].to(self.down.device) for name, key in keys.items()}
-            return format.unpack(tensors, layers[layer][2])
+            return format.unpack(tensors, *layers[layer])
 
         weights = map(read, layers)
         try:
@@ -154,7 +158,7 @@ def can_replace_experts(block: nn.Module) -> bool:
 
 
 def replace_experts(
-    block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: str = GEMM
+    block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: Format = GEMM
 ) -> QuantExperts:
     """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`."""
     if (activation := experts_activation(block)) is None:

@@ -1,18 +1,18 @@
 """A linear layer with 4-bit weights, and 16-bit inputs or inputs that it transforms and rounds."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from awq.config import GEMM, INPUT_BITS
 from awq.errors import AWQError, InputError
-from awq.formats import FORMATS, misfit
+from awq.formats import TRANSFORMED, output_format
+from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight, Transform
 from awq.ops import integer, kronecker, w4a16
-
-_USUAL_FORMATS = {INPUT_BITS.get(format): format for format in (GEMM, *INPUT_BITS)}  # by the bits of the inputs
+from awq.quant.spec import Shape
 
 
 class Rounding(NamedTuple):
@@ -33,12 +33,13 @@ class QuantLinear(nn.Module):
     factors: Tensor | None  # of the weight's transform, packed alike on every device
     rounding: Rounding | None
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, format: str | None = None) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, format: Format | None = None) -> None:
         super().__init__()
-        bits = None if weight.transform is None else weight.transform.bits
-        format = format or _USUAL_FORMATS[bits]
-        if INPUT_BITS.get(format) != bits:
-            raise InputError(f"The format {format} can't hold a layer with {bits or 16}-bit inputs.")
+        format = format or output_format(weight.spec)
+        if (format == TRANSFORMED) != (weight.transform is not None):
+            raise InputError(
+                f"The format {format.name} can't hold a layer with {weight.spec.input_bits or 16}-bit inputs."
+            )
         self.in_features = weight.in_features
         self.out_features = weight.out_features
         self.group_size = weight.group_size
@@ -61,13 +62,15 @@ class QuantLinear(nn.Module):
         """Exactly the weight that the layer was given."""
         self._follow_raw_move()
         weight = self._unpack(self.packed)
-        scales = weight.scales.to(self._scale_dtype)
+        scales = weight.scales.to(self.spec.scale_dtype)
         if self.scale_rest is not None:
             scales = (scales.view(torch.int32) + self.scale_rest).view(torch.float32)
-        return QuantizedWeight(weight.q, weight.zeros, scales, self.input_order, self._transform())
+        return QuantizedWeight(
+            weight.q, weight.zeros, scales, self.input_order, self._transform(), symmetric=self.spec.symmetric
+        )
 
     def extra_repr(self) -> str:
-        kind = f"group_size={self.group_size}" if self.rounding is None else f"scheme={self.format}"
+        kind = f"group_size={self.group_size}" if self.rounding is None else f"scheme={self.spec.scheme}"
         return f"in_features={self.in_features}, out_features={self.out_features}, {kind}, bias={self.bias is not None}"
 
     def _hold(self, weight: QuantizedWeight) -> None:
@@ -83,7 +86,7 @@ class QuantLinear(nn.Module):
         buffers = {"packed": packed, "input_order": weight.input_order, "scale_rest": rest, "factors": factors}
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=tensor is None)  # else accelerate tries to move a None
-        self.rounding, self._scale_dtype, self._has_cpu_layout = rounding, scales.dtype, packed.is_cpu
+        self.spec, self.rounding, self._has_cpu_layout = weight.spec, rounding, packed.is_cpu
 
     def _transform(self) -> Transform | None:
         if self.factors is None or self.rounding is None:
@@ -116,7 +119,7 @@ class QuantLinear(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: part for name, part in FORMATS[self.format].pack(self.unpack()).items()})
+        destination.update({prefix + name: part for name, part in self.format.pack(self.unpack()).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -129,18 +132,16 @@ class QuantLinear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        format = FORMATS[self.format]
-        layout = format.layout(self.out_features, self.in_features, self.group_size)
+        # The state dict says whether it has activation order.
+        spec, shape = replace(self.spec, activation_order=False), Shape(self.out_features, self.in_features)
+        layout = self.format.layout(spec, shape)
         found = {name: state_dict[prefix + name] for name in layout if prefix + name in state_dict}
         missing = [prefix + name for name, part in layout.items() if part.required and name not in found]
         missing_keys.extend(missing)
         if not missing:
             try:
-                for name, tensor in found.items():
-                    if problem := misfit(layout[name], tensor.shape, tensor.dtype):
-                        raise InputError(f"The state dict has {name} {problem}.")
-                device = self.packed.device
-                self._hold(format.unpack({name: part.to(device) for name, part in found.items()}, self.group_size))
+                tensors = {name: tensor.to(self.packed.device) for name, tensor in found.items()}
+                self._hold(self.format.unpack(tensors, spec, shape))
             except AWQError as error:
                 error_msgs.append(f"{prefix.rstrip('.')}: {error}")
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in layout}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from awq import _native
 from awq.errors import InputError, KernelError
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 

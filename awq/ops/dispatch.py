@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from awq.errors import InputError, KernelError
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 

@@ -1,1 +1,1 @@
-"""The quantizer. docs/quality.md explains the method. `loop` runs it, for `job` on disk and for `in_memory`."""
+"""The quantizer. `pipeline.quantize` is the way in, and docs/internals/solver.md explains the method."""

@@ -3,11 +3,12 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -16,9 +17,9 @@ from awq.corpus import Corpus
 from awq.corpus.passages import unbroken_runs
 from awq.corpus.spans import evenly
 from awq.errors import CheckpointError, InputError
-from awq.messages import get_logger
-from awq.models import text
-from awq.quantize.writing import MAX_TOKENS, write_samples
+from awq.hf.text import tokens
+from awq.quantize.generated import MAX_TOKENS, write_samples
+from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 
@@ -31,6 +32,7 @@ MIN_PASSAGE, MIN_PASSAGES = 2048, 64  # characters of each, and how many a large
 REREAD, MIN_FOUND = 16, 0.25  # to recognize the source of a first release's run: see `began_with`
 REPEAT_TOKENS = 32  # a run of this many tokens doesn't come twice by chance
 MAX_REPEATED = 0.5  # share of held-out text that may repeat the calibration text, as templates and boilerplate do
+SAMPLE_FACTS = ("origin", "held_out_origin", "opening", "is_cut")  # the first release wrote only two
 BUILT_IN_TEXT = Path(__file__).with_name("held_out.txt")
 
 WRITTEN = "text that the model wrote"
@@ -51,6 +53,26 @@ class Samples:
     opening: str | None = None  # a digest of the source's first passage; None if the first release drew them
     is_cut: bool = False  # the source wasn't read to its end
 
+    @property
+    def batch_count(self) -> int:
+        return len(self.batches) + len(self.held_out)
+
+
+def pack_samples(samples: Samples) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The samples as tensors and JSON, for the resume state and for other workers."""
+    parts = {"calibration": samples.batches, "held_out": samples.held_out}
+    tensors = {f"{part}.{n}": batch for part, batches in parts.items() for n, batch in enumerate(batches)}
+    return tensors, {fact: getattr(samples, fact) for fact in SAMPLE_FACTS}
+
+
+def unpack_samples(tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> Samples:
+    def batches(part: str) -> list[Tensor]:
+        return [tensors[f"{part}.{n}"] for n in range(sum(key.startswith(part) for key in tensors))]
+
+    return Samples(
+        batches("calibration"), batches("held_out"), **{key: facts[key] for key in SAMPLE_FACTS if key in facts}
+    )
+
 
 def prepare(
     model: PreTrainedModel,
@@ -69,10 +91,10 @@ def prepare(
     extra = math.ceil(samples * written_share)
     if corpus is None:
         rows = write_samples(model, load_whole, spare + samples + extra, length)
-        return Samples(text.to_batches(rows[spare:]), text.to_batches(rows[:spare]), WRITTEN)
+        return Samples(tokens.to_batches(rows[spare:]), tokens.to_batches(rows[:spare]), WRITTEN)
 
     get_tokenizer = cache(get_tokenizer)
-    rows, opening = _draw(model, text.Encoder(get_tokenizer), corpus, samples + spare, length)
+    rows, opening = _draw(model, tokens.Encoder(get_tokenizer), corpus, samples + spare, length)
     aside = evenly(range(len(rows)), max(len(rows) - samples, 0))
     if aside and len(rows[-1]) < length:
         aside[-1] = len(rows) - 1
@@ -87,7 +109,9 @@ def prepare(
     origin = f"the start of {corpus.origin}" if corpus.is_cut else corpus.origin
     if extra:
         rows, origin = write_samples(model, load_whole, extra, length) + rows, f"{origin}, and {WRITTEN}"
-    return Samples(text.to_batches(rows), text.to_batches(held_out), origin, held_out_origin, opening, corpus.is_cut)
+    return Samples(
+        tokens.to_batches(rows), tokens.to_batches(held_out), origin, held_out_origin, opening, corpus.is_cut
+    )
 
 
 def are_alike(stored: Samples, given: Samples) -> bool:
@@ -107,35 +131,35 @@ def began_with(
 
     It left out some rows and parts of chats, so of a table or a folder it is enough to find a good share of them.
     """
-    encoder, theirs = text.Encoder(get_tokenizer), _rows(stored.batches)
+    encoder, theirs = tokens.Encoder(get_tokenizer), _rows(stored.batches)
     ids = encoder.first_tokens(corpus, min(REREAD * samples * length, max(MAX_TOKENS, samples * length)))
-    ours = text.cut(ids[: samples * length], length, encoder.start())[:samples]
+    ours = tokens.cut(ids[: samples * length], length, encoder.start())[:samples]
     if theirs[-len(ours) :] == ours:
         return True
     is_plain = corpus.origin == "a text file"
     return not is_plain and _share_found(theirs, [ids], min(REPEAT_TOKENS, length - 1)) >= MIN_FOUND
 
 
-def _draw(model: PreTrainedModel, encoder: text.Encoder, corpus: Corpus, count: int, length: int) -> tuple[Rows, str]:
+def _draw(model: PreTrainedModel, encoder: tokens.Encoder, corpus: Corpus, count: int, length: int) -> tuple[Rows, str]:
     """`count` samples from all over the corpus, or else all of it. Also returns a digest of its opening."""
     runs: list[Sequence[int]]
     if count * length > MAX_TOKENS:
         runs, opening = [encoder.first_tokens(corpus, MAX_TOKENS + 1)], ""
         if len(runs[0]) > MAX_TOKENS:
             raise InputError(f"Calibration takes at most {MAX_TOKENS:,} tokens. Ask for fewer or shorter samples.")
-        text.check_vocabulary(model, runs[0])
+        tokens.check_vocabulary(model, runs[0])
     else:
         first, kept = corpus.spread(max(count, MIN_PASSAGES), max(PASSAGE * length, MIN_PASSAGE))
         opening = hashlib.sha256(ascii(first.parts).encode()).hexdigest()
-        runs = [array("i", text.in_vocabulary(model, encoder.tokens(documents))) for documents in unbroken_runs(kept)]
-    text.require_some(corpus, sum(map(len, runs)))
+        runs = [array("i", tokens.in_vocabulary(model, encoder.tokens(documents))) for documents in unbroken_runs(kept)]
+    tokens.require_some(corpus, sum(map(len, runs)))
     start = encoder.start()
     step = length - (start is not None)
     places = [(run, offset) for run in runs for offset in range(0, len(run) - step + 1, step)]
     if len(places) < count:
-        return evenly(text.cut([token for run in runs for token in run], length, start), count), opening
+        return evenly(tokens.cut([token for run in runs for token in run], length, start), count), opening
     logger.info("Drawing the samples from all over %s.", "what was read" if corpus.is_cut else corpus.name)
-    return [text.cut(run[at : at + length], length, start)[0] for run, at in evenly(places, count)], opening
+    return [tokens.cut(run[at : at + length], length, start)[0] for run, at in evenly(places, count)], opening
 
 
 def _hold_out(
@@ -153,15 +177,15 @@ def _hold_out(
     kept = len(ids) - min(max(len(ids) // SAMPLES_PER_HELD_OUT, 2), MAX_HELD_OUT * length)
     if kept < 2:
         raise InputError(f"{len(ids)} tokens are too few to calibrate on and hold some out. Give some pages of text.")
-    return text.cut(ids[:kept], length), _predicting(text.cut(ids[kept:], length)), SAME_SOURCE
+    return tokens.cut(ids[:kept], length), _predicting(tokens.cut(ids[kept:], length)), SAME_SOURCE
 
 
 def _built_in(model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], length: int) -> Rows:
     """Nothing for a model that comes without a tokenizer that fits it, as one calibrated on token ids may."""
     try:
-        ids = text.Encoder(get_tokenizer).first_tokens(Corpus(BUILT_IN_TEXT), MAX_HELD_OUT * length)
-        rows = text.cut(ids, length, text.start_of_text(get_tokenizer()))[:MAX_HELD_OUT]
-        text.check_vocabulary(model, [token for row in rows for token in row])
+        ids = tokens.Encoder(get_tokenizer).first_tokens(Corpus(BUILT_IN_TEXT), MAX_HELD_OUT * length)
+        rows = tokens.cut(ids, length, tokens.start_of_text(get_tokenizer()))[:MAX_HELD_OUT]
+        tokens.check_vocabulary(model, [token for row in rows for token in row])
     except (CheckpointError, InputError):
         return []
     return _predicting(rows)

@@ -1,279 +1,153 @@
-"""A run from one folder to another, in bounded memory: it can be killed and resumed, and shared among workers."""
+"""One model with one set of options: its plan, its samples, and the solving of one block at a time."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
-import awq
+from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus
-from awq.errors import CheckpointError, InputError
-from awq.formats import FORMATS
-from awq.messages import get_logger
-from awq.models import save
-from awq.models.card import read_card
-from awq.models.checkpoint import CARD, Checkpoint
-from awq.models.config_file import source_config
-from awq.models.output import Output
-from awq.models.shards import SHARD_BYTES
-from awq.models.side_files import SideFiles
-from awq.models.skeleton import build_skeleton
-from awq.models.tokenizer import load_tokenizer
-from awq.models.tree import is_within, weight_of
-from awq.models.weights import Weights
-from awq.ops.cpu_support import trim_heap
-from awq.progress import progress
+from awq.formats.plain import QuantizedWeight
+from awq.hf.devices import CPU
+from awq.hf.text.tokens import fit_length
+from awq.hf.tree import is_within, working_copy
 from awq.quantize import calibration
 from awq.quantize.calibration import Samples
-from awq.quantize.card import model_card
-from awq.quantize.journal import Journal, pack_samples, source_digest, unpack_samples
-from awq.quantize.loop import CPU, FinishedBlock, Loop, Request, Streams
+from awq.quantize.options import EFFORTS, SCALES_ONLY, Options
 from awq.quantize.plan import make_plan
-from awq.quantize.summary import Summary
-from awq.quantize.workers import Workers
+from awq.quantize.run.distributed import Workers
+from awq.quantize.run.source import Source, load_writer
+from awq.quantize.solve.block import solve_block
+from awq.quantize.solve.precision import exact_fp32
+from awq.quantize.solve.streams import CalibrationBatch
+from awq.quantize.trace.blocks import find_blocks, with_linear_layers
+from awq.quantize.trace.chain import BlockChain, Call
+from awq.quantize.trace.structure import find_structure, probing_copy
 
-logger = get_logger(__name__)
+
+@dataclass(frozen=True)
+class BlockRecord:
+    """What became of a block's layers, by their full names."""
+
+    errors: dict[str, tuple[float, float | None]]  # ours, and round-to-nearest's
+    skipped: dict[str, str]  # beyond the plan's, with the reason
+    thin_experts: dict[str, int]
+    unscaled: list[str]
+    past_float16: list[str]
+
+
+class FinishedBlock(NamedTuple):
+    """A quantized block, on the CPU and by full names."""
+
+    name: str
+    original: nn.Module
+    weights: dict[str, QuantizedWeight]
+    parameters: dict[str, Tensor]  # those that stay dense and have changed
+    record: BlockRecord
+
+
+class _Probed(NamedTuple):
+    chain: BlockChain
+    noise: Tensor
+    calls: list[Call]
 
 
 class Job:
-    """Every worker makes one. The first then leads, and the others follow."""
+    """`model` gives the shapes and may be a skeleton, and the weights come from `source`. Neither is changed."""
 
-    def __init__(self, model: str, request: Request, workers: Workers) -> None:
-        self._workers = workers
-        with workers.together():
-            self._checkpoint = checkpoint = Checkpoint(model)
-            if checkpoint.is_quantized:
-                raise CheckpointError(f"{model} is already quantized. Quantize the original model instead.")
-            make_plan(build_skeleton(checkpoint, torch.float32), request.config)  # refuse before any long download
-            self._model = build_skeleton(checkpoint, checkpoint.stored_dtype())
-            self._weights = Weights(checkpoint, self._model)
-            self._keys = self._weights.keys()  # a tied tensor is stored under its first name only
-            self._loop = loop = Loop(self._model, self._weights, request, workers)
-            self._settings = {
-                "model": source_digest(checkpoint),
-                "scheme": loop.plan.config.scheme,
-                "group size": loop.plan.config.group_size,
-                "format": loop.plan.config.format,
-                "effort": request.effort,
-                "number of samples": loop.sample_count,
-                "sample length": loop.length,
-            }
-        for theirs in workers.gather(self._settings):
-            if difference := _difference(theirs, self._settings):
-                raise InputError(f"Another worker has {difference}. Start the same command on every machine.")
+    def __init__(
+        self, checkpoint: Checkpoint, model: PreTrainedModel, source: Source, options: Options, workers: Workers
+    ) -> None:
+        self.checkpoint, self.model, self.source = checkpoint, model, source
+        self.options, self.workers, self.device = options, workers, workers.device
+        self.plan = make_plan(model, options)
+        self.effort = EFFORTS[options.effort]
+        default = calibration.DEFAULT_SAMPLES[self.device.type]
+        self.sample_count = default if options.samples is None else options.samples
+        self.length = fit_length(model.config, self.sample_count, options.length)
 
-    def lead(self, output: Output, corpus: Corpus | None) -> Summary:
-        """Into an output that the caller has claimed. The caller also discards its state, when all is done."""
-        journal, workers = Journal(output), self._workers
-        with _keeping_finished_blocks(output, journal):
-            with workers.together():
-                side_files = SideFiles(self._checkpoint, [output.folder, *(corpus.paths if corpus else ())])
-                samples = self._open(output, journal, corpus, side_files)
-                done = journal.finished()
-                streams = journal.streams() if done else []
-            tensors, facts = pack_samples(samples)
-            workers.gather([done, facts])
-            for rank in range(1, workers.size):
-                workers.move(tensors, 0, rank)
-            self._start(samples, done, streams)
-            self._solve_and_commit(journal, samples, done)
-            return self._publish(output, journal, samples, side_files)
+    def blocks(self) -> list[str]:
+        """The blocks that text passes through. Finding them runs the model once, so what can't work fails here."""
+        return list(self._probed.chain.blocks)
 
-    def follow(self) -> None:
-        workers = self._workers
-        with workers.together():
-            self._loop.check()
-        done, facts = workers.gather(None)[0]
-        samples = unpack_samples(workers.move(None, 0, workers.rank) or {}, facts)
-        self._start(samples, done, [])
-        for index in range(done, len(self._loop.blocks)):
-            self._loop.solve(index)
-            self._collect_streams(samples)
+    def draw_samples(
+        self, get_tokenizer: Callable[[], PreTrainedTokenizerBase], corpus: Corpus | None, share: float
+    ) -> Samples:
+        """The model writes `share` more samples for each of the corpus, and all of them if there is none."""
+        self.blocks()  # a model that can't be quantized is refused before it writes for minutes
+        writer = partial(load_writer, self.model, self.source, self.device)
+        with self.exactly():
+            return calibration.prepare(self.model, get_tokenizer, corpus, self.sample_count, self.length, writer, share)
 
-    def _open(self, output: Output, journal: Journal, corpus: Corpus | None, side_files: SideFiles) -> Samples:
-        """Go on with the output's unfinished run if it is this one, and otherwise begin."""
-        loop, get_tokenizer = self._loop, cache(partial(load_tokenizer, self._checkpoint))
-        draw = cache(partial(loop.draw_samples, get_tokenizer, corpus))
+    def embed(self, samples: Samples) -> list[CalibrationBatch]:
+        """This worker's batches, as they enter the first block. It has every `size`th, from its rank on."""
+        everything = [*((ids, False) for ids in samples.batches), *((ids, True) for ids in samples.held_out)]
+        chain, batches = self.runnable_chain(), []
+        with self.exactly():
+            for input_ids, held_out in everything[self.workers.rank :: self.workers.size]:
+                hidden, calls = chain.record(input_ids)
+                batches.append(CalibrationBatch(hidden, hidden, calls, held_out))
+        return batches
 
-        def has_same_text(stored: Samples) -> bool:
-            if corpus is not None and stored.opening is None:
-                return calibration.began_with(stored, corpus, get_tokenizer, loop.sample_count, loop.length)
-            return corpus is None or calibration.are_alike(stored, draw(0.0))
-
-        settings = {**self._settings, "source of text": "the model" if corpus is None else "--calib"}
-        machine = _describe_machine(self._workers)
-        output.require_space(self._space_needed(0) + side_files.size - journal.size())
-        job = _job_to_resume(output, journal, settings, has_same_text)
-        self._loop.check()
-        if job is None:
-            journal.begin(settings, machine, draw(self._loop.effort.written_share))
-        else:
-            logger.info("Resuming after %d of %d blocks.", journal.finished(), len(self._loop.blocks))
-            if changed := _difference(job["machine"], machine):
-                logger.warning("The run began with %s, so its bytes may differ from an unbroken run's.", changed)
-        samples = journal.samples()
-        tokens = sum(batch.numel() for batch in (*samples.batches, *samples.held_out))
-        output.require_space(self._space_needed(tokens) + side_files.size - journal.size())
-        return samples
-
-    def _space_needed(self, tokens: int) -> int:
-        """The finished blocks, their copy in the checkpoint, and a shard or two pairs of streams in between."""
-        size, carried = self._loop.plan.quantized_bytes(), self._weights.carried_bytes
-        width = self._model.get_input_embeddings().get_parameter("weight").shape[-1]
-        streams = 2 * tokens * width * torch.float32.itemsize
-        return max(size + 2 * streams, 2 * size + carried + streams + min(size + carried, SHARD_BYTES))
-
-    def _start(self, samples: Samples, done: int, streams: list[Streams]) -> None:
-        """Hand out the first worker's `streams`, which leave block `done - 1`. They are consumed."""
-        workers = self._workers
-        self._loop.start(samples)
-        for number in range(_count(samples) if done else 0):
-            pair = streams.pop(0).named() if workers.is_first else None
-            if pair := workers.move(pair, 0, number % workers.size):
-                batch = self._loop.batches[number // workers.size]
-                batch.original, batch.quantized = Streams.from_named(pair)
-
-    def _collect_streams(self, samples: Samples) -> list[Streams]:
-        """All batches' streams, on the first worker's CPU."""
-        workers, streams = self._workers, []
-        for number in range(_count(samples)):
-            owner, pair = number % workers.size, None
-            if owner == workers.rank:
-                batch = self._loop.batches[number // workers.size]
-                pair = Streams(batch.original, batch.quantized).named()
-            if pair := workers.move(pair, owner, 0):
-                streams.append(Streams.from_named(pair))
-        return streams
-
-    def _solve_and_commit(self, journal: Journal, samples: Samples, done: int) -> None:
-        """A block is written while the next is solved."""
-        count = len(self._loop.blocks)
-        with progress("Quantizing", count, "block", done) as bar, ThreadPoolExecutor(1) as writer:
-
-            def commit(*block: Any) -> None:
-                journal.commit(*block)
-                bar.update()
-
-            writing: Future[None] | None = None
-            for index in range(done, count):
-                finished = self._loop.solve(index)
-                if writing is not None:
-                    writing.result()
-                streams = self._collect_streams(samples)
-                writing = writer.submit(commit, index, self._stored_form(finished), finished.record, streams)
-                del finished, streams  # before the next block is read
-                trim_heap()
-            if writing is not None:
-                writing.result()
-        self._loop.batches.clear()
-
-    def _stored_form(self, block: FinishedBlock) -> dict[str, Tensor]:
-        """All of the block's tensors, as the checkpoint will hold them."""
-        units = self._loop.plan.units
-        replaced = [name for name, unit in units.items() if next(iter(unit.layers)) in block.weights]
-        state = {**block.original.state_dict(prefix=f"{block.name}."), **block.parameters}
-        tensors = {
-            key: state[key]
-            for key in self._keys
-            if key in state and (key.endswith(".bias") or not any(is_within(key, name) for name in replaced))
+    def solve(self, index: int, batches: list[CalibrationBatch]) -> FinishedBlock:
+        """Quantize a block, and move the batches past it."""
+        name, (_, noise, calls) = self.blocks()[index], self._probed
+        original = self.source.load(name, CPU)
+        block = with_linear_layers(working_copy(original, CPU, None))
+        wanted, fixed = (_within(name, names) for names in (self.plan.units, self.plan.fixed))
+        with self.exactly():
+            structure = find_structure(block, noise.to(self.device), calls[index].to(self.device), wanted, fixed)
+        effort = SCALES_ONLY if self.options.scale_only else self.effort
+        solved = solve_block(name, index, block, structure, batches, self.plan.config.spec, effort, self.workers)
+        record = BlockRecord(
+            {f"{name}.{layer}": error for layer, error in solved.errors.items()},
+            {f"{name}.{layer}": reason for layer, reason in structure.refused.items()},
+            {f"{name}.{expert}": tokens for expert, tokens in solved.thin_experts.items()},
+            [layer for stage in structure.stages if stage.fold is None for layer in stage.layers],
+            [f"{name}.{layer}" for layer in solved.past_float16],
+        )
+        transposed = {f"{layer}.weight" for layer, module in original.named_modules() if isinstance(module, Conv1D)}
+        parameters = {
+            f"{name}.{key}": tensor.T.contiguous() if key in transposed else tensor
+            for key, tensor in solved.parameters.items()
         }
-        pack = FORMATS[self._loop.plan.config.format].pack
-        for layer, weight in block.weights.items():
-            parts = pack(weight.to(self._workers.device))
-            tensors |= {f"{layer}.{part}": tensor.cpu() for part, tensor in parts.items()}
-        return self._weights.names.to_disk(tensors)
+        weights = {f"{name}.{layer}": weight for layer, weight in solved.weights.items()}
+        return FinishedBlock(name, original, weights, parameters, record)
 
-    def _publish(self, output: Output, journal: Journal, samples: Samples, side_files: SideFiles) -> Summary:
-        loop, model, source = self._loop, self._model, self._checkpoint
-        records = [journal.record(index) for index in range(len(loop.blocks))]
-        planned = loop.plan.inputs()
-        contents = save.Contents(
-            source_config(source, model.dtype),
-            loop.plan.config,
-            {name: planned.get(name) or weight_of(model, name).shape[1] for each in records for name in each.errors},
-            self._all_tensors(journal),
-            any(record.past_float16 for record in records),
-        )
-        with output.staged() as folder:
-            weight_bytes = save.write_checkpoint(folder, model, self._weights.names, contents, side_files)
-            save.write_settings(folder, model, source, None)
-            held_out = journal.streams()[len(samples.batches) :]
-            evaluation = loop.judge(samples, held_out, lambda: Weights(Checkpoint(folder), model))
-            summary = replace(loop.summarize(source, samples, evaluation, records), quantized_bytes=weight_bytes)
-            save.write_card(folder, model_card(summary, read_card(folder / CARD)))
-        return summary
+    @property
+    def is_plain_chain(self) -> bool:
+        """Whether hidden states are all that goes from block to block, and from the last to the head."""
+        return self._probed.chain.is_plain
 
-    def _all_tensors(self, journal: Journal) -> Iterator[tuple[str, Tensor]]:
-        blocks, weights = self._loop.blocks, self._weights
-        state = weights.load("", CPU, without=blocks).state_dict()
-        outside = [key for key in self._keys if not any(is_within(key, block) for block in blocks)]
-        yield from weights.names.to_disk({key: state[key] for key in outside}).items()
-        del state
-        for index in range(len(blocks)):
-            yield from journal.block(index).items()
-        yield from ((key, stored.read()) for key, stored in weights.carried.items())
+    def runnable_chain(self) -> BlockChain:
+        """The chain with its embedding and head. Those can outweigh several blocks, so don't keep it."""
+        return self._probed.chain.on(self._load_trunk())
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        with torch.no_grad(), exact_fp32(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    @cached_property
+    def _probed(self) -> _Probed:
+        with self.exactly():
+            chain = BlockChain(self._load_trunk(), partial(_runnable_block, self.source, self.device))
+            return _Probed(chain.on(self.model), *chain.probe())
+
+    def _load_trunk(self) -> PreTrainedModel:
+        """All of the model but its blocks."""
+        return self.source.load("", self.device, torch.float32, without=list(find_blocks(self.model)))
 
 
-def _job_to_resume(
-    output: Output, journal: Journal, settings: dict[str, Any], has_same_text: Callable[[Samples], bool]
-) -> dict[str, Any] | None:
-    """None if there is no unfinished run, or if it is another one that the user gives up."""
-    if (job := journal.job()) is None:
-        return None
-    difference = _difference(job["settings"], settings)
-    if not difference and not has_same_text(journal.samples()):
-        difference = "other calibration text"
-    if not difference:
-        for index in range(journal.finished()):
-            journal.record(index)  # which checks the block's file, before more work is built on it
-        return job
-    if not output.overwrite:
-        raise InputError(
-            f"An unfinished run on {output.name} has {difference}. "
-            f"Repeat its command to finish it, or {journal.start_again()}."
-        )
-    logger.warning("Starting again, since the unfinished run has %s.", difference)
-    return None
+def _runnable_block(source: Source, device: torch.device, name: str) -> nn.Module:
+    return probing_copy(source.load(name, CPU), device)
 
 
-@contextmanager
-def _keeping_finished_blocks(output: Output, journal: Journal) -> Iterator[None]:
-    """A run that fails before it has finished a block leaves nothing."""
-    existed = output.state.exists()
-    try:
-        yield
-    except BaseException:
-        if existed:
-            raise
-        if journal.finished():
-            logger.info("The finished blocks are kept in %s. The same command goes on from them.", output.workspace)
-        else:
-            output.discard_state()
-        raise
-
-
-def _describe_machine(workers: Workers) -> dict[str, Any]:
-    """What may change the last bits of a sum."""
-    return {
-        "awq release": awq.__version__,
-        "torch release": str(torch.__version__),
-        "device": torch.cuda.get_device_name(workers.device) if workers.device.type == "cuda" else "cpu",
-        "number of threads": torch.get_num_threads(),
-        "number of workers": workers.size,
-    }
-
-
-def _difference(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
-    for key, value in theirs.items():
-        if ours.get(key) != value:
-            return "another source model" if key == "model" else f"the {key} {value}, not {ours.get(key)}"
-    return None
-
-
-def _count(samples: Samples) -> int:
-    return len(samples.batches) + len(samples.held_out)
+def _within(block: str, names: Iterable[str]) -> list[str]:
+    return [name.removeprefix(f"{block}.") for name in names if is_within(name, block)]

@@ -1,6 +1,6 @@
 """What AutoAWQ's example scripts import from here."""
 
-from awq.models.devices import resolve_device
+from awq.hf.devices import resolve_device
 
 __all__ = ["get_best_device"]
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) round_panel(const __grid_constant__ 
   for (int k = kChannels - 1; k >= 0; --k) {
     if (k >= panel.channels) continue;
     const int64_t at = first + int64_t(k) * panel.columns;
-    const float level = fminf(fmaxf(rintf(aim[k]), -zero), kMaxCode - zero);
+    const float level = fminf(fmaxf(rintf(aim[k]), -zero), panel.max_code - zero);
     const float made = error[k] - level;
     panel.aim[at] = aim[k] - level;
     panel.error[at] = made;

@@ -6,8 +6,8 @@ from support.checkpoints import contents, load, logits, quantized_model, read_te
 from support.tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 
 from awq import AutoAWQForCausalLM
+from awq.checkpoint.reader import Checkpoint
 from awq.errors import AWQError, InputError
-from awq.models.checkpoint import Checkpoint
 from awq.modules.quant_linear import QuantLinear
 
 

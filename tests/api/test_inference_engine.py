@@ -5,16 +5,18 @@ import torch
 from torch import nn
 
 import awq_inference_engine as extension
+from awq.compat import repacking
 from awq.errors import InputError
-from awq.formats import gemm, gemv
+from awq.formats import GEMM, GEMV
 from awq.formats.plain import QuantizedWeight
-from awq.modules.linear import WQLinear_GEMM, WQLinear_GEMV, repacking
+from awq.modules.linear import WQLinear_GEMM, WQLinear_GEMV
 from awq.ops import dispatch, w4a16
+from awq.quant.spec import WeightSpec
 
 CALLS = {
-    "gemm": (gemm, lambda x, t: extension.gemm_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 8)),
-    "gemv": (gemv, lambda x, t: extension.gemv_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 64)),
-    "gemmv2": (gemv, lambda x, t: extension.gemmv2_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 64, 8)),
+    "gemm": (GEMM, lambda x, t: extension.gemm_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 8)),
+    "gemv": (GEMV, lambda x, t: extension.gemv_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 64)),
+    "gemmv2": (GEMV, lambda x, t: extension.gemmv2_forward_cuda(x, t["qweight"], t["scales"], t["qzeros"], 64, 8)),
 }
 
 
@@ -61,20 +63,20 @@ def test_a_matmul_repacks_once_and_lets_go_with_the_weight(device, name, packs):
 @pytest.mark.parametrize("how", ["in place", "through data", "in inference mode", "replaced"])
 def test_a_changed_weight_is_noticed(device, part, how):
     with torch.inference_mode(how == "in inference mode"):
-        tensors, x = gemm.pack(QuantizedWeight.random(64, 128, 64, device)), random(3, 128, device=device)
-        other = gemm.pack(QuantizedWeight.random(64, 128, 64, device, seed=1))[part]
+        tensors, x = GEMM.pack(QuantizedWeight.random(64, 128, 64, device)), random(3, 128, device=device)
+        other = GEMM.pack(QuantizedWeight.random(64, 128, 64, device, seed=1))[part]
         CALLS["gemm"][1](x, tensors)
         if how == "replaced":
             tensors[part] = other
         else:
             (tensors[part].data if how == "through data" else tensors[part]).copy_(other)
-        assert_close(CALLS["gemm"][1](x, tensors), x.float() @ gemm.unpack(tensors).dequantize().T)
+        assert_close(CALLS["gemm"][1](x, tensors), x.float() @ GEMM.unpack(tensors, WeightSpec(64)).dequantize().T)
 
 
 @pytest.mark.gpu
 def test_a_matmul_can_be_recorded_in_a_cuda_graph():
     weight, x = QuantizedWeight.random(64, 128, 64, "cuda"), random(3, 128, device="cuda")
-    tensors, graph = gemm.pack(weight), torch.cuda.CUDAGraph()
+    tensors, graph = GEMM.pack(weight), torch.cuda.CUDAGraph()
     CALLS["gemm"][1](x, tensors)
     with torch.cuda.graph(graph):
         found = CALLS["gemm"][1](x, tensors)
@@ -127,7 +129,7 @@ def test_rotary_turns_views_in_place(device, is_neox, turning):
         extension.rotary_embedding_neox(positions + 1, *arguments)
 
 
-@pytest.mark.parametrize(("kind", "format"), [(WQLinear_GEMM, gemm), (WQLinear_GEMV, gemv)])
+@pytest.mark.parametrize(("kind", "format"), [(WQLinear_GEMM, GEMM), (WQLinear_GEMV, GEMV)])
 def test_autoawqs_layers_pack_load_and_pass_gradients(device, kind, format):
     weight, linear = QuantizedWeight.random(64, 128, 32, device), nn.Linear(128, 64, device=device)
     linear.weight.data = weight.dequantize()

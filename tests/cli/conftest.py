@@ -4,8 +4,8 @@ import pytest
 from support.checkpoints import contents
 from support.model_fixtures import checkpoint, quantized, source, text_file  # noqa: F401
 
-from awq import progress
 from awq.cli import main
+from awq.support import progress
 
 
 @pytest.fixture

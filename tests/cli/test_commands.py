@@ -12,7 +12,7 @@ from support.tiny import tiny_model, tiny_tokenizer
 
 from awq.cli import _inert_logs, main
 from awq.cli.answers import Printer
-from awq.messages import get_logger
+from awq.support.messages import get_logger
 
 SMALL = ["--samples", 4, "--seq-len", 32]
 
@@ -110,7 +110,7 @@ def test_neither_a_file_nor_a_model_can_command_the_terminal(awq, checkpoint, tm
 
 
 def test_logs_are_inert_for_any_handler(caplog):
-    get_logger("awq.models").warning("%s is odd", "\x1b[2J")
+    get_logger("awq.hf").warning("%s is odd", "\x1b[2J")
     with _inert_logs():
         logging.getLogger("another.library").warning("%s is odd", "\x1b[2J")
     assert caplog.messages == ["\\x1b[2J is odd"] * 2

@@ -5,7 +5,8 @@ import torch
 from support.checkpoints import contents, editing_json, editing_tensors, load, logits, read_tensors, relative_error
 from support.foreign import by_transformers, twins
 
-from awq.config import COMPRESSED, COMPRESSED_SYMMETRIC, GEMM, GEMV_FAST, W4A4
+from awq.formats import COMPRESSED, GEMM, GEMV_FAST
+from awq.quant.choices import W4A4
 
 ARCHITECTURES = ["llama", "gpt2", "gpt_neox", "mixtral", "qwen2_moe", "llava"]
 
@@ -54,13 +55,14 @@ def test_transforms_are_folded_into_a_dense_model_and_fit_no_other_format(tmp_pa
 def test_the_compressed_tensors_library_gives_our_logits(tmp_path, convert, model_type):
     pytest.importorskip("compressed_tensors")
     # transformers 5 drops the zero points of fused experts, so their names are tried on weights that have none.
-    packed, _ = twins(tmp_path, model_type, COMPRESSED_SYMMETRIC if model_type in ("mixtral", "qwen2_moe") else GEMM)
+    symmetric = model_type in ("mixtral", "qwen2_moe")
+    packed, _ = twins(tmp_path, model_type, COMPRESSED if symmetric else GEMM, symmetric=symmetric)
     theirs = by_transformers(convert(packed, "compressed-tensors"), model_type)
     assert type(theirs.hf_quantizer).__module__.endswith("quantizer_compressed_tensors")
     assert relative_error(logits(theirs), logits(load(packed))) < 1e-5
 
 
-@pytest.mark.parametrize("settings", [{"group_size": -1}, {"format": COMPRESSED_SYMMETRIC}])
+@pytest.mark.parametrize("settings", [{"group_size": -1}, {"format": COMPRESSED, "symmetric": True}])
 def test_the_library_reads_the_other_schemes_too(tmp_path, convert, settings):
     pytest.importorskip("compressed_tensors")
     packed, _ = twins(tmp_path, **settings)
@@ -94,7 +96,7 @@ def test_gemv_fast_becomes_gemm(tmp_path, convert):
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "llava"])
-def test_the_lists_of_whole_layers_hold_as_vllm_matches_them(tmp_path, convert, model_type):
+def test_the_lists_of_skipped_layers_hold_as_vllm_matches_them(tmp_path, convert, model_type):
     """By substring for AWQ, and by equality for compressed-tensors, against the names on disk."""
     packed, _ = twins(tmp_path, model_type)
     tensors = read_tensors(packed)

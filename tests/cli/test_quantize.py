@@ -8,16 +8,16 @@ import pytest
 from support.checkpoints import contents, load, logits, read_tensors, relative_error
 from support.tiny import save_tiny, tiny_model
 
-from awq.models import save, skeleton
-from awq.quantize import loop
-from awq.quantize import source as sources
+from awq.hf import skeleton
+from awq.hf.export import save
+from awq.quantize.job import Job
 
 SMALL = ["--samples", 4, "--seq-len", 32, "--effort", "fast"]
 
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(loop.Loop, "solve", lambda *_: pytest.fail("should fail before the long work"))
+    monkeypatch.setattr(Job, "solve", lambda *_: pytest.fail("should fail before the long work"))
 
 
 def test_a_run_ends_with_a_verdict_a_card_and_a_report(awq, source, text_file, tmp_path):
@@ -39,11 +39,11 @@ def test_both_formats_hold_the_same_model(awq, source, text_file, tmp_path):
     assert relative_error(logits(load(tmp_path / "compressed-tensors")), logits(load(tmp_path / "awq"))) == 0
 
 
-def test_layers_left_whole_are_reported_and_listed(awq, text_file, tmp_path):
+def test_layers_skipped_are_reported_and_listed(awq, text_file, tmp_path):
     source = save_tiny(tmp_path / "source", tiny_model(intermediate_size=100))
     status, _, err = awq("quantize", source, tmp_path / "out", "--calib", text_file, *SMALL)
-    assert status == 0 and "Left model.layers.*.mlp.up_proj whole: its outputs aren't a multiple of 8." in err
-    assert "Left model.layers.*.mlp.down_proj whole: groups of 64 don't divide its inputs." in err
+    assert status == 0 and "Skipped model.layers.*.mlp.up_proj: its outputs aren't a multiple of 8." in err
+    assert "Skipped model.layers.*.mlp.down_proj: groups of 64 don't divide its inputs." in err
     listed = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
     assert listed == [f"model.layers.{n}.mlp.{name}_proj" for n in range(2) for name in ("gate", "up", "down")]
     assert relative_error(logits(load(tmp_path / "out")), logits(tiny_model(intermediate_size=100))) < 0.3
@@ -52,7 +52,7 @@ def test_layers_left_whole_are_reported_and_listed(awq, text_file, tmp_path):
 def test_a_model_too_large_to_hold_writes_the_same_text_block_by_block(awq, source, tmp_path, monkeypatch, device):
     arguments = ["--samples", 2, "--seq-len", 8, "--effort", "fast", "--device", device]
     assert "too large" not in awq("quantize", source, tmp_path / "whole", *arguments)[2]
-    monkeypatch.setattr(sources, "free_memory", lambda device: 1000)
+    monkeypatch.setattr("awq.quantize.run.source.free_memory", lambda device: 1000)
     assert "too large" in awq("quantize", source, tmp_path / "streamed", *arguments)[2]
     assert contents(tmp_path / "streamed") == contents(tmp_path / "whole")
 

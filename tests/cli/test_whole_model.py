@@ -15,12 +15,12 @@ from support.tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from awq import AutoAWQForCausalLM
+from awq.checkpoint.output import Output
+from awq.checkpoint.reader import Checkpoint
 from awq.errors import CheckpointError
-from awq.messages import size
-from awq.models import load as loading
-from awq.models.checkpoint import Checkpoint
-from awq.models.output import Output
-from awq.models.tokenizer import load_tokenizer
+from awq.hf import load as loading
+from awq.hf.text.tokenizer import load_tokenizer
+from awq.support.sizes import size
 
 SMALL = ["--samples", 2, "--seq-len", 16, "--effort", "fast"]
 SIDE_FILES = {
@@ -96,7 +96,7 @@ def add_head(folder, prefix, **settings):
     ("model_type", "prefix", "settings"),
     [("llama", "mtp.layers.0.", {}), ("deepseek_v3", "model.layers.2.", {"num_nextn_predict_layers": 1})],
 )
-def test_prediction_heads_are_carried_and_listed_as_whole(
+def test_prediction_heads_are_carried_and_listed_as_skipped(
     every_output, tmp_path, monkeypatch, model_type, prefix, settings
 ):
     monkeypatch.setattr(loading, "MAX_READ_CARRIED", 0 if settings else 10**9)
@@ -105,16 +105,16 @@ def test_prediction_heads_are_carried_and_listed_as_whole(
     AutoModelForCausalLM.from_pretrained(outputs[0]).save_pretrained(tmp_path / "by transformers")
     for out in (*outputs, tmp_path / "by transformers"):
         torch.testing.assert_close({key: read_tensors(out)[key] for key in head}, head, rtol=0, atol=0)
-    skipped = Checkpoint(outputs[0]).quant_config().modules_to_not_convert
+    skipped = Checkpoint(outputs[0]).quant_config().recipe.skipped
     assert all(any(name in key for name in skipped) for key in head if head[key].dim() == 2)
     assert not any(name in key for name in skipped for key in read_tensors(outputs[0]) if key.endswith("qweight"))
 
 
-def test_a_head_in_a_file_of_its_own_is_listed_as_whole(quantize, tmp_path):
+def test_a_head_in_a_file_of_its_own_is_listed_as_skipped(quantize, tmp_path):
     source = save_tiny(tmp_path / "source")
     save_file({"mtp.fc.weight": torch.ones(8, 8)}, source / "mtp.safetensors")
     quantize(source, tmp_path / "out")
-    assert Checkpoint(tmp_path / "out").quant_config().modules_to_not_convert == ("mtp.fc",)
+    assert Checkpoint(tmp_path / "out").quant_config().recipe.skipped == ("mtp.fc",)
 
 
 def test_a_further_layer_that_nothing_announces_is_refused(refused, tmp_path):

@@ -11,11 +11,12 @@ from support.engines import expected_logits, left_padded, prompts_of, small_mode
 from support.foreign import typical_error
 from support.transformed import both_schemes, transformed_weight
 
-from awq.config import INPUT_BITS, W4A4, W4A8
 from awq.engine import runner, step
 from awq.engine.generate import Engine
+from awq.formats.transformed import INPUT_BITS
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import dispatch, integer
+from awq.quant.choices import W4A4, W4A8
 
 PROMPTS = prompts_of(*[1, 2, 3] * 7)
 ERROR_IN_16_BITS = {W4A8: 0.1, W4A4: 0.7}  # there, codes flip in every sequence

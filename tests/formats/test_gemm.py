@@ -4,14 +4,15 @@ import pytest
 import torch
 from support.matmuls import assert_same_weight
 
-from awq.errors import CheckpointError, InputError
-from awq.formats import gemm
+from awq.errors import InputError
+from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
+from awq.quant.spec import WeightSpec
 
 
 def test_the_order_of_nibbles():
     q = torch.tensor([1, 2, 3, 4, 5, 6, 7, 0], dtype=torch.uint8)[:, None]
-    tensors = gemm.pack(QuantizedWeight(q, q, torch.ones(8, 1)))
+    tensors = GEMM.pack(QuantizedWeight(q, q, torch.ones(8, 1)))
     assert tensors["qweight"].tolist() == tensors["qzeros"].tolist() == [[0x06427531]]
 
 
@@ -20,20 +21,20 @@ def test_packing_loses_nothing(device):
     for seed in range(30):
         outputs, groups, size = 8 * rng.randint(1, 9), rng.randint(1, 5), rng.choice([1, 7, 32, 128])
         weight = QuantizedWeight.random(outputs, groups * size, size, device, seed)
-        tensors = gemm.pack(weight)
+        tensors = GEMM.pack(weight)
         shapes = [(groups * size, outputs // 8), (groups, outputs // 8), (groups, outputs)]
         assert [(tensor.shape, tensor.is_contiguous()) for tensor in tensors.values()] == [(s, True) for s in shapes]
-        assert_same_weight(gemm.unpack(tensors), weight)
+        assert_same_weight(GEMM.unpack(tensors, weight.spec), weight)
 
 
-@pytest.mark.parametrize("name", gemm.TENSOR_NAMES)
+@pytest.mark.parametrize("name", ["qweight", "qzeros", "scales"])
 @pytest.mark.parametrize("damage", [lambda t: t[:-1], lambda t: t[:, :-1], torch.flatten, torch.Tensor.long])
 def test_a_misshapen_tensor_is_refused(name, damage):
-    tensors = gemm.pack(QuantizedWeight.random(16, 96, 32))
-    with pytest.raises(CheckpointError, match="found qweight"):
-        gemm.unpack(tensors | {name: damage(tensors[name])})
+    tensors = GEMM.pack(QuantizedWeight.random(16, 96, 32))
+    with pytest.raises(InputError, match=r"^(It has|Its) "):
+        GEMM.unpack(tensors | {name: damage(tensors[name])}, WeightSpec(32))
 
 
 def test_outputs_must_fill_whole_words():
     with pytest.raises(InputError, match="multiple of 8 outputs"):
-        gemm.pack(QuantizedWeight.random(12, 32, 32))
+        GEMM.pack(QuantizedWeight.random(12, 32, 32))

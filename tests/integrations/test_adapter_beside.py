@@ -9,11 +9,11 @@ from support.runs import quantize_folder
 from support.tiny import save_tiny, tiny_model
 
 from awq import AutoAWQForCausalLM
+from awq.checkpoint.reader import Checkpoint
 from awq.cli import main
 from awq.errors import CheckpointError
-from awq.models import adapter
-from awq.models.checkpoint import Checkpoint
-from awq.quantize.journal import source_digest
+from awq.hf import adapter
+from awq.quantize.run.journal import source_digest
 
 peft = pytest.importorskip("peft")
 

@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM, pipe
 
 from awq import integrations
 from awq.errors import CheckpointError, InputError
+from awq.formats import GEMM, GEMV, GEMV_FAST
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import dispatch
 
@@ -33,8 +34,8 @@ def assert_saves_the_same(model, folder, copied):
 @pytest.mark.parametrize(
     ("model_type", "format"),
     [
-        *(("llama", format) for format in ("gemm", "gemv", "gemv_fast")),
-        *((model_type, "gemm") for model_type in ("gpt2", "gpt_neox", "mixtral", "qwen2_moe", "llava")),
+        *(("llama", format) for format in (GEMM, GEMV, GEMV_FAST)),
+        *((model_type, GEMM) for model_type in ("gpt2", "gpt_neox", "mixtral", "qwen2_moe", "llava")),
     ],
 )
 def test_it_loads_onto_the_kernels_and_saves_bit_for_bit(tmp_path, device, model_type, format):

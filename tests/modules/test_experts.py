@@ -9,9 +9,8 @@ from support.experts import assert_each_token_close, dense_stack, expected_outpu
 from support.matmuls import assert_same_weight, normal
 from support.tiny import token_ids
 
-from awq.config import COMPRESSED, GEMM
 from awq.errors import InputError
-from awq.formats import FORMATS
+from awq.formats import COMPRESSED, GEMM
 from awq.modules.experts import QuantExperts, can_replace_experts, replace_experts
 
 
@@ -54,7 +53,7 @@ def test_the_state_dict_has_each_experts_layers(device, format):
         f"{index}.{name}.{part}": tensor
         for index, expert in enumerate(experts)
         for name, weight in zip(names, expert, strict=True)
-        for part, tensor in FORMATS[format].pack(weight).items()
+        for part, tensor in format.pack(weight).items()
     }
     torch.testing.assert_close(dict(saved), expected, rtol=0, atol=0, check_device=False)
     other = QuantExperts(experts[::-1], 2, names=names, format=format).to(device)

@@ -1,19 +1,20 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from support.foreign import random_like
 from support.matmuls import assert_close, assert_same_weight, normal
 
-from awq.config import COMPRESSED, QuantConfig
-from awq.formats import compressed, gemm
+from awq.formats import COMPRESSED, GEMM
 from awq.formats.plain import QuantizedWeight
 from awq.modules.quant_linear import QuantLinear
+from awq.quant.spec import WeightSpec
 
 
 def test_the_state_dict_is_the_standard_format(device):
     weight, bias = QuantizedWeight.random(24, 192, 64, device), normal(24, dtype=torch.float16, device=device)
-    state, expected = QuantLinear(weight, bias).state_dict(), gemm.pack(weight) | {"bias": bias}
+    state, expected = QuantLinear(weight, bias).state_dict(), GEMM.pack(weight) | {"bias": bias}
     torch.testing.assert_close(dict(state), expected, rtol=0, atol=0)
 
 
@@ -31,7 +32,7 @@ def test_a_wrong_state_dict_is_refused():
     cases = {
         "Missing.*qzeros": {name: tensor for name, tensor in state.items() if name != "qzeros"},
         "Unexpected.*g_idx": state | {"g_idx": torch.zeros(64)},
-        r"qzeros in the shape \[1, 3\]": gemm.pack(QuantizedWeight.random(24, 64, 64)),
+        r"qzeros in the shape \[1, 3\]": GEMM.pack(QuantizedWeight.random(24, 64, 64)),
     }
     for message, wrong in cases.items():
         with pytest.raises(RuntimeError, match=message):
@@ -55,13 +56,13 @@ def test_the_weight_is_held_once(device):
 
 
 def test_activation_order_and_fp32_scales_are_run_and_kept(device):
-    config = QuantConfig(32, format=COMPRESSED, activation_order=True)
-    weight = random_like("layer", (24, 128), config, torch.float32)
-    layer = QuantLinear(random_like("other", (24, 128), config, torch.float16), format=COMPRESSED).to(device)
-    layer.load_state_dict(compressed.pack(weight))
+    spec = WeightSpec(32, activation_order=True)
+    weight = random_like("layer", (24, 128), replace(spec, scale_dtype=torch.float32))
+    layer = QuantLinear(random_like("other", (24, 128), spec), format=COMPRESSED).to(device)
+    layer.load_state_dict(COMPRESSED.pack(weight))
     x = normal(3, 128, dtype=torch.float16, device=device)
     assert_close(layer(x), x, weight.to(device))
-    torch.testing.assert_close(dict(layer.cpu().half().state_dict()), compressed.pack(weight), rtol=0, atol=0)
+    torch.testing.assert_close(dict(layer.cpu().half().state_dict()), COMPRESSED.pack(weight), rtol=0, atol=0)
 
 
 def test_autocast_chooses_the_type(device):

@@ -10,9 +10,9 @@ from support.matmuls import normal
 from support.torch_limits import needs_compile
 from support.transformed import both_schemes, fields, transform_for, transformed_weight
 
-from awq.config import INPUT_BITS
-from awq.formats import gemm
+from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
+from awq.formats.transformed import INPUT_BITS
 from awq.modules.fused import FusedLinear
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import integer
@@ -59,7 +59,7 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing():
     layer = QuantLinear(weight)
     state = QuantLinear(transformed_weight(40, 128, 8, "another", seed=1)).state_dict()
     cases = {
-        "Missing.*weight_codes": gemm.pack(QuantizedWeight.random(40, 128, 128)),
+        "Missing.*weight_codes": GEMM.pack(QuantizedWeight.random(40, 128, 128)),
         "Missing.*transform_clip": {name: tensor for name, tensor in state.items() if name != "transform_clip"},
         "take 16 x 16 inputs": state | {"transform_left": state["transform_right"]},
         "transform_right as torch.float16": state | {"transform_right": state["transform_right"].half()},

@@ -5,4 +5,4 @@ from support.model_fixtures import checkpoint, quantized, source, text_file  # n
 @pytest.fixture(autouse=True)
 def brief_learning(monkeypatch):
     """Tiny factors need few steps, and each takes as long as a large one's."""
-    monkeypatch.setattr("awq.quantize.learning.STEPS", 40)
+    monkeypatch.setattr("awq.quantize.solve.rotate.flatquant.STEPS", 40)

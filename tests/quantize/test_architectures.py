@@ -28,7 +28,7 @@ def test_scaling_without_rounding_keeps_the_logits(architecture):
 def test_quantize_save_load_generate(architecture, tmp_path, device):
     original = build(architecture)
     source, out = save_tiny(tmp_path / "source", original), tmp_path / "out"
-    summary = quantize_folder(source, out, device, samples=32 if architecture in MIXTURES else 16)
+    result = quantize_folder(source, out, device, samples=32 if architecture in MIXTURES else 16)
     model = load(out, device, torch.float32 if device == "cpu" else None)
     assert divergence(model, original) < divergence(rounded_to_nearest(build(architecture)), original)
 
@@ -39,10 +39,10 @@ def test_quantize_save_load_generate(architecture, tmp_path, device):
     torch.testing.assert_close(predicted.gather(1, written[:, 4:].T.cpu())[:, 0], predicted.amax(1), rtol=0, atol=0.05)
 
     if device == "cpu":  # the verdict is about the model that was saved
-        held_out = torch.cat(summary.samples.held_out)
-        assert summary.evaluation.kl == pytest.approx(divergence(model, original, held_out), rel=0.02)
-    assert all(name.endswith("gate") for name in summary.left_whole)
-    assert bool(summary.left_whole) == (architecture in MIXTURES)
+        held_out = torch.cat(result.samples.held_out)
+        assert result.evaluation.kl == pytest.approx(divergence(model, original, held_out), rel=0.02)
+    assert all(name.endswith("gate") for name in result.skipped)
+    assert bool(result.skipped) == (architecture in MIXTURES)
 
     if architecture in MIXTURES:
         check_experts(architecture, out)
@@ -85,8 +85,8 @@ def check_vision(source, out, original, model):
 @pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "llava"])
 def test_the_api_writes_the_weights_that_the_command_does(architecture, tmp_path, device):
     source = save_tiny(tmp_path / "source", build(architecture).to(torch.bfloat16))
-    summary = quantize_folder(source, tmp_path / "command", device, samples=4, effort="default")
-    assert any(name.startswith("model.layers.1.") for name in summary.thin_experts) == (architecture == "mixtral")
+    result = quantize_folder(source, tmp_path / "command", device, samples=4, effort="default")
+    assert any(name.startswith("model.layers.1.") for name in result.thin_experts) == (architecture == "mixtral")
     model = AutoAWQForCausalLM.from_pretrained(source)
     model.quantize(calib_data=token_ids(64, 32), max_calib_samples=4, max_calib_seq_len=32, device=device)
     model.save_quantized(tmp_path / "api")
@@ -107,9 +107,9 @@ def test_blocks_that_share_keys_are_judged_as_they_will_run(tmp_path):
         use_cache=False,  # with one, transformers 4 computes something else
     )
     source = save_tiny(tmp_path / "source", original)
-    summary = quantize_folder(source, tmp_path / "out", samples=4)
-    saved = divergence(load(tmp_path / "out"), original, torch.cat(summary.samples.held_out))
-    assert summary.evaluation.kl == pytest.approx(saved, rel=0.02)
+    result = quantize_folder(source, tmp_path / "out", samples=4)
+    saved = divergence(load(tmp_path / "out"), original, torch.cat(result.samples.held_out))
+    assert result.evaluation.kl == pytest.approx(saved, rel=0.02)
     model = AutoAWQForCausalLM.from_pretrained(source)
     model.quantize(calib_data=token_ids(64, 32), max_calib_samples=4, max_calib_seq_len=32, effort="fast", device="cpu")
     assert relative_error(logits(model), logits(load(tmp_path / "out"))) < 1e-5

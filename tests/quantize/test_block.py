@@ -8,9 +8,9 @@ from support.solving import assert_same_weights, rounded_to_nearest, solve
 from support.tiny import tiny_model, token_ids
 
 from awq.errors import InputError
-from awq.models.blocks import BlockChain
-from awq.models.tree import working_copy
-from awq.quantize.effort import EFFORTS
+from awq.hf.tree import working_copy
+from awq.quantize.options import EFFORTS, SCALES_ONLY
+from awq.quantize.trace.chain import BlockChain
 
 SAMPLES = token_ids(96, 32).split(8)
 
@@ -18,7 +18,7 @@ SAMPLES = token_ids(96, 32).split(8)
 @pytest.fixture(autouse=True)
 def few_parts(monkeypatch):
     """In a tiny layer, each part of the rows takes as long as the whole."""
-    monkeypatch.setattr("awq.quantize.solver.OUTPUT_PARTS", 2)
+    monkeypatch.setattr("awq.quantize.solve.rounding.OUTPUT_PARTS", 2)
 
 
 def one_block(architecture="llama"):
@@ -94,7 +94,7 @@ def test_a_run_repeats_bit_for_bit_whatever_is_held_out(effort, device):
 @pytest.mark.parametrize("effort", EFFORTS)
 def test_streams_too_large_for_the_gpu_stay_on_the_host_and_give_the_same(effort, monkeypatch):
     expected = solve(tiny_model(), "cuda", effort, SAMPLES)
-    monkeypatch.setattr("awq.quantize.streams.STREAM_SHARE", 0)
+    monkeypatch.setattr("awq.quantize.solve.streams.STREAM_SHARE", 0)
     found = solve(tiny_model(), "cuda", effort, SAMPLES)
     assert expected.batches[0].quantized.is_cuda and found.batches[0].quantized.is_pinned()
     assert_same_weights(found.model, expected.model)
@@ -103,10 +103,10 @@ def test_streams_too_large_for_the_gpu_stay_on_the_host_and_give_the_same(effort
 def test_tuning_is_kept_only_if_it_helps_on_text_that_it_did_not_see(monkeypatch):
     model, effort = one_block(), replace(EFFORTS["best"], grids=1, sweeps=0, weighs_outputs=False)
     tuned = solve(model, effort=effort, samples=SAMPLES).model
-    monkeypatch.setattr("awq.quantize.tuning.LEARNING_RATE", 0)
+    monkeypatch.setattr("awq.quantize.solve.tune.LEARNING_RATE", 0)
     untuned = solve(model, effort=effort, samples=SAMPLES).model
     assert error(tuned, model) < error(untuned, model)
-    monkeypatch.setattr("awq.quantize.tuning.LEARNING_RATE", 0.5)
+    monkeypatch.setattr("awq.quantize.solve.tune.LEARNING_RATE", 0.5)
     assert_same_weights(solve(model, effort=effort, samples=SAMPLES).model, untuned)
 
 
@@ -114,7 +114,7 @@ def test_tuning_is_kept_only_if_it_helps_on_text_that_it_did_not_see(monkeypatch
 def test_scaling_without_rounding_keeps_the_logits(architecture):
     """That covers grouped-query heads, biases, norms that multiply by 1 + w, and fused layers."""
     model = one_block(architecture)
-    result = solve(model, scale_only=True)
+    result = solve(model, effort=SCALES_ONLY)
     assert not result.blocks[0].weights
     for name in ("input_layernorm", "self_attn.o_proj", "post_attention_layernorm", "mlp.down_proj"):
         old = model.model.layers[0].get_parameter(f"{name}.weight")

@@ -2,10 +2,10 @@ import re
 
 import pytest
 from huggingface_hub import ModelCard
-from support.summaries import PLAIN_ROUNDING, made_up
+from support.results import PLAIN_ROUNDING, made_up
 
-from awq.models.card import read_card, restated
-from awq.quantize.card import model_card
+from awq.checkpoint.card import read_card, restated
+from awq.quantize.report.card import model_card
 
 OWN = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["awq", "4-bit"]}
 
@@ -25,7 +25,7 @@ def metadata(read):
 
 
 def test_the_card_has_the_settings_and_figures():
-    card = model_card(made_up(left_whole={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.e.3": 0}))
+    card = model_card(made_up(skipped={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.e.3": 0}))
     for fact in ("0.0390 nats", "89.1%", "15.29", "14.68", "| Group size | 64 |", "32 tokens in 4 samples", "112.0 MB"):
         assert fact in card
     assert "a.\\*.gate (2 layers): a router" in card and "reached 1 expert." in card

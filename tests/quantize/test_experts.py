@@ -8,9 +8,9 @@ from support.tiny import token_ids
 from torch.nn import functional as F
 
 from awq.errors import InputError
-from awq.models.blocks import BlockChain
-from awq.models.experts import find_experts
-from awq.quantize.solver import Solver
+from awq.hf.experts import find_experts
+from awq.quantize.solve.problem import pose
+from awq.quantize.trace.chain import BlockChain
 
 
 def mixture(architecture="qwen3_moe", **settings):
@@ -77,12 +77,12 @@ def test_experts_that_few_tokens_reach_are_named_and_no_worse_than_the_nearest(d
 
 
 def test_experts_are_solved_a_bounded_number_at_a_time(device, monkeypatch):
-    model, sizes, start = mixture(), [], Solver.__init__
+    model, sizes = mixture(), []
     whole = solve(model, device).model
     assert_same_weights(solve(model, device).model, whole)
-    monkeypatch.setattr("awq.quantize.experts.CHUNK_VALUES", 3 * (64 + 64) ** 2)
-    monkeypatch.setattr("awq.quantize.experts.TOKENS_AT_ONCE", 100)
-    monkeypatch.setattr(Solver, "__init__", lambda *args: (sizes.append(len(args[1])), start(*args))[1])
+    monkeypatch.setattr("awq.quantize.solve.experts.CHUNK_VALUES", 3 * (64 + 64) ** 2)
+    monkeypatch.setattr("awq.quantize.solve.experts.TOKENS_AT_ONCE", 100)
+    monkeypatch.setattr("awq.quantize.solve.experts.pose", lambda *args: (sizes.append(len(args[0])), pose(*args))[1])
     assert divergence(solve(model, device).model, model) == pytest.approx(divergence(whole, model), rel=0.25)
     assert sizes[-6:] == [3, 3, 3, 3, 2, 2]
 
@@ -90,7 +90,7 @@ def test_experts_are_solved_a_bounded_number_at_a_time(device, monkeypatch):
 @pytest.mark.gpu
 def test_experts_give_the_same_with_the_streams_on_the_host(monkeypatch):
     expected = solve(mixture("qwen2_moe"), "cuda").model
-    monkeypatch.setattr("awq.quantize.streams.STREAM_SHARE", 0)
+    monkeypatch.setattr("awq.quantize.solve.streams.STREAM_SHARE", 0)
     assert_same_weights(solve(mixture("qwen2_moe"), "cuda").model, expected)
 
 

@@ -8,21 +8,21 @@ from support.runs import quantize_folder
 from support.tiny import save_tiny, tiny_model
 from torch import nn
 
+from awq.checkpoint.reader import Checkpoint
 from awq.cli import main
-from awq.config import QuantConfig
 from awq.errors import InputError
-from awq.models.checkpoint import Checkpoint
+from awq.quantize.options import Options
 from awq.quantize.plan import SERVED_DENSE, make_plan
 
 
-def test_the_list_of_whole_layers_is_never_empty(tmp_path):
+def test_the_list_of_skipped_layers_is_never_empty(tmp_path):
     packed, _ = twins(tmp_path)
-    assert not Checkpoint(packed).quant_config().modules_to_not_convert
+    assert not Checkpoint(packed).quant_config().recipe.skipped
     load(packed).save_quantized(tmp_path / "saved")
     load(packed).model.save_pretrained(tmp_path / "by transformers")
     assert main(["convert", str(packed), str(tmp_path / "converted"), "--format", "awq"]) == 0
     for name in ("saved", "by transformers", "converted"):
-        assert Checkpoint(tmp_path / name).quant_config().modules_to_not_convert == ("lm_head",)
+        assert Checkpoint(tmp_path / name).quant_config().recipe.skipped == ("lm_head",)
 
 
 def test_what_it_always_builds_dense_stays_dense():
@@ -31,7 +31,7 @@ def test_what_it_always_builds_dense_stays_dense():
         {name: nn.Linear(64, 64) for name in ("wq_b", "wk", "weights_proj")}
     )
     expected = {f"model.layers.0.self_attn.indexer.{name}": SERVED_DENSE for name in ("wk", "weights_proj")}
-    assert make_plan(model, QuantConfig()).left_whole == expected
+    assert make_plan(model, Options()).skipped == expected
 
 
 def test_experts_per_channel_are_stored_in_groups_with_the_same_weights(tmp_path):
@@ -44,9 +44,9 @@ def test_experts_per_channel_are_stored_in_groups_with_the_same_weights(tmp_path
     assert main(["convert", str(tmp_path / "converted"), str(tmp_path / "back"), "--format", "dense"]) == 0
     torch.testing.assert_close(read_tensors(tmp_path / "back"), read_tensors(dense), rtol=0, atol=0)
     for name in ("saved", "command", "converted"):
-        assert Checkpoint(tmp_path / name).quant_config().group_size == 64 and load(tmp_path / name)
+        assert Checkpoint(tmp_path / name).quant_config().spec.group_size == 64 and load(tmp_path / name)
     with pytest.raises(InputError, match="none divides the 40 inputs"):
-        make_plan(tiny_model("mixtral", intermediate_size=40), QuantConfig(-1))
+        make_plan(tiny_model("mixtral", intermediate_size=40), Options(group_size=-1))
 
 
 @pytest.mark.parametrize("effort", ["fast", "best"])

@@ -11,8 +11,8 @@ from support.architectures import build
 from support.runs import finish, quantize_folder, start
 from support.tiny import save_tiny, tiny_model
 
-from awq.models import memory
-from awq.models.weights import Weights
+from awq.hf.weights import Weights
+from awq.support import memory
 
 ROOM = 60 * 2**20  # bytes
 M_MMAP_THRESHOLD = -3  # of mallopt
@@ -28,7 +28,7 @@ def quantize_both(folder):
 
     # Left to itself, glibc raises this and keeps a few freed blocks, more or fewer as the threads happen to run.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
-    settings = {"samples": 1, "modules_to_not_convert": ("mlp",)}  # which makes large blocks quick
+    settings = {"samples": 1, "skipped": ("mlp",)}  # which makes large blocks quick
     quantize_folder(folder / "shallow", folder / "out-shallow", **settings)
     peak = status("VmHWM")
     resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + ROOM, resource.RLIM_INFINITY))

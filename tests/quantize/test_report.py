@@ -2,12 +2,12 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from support.summaries import PLAIN_ROUNDING, made_up
+from support.results import PLAIN_ROUNDING, made_up
 
 from awq.errors import InputError
-from awq.quantize.report import Report
+from awq.quantize.report.file import Report
 from awq.quantize.report.page import render
-from awq.quantize.summary import LayerError
+from awq.quantize.report.result import LayerError
 
 
 class Page(HTMLParser):
@@ -27,12 +27,12 @@ class Page(HTMLParser):
 
 
 def test_the_page_has_every_figure_and_needs_nothing_else():
-    page = Page(left_whole={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.experts.3": 2})
+    page = Page(skipped={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.experts.3": 2})
     for fact in ("0.0390", "89.1%", "from 14.68", "model.layers.2.mlp.up_proj|3.3%|20.0%", "a.1.gate", "a router"):
         assert fact in page.text
     assert "a.0.experts.3" in page.values("title") and "2 tokens" in page.text
     assert "height:16.5%" in page.values("style")  # 3.3 of 20
-    assert page.values("href") == ["#whole", "#thin"] and not page.values("src") and "url(" not in page.text
+    assert page.values("href") == ["#skipped", "#thin"] and not page.values("src") and "url(" not in page.text
     assert "may be poor" not in page.text and "may be poor" in Page(evaluation=PLAIN_ROUNDING).text
 
 
@@ -44,7 +44,7 @@ def test_a_poor_model_gets_the_advice_for_its_scheme(scheme, finer):
 def test_names_stay_text():
     bad = '"><script>alert(1)<!-- {{ 7 }} &amp;'
     layers = [LayerError(f"{bad}.0.{bad}", 0.1)]
-    page = Page(model=bad, settings={bad: bad}, layers=layers, left_whole={bad: bad}, thin_experts={f"{bad}.{bad}": 1})
+    page = Page(model=bad, settings={bad: bad}, layers=layers, skipped={bad: bad}, thin_experts={f"{bad}.{bad}": 1})
     assert "script" not in dict(page.elements) and "footer" in dict(page.elements)
     assert page.text.count(bad) == page.text.count("alert") >= 10
 

@@ -11,12 +11,11 @@ from support.corpora import as_jsonl, saved
 from support.runs import command, finish, start
 from support.tiny import prose, save_tiny, tiny_model, tiny_tokenizer
 
+from awq.checkpoint.output import Output
 from awq.cli import main
 from awq.errors import CheckpointError
-from awq.models.output import Output
-from awq.quantize import journal, loop
 from awq.quantize.calibration import Samples
-from awq.quantize.settings import Settings
+from awq.quantize.job import Job
 
 SMALL = ["--samples", 4, "--seq-len", 32]
 
@@ -33,21 +32,23 @@ def run(source, text_file, capsys):
 @pytest.fixture
 def solved(monkeypatch):
     """The numbers of the blocks that are solved from now on."""
-    numbers, solve = [], loop.Loop.solve
-    monkeypatch.setattr(loop.Loop, "solve", lambda self, index: (numbers.append(index), solve(self, index))[1])
+    numbers, solve = [], Job.solve
+    monkeypatch.setattr(
+        Job, "solve", lambda self, index, batches: (numbers.append(index), solve(self, index, batches))[1]
+    )
     return numbers
 
 
 def stop_at_the_second_block(arguments):
-    solve = loop.Loop.solve
+    solve = Job.solve
 
-    def solve_one(self, index):
+    def solve_one(self, index, batches):
         if index:
             raise KeyboardInterrupt
-        return solve(self, index)
+        return solve(self, index, batches)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop.Loop, "solve", solve_one)
+        patch.setattr(Job, "solve", solve_one)
         assert main([str(word) for word in ("quantize", *arguments)]) == 130
 
 
@@ -99,7 +100,7 @@ def test_a_resumed_run_writes_the_same_bytes_and_no_new_text(run, source, text_f
     run(tmp_path / "unbroken", *more)
     stop_at_the_second_block([source, tmp_path / "out", "--calib", text_file, *SMALL, *more])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "load_writer", lambda *_: pytest.fail("the text was kept"))
+        patch.setattr("awq.quantize.job.load_writer", lambda *_: pytest.fail("the text was kept"))
         assert "Resuming after 1 of 2 blocks" in run(tmp_path / "out", *more)[1]
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
@@ -190,9 +191,9 @@ def stop_as_the_first_release(source, out, calib, drawn_from):
     ids = tiny_tokenizer()(drawn_from).input_ids
     samples = Samples([torch.tensor(ids[:128]).view(4, 32)], [torch.tensor(ids[128:192]).view(2, 32)], "a file")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop.Loop, "draw_samples", lambda *_: samples)
-        patch.setattr(journal, "SAMPLE_FACTS", ("origin", "held_out_origin"))
-        patch.setattr(loop, "Settings", lambda *arguments: Settings(*arguments[:5]))
+        patch.setattr(Job, "draw_samples", lambda *_: samples)
+        patch.setattr("awq.quantize.calibration.SAMPLE_FACTS", ("origin", "held_out_origin"))
+        patch.setattr("awq.quantize.plan.scale_dtype", lambda _: torch.float16)
         stop_at_the_second_block([source, out, "--calib", calib, *SMALL])
 
 

@@ -6,17 +6,19 @@ import pytest
 import torch
 from support.architectures import DENSE, VISION_LANGUAGE, build
 from support.checkpoints import load, read_tensors
+from support.results import PLAIN_ROUNDING, made_up
 from support.runs import divergence, quantize_folder, rounded_to_nearest
-from support.summaries import PLAIN_ROUNDING, made_up
 from support.tiny import save_tiny, tiny_model, token_ids
 from support.transformed import both_schemes
 
 from awq import AutoAWQForCausalLM
 from awq.cli import main
-from awq.config import INPUT_BITS, W4A4, W4A8, W4A16, QuantConfig
 from awq.errors import InputError
-from awq.quantize import verdict
+from awq.formats.transformed import INPUT_BITS
+from awq.quant.choices import W4A4, W4A8, W4A16
+from awq.quantize.options import Options
 from awq.quantize.plan import make_plan
+from awq.quantize.report import verdict
 
 SMALL = {"calib_data": token_ids(64, 32), "max_calib_samples": 4, "max_calib_seq_len": 32}
 
@@ -24,35 +26,35 @@ SMALL = {"calib_data": token_ids(64, 32), "max_calib_samples": 4, "max_calib_seq
 @pytest.mark.parametrize("architecture", [*DENSE, *VISION_LANGUAGE])
 def test_every_dense_architecture_runs_as_its_verdict_says(architecture, tmp_path):
     original = build(architecture)
-    summary = quantize_folder(save_tiny(tmp_path / "source", original), tmp_path / "out", samples=8, scheme=W4A8)
-    model, held_out = load(tmp_path / "out"), torch.cat(summary.samples.held_out)
-    assert not summary.left_whole
-    assert summary.evaluation.kl == pytest.approx(divergence(model, original, held_out), rel=0.05)
+    result = quantize_folder(save_tiny(tmp_path / "source", original), tmp_path / "out", samples=8, scheme=W4A8)
+    model, held_out = load(tmp_path / "out"), torch.cat(result.samples.held_out)
+    assert not result.skipped
+    assert result.evaluation.kl == pytest.approx(divergence(model, original, held_out), rel=0.05)
     assert divergence(model, original) < divergence(rounded_to_nearest(original), original)
 
 
 @both_schemes
 def test_the_command_and_the_api_write_the_same_model_of_the_planned_size(scheme, tmp_path, device):
     source = save_tiny(tmp_path / "source", build("qwen2").bfloat16())
-    summary = quantize_folder(source, tmp_path / "command", device, samples=4, effort="default", scheme=scheme)
+    result = quantize_folder(source, tmp_path / "command", device, samples=4, effort="default", scheme=scheme)
     model = AutoAWQForCausalLM.from_pretrained(source)
     model.quantize(**SMALL, scheme=scheme, device=device)
     model.save_quantized(tmp_path / "api")
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "api" / file).read_bytes() == (tmp_path / "command" / file).read_bytes()
-    assert summary.quantized_bytes == (tmp_path / "api" / "model.safetensors").stat().st_size
-    plan = make_plan(build("qwen2").bfloat16(), QuantConfig().with_output(scheme=scheme))
+    assert result.quantized_bytes == (tmp_path / "api" / "model.safetensors").stat().st_size
+    plan = make_plan(build("qwen2").bfloat16(), Options(scheme))
     assert plan.quantized_bytes() == sum(tensor.nbytes for tensor in read_tensors(tmp_path / "api").values())
     assert f"inputs to {INPUT_BITS[scheme]} bits" in (tmp_path / "api" / "README.md").read_text(encoding="utf-8")
 
 
-def test_a_layer_that_has_no_transform_stays_whole(tmp_path):
+def test_a_layer_that_has_no_transform_is_skipped(tmp_path):
     original = tiny_model(intermediate_size=136)
-    summary = quantize_folder(save_tiny(tmp_path / "source", original), tmp_path / "out", scheme=W4A8)
-    assert list(summary.left_whole) == ["model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"]
-    assert all("no transform of 136 inputs" in reason for reason in summary.left_whole.values())
-    held_out = torch.cat(summary.samples.held_out)
-    assert summary.evaluation.kl == pytest.approx(divergence(load(tmp_path / "out"), original, held_out), rel=0.05)
+    result = quantize_folder(save_tiny(tmp_path / "source", original), tmp_path / "out", scheme=W4A8)
+    assert list(result.skipped) == ["model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"]
+    assert all("no transform of 136 inputs" in reason for reason in result.skipped.values())
+    held_out = torch.cat(result.samples.held_out)
+    assert result.evaluation.kl == pytest.approx(divergence(load(tmp_path / "out"), original, held_out), rel=0.05)
 
 
 @pytest.mark.parametrize(

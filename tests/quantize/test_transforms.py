@@ -12,17 +12,18 @@ from support.solving import assert_same_weights, solve
 from support.tiny import token_ids
 from support.transformed import both_schemes
 
-from awq.config import INPUT_BITS, W4A4, W4A8
 from awq.errors import InputError
 from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight, apply_factors
+from awq.formats.transformed import INPUT_BITS
 from awq.ops.kronecker.reference import highest_code, round_tokens
-from awq.quantize.effort import EFFORTS
-from awq.quantize.inputs import Inputs
-from awq.quantize.learning import MAX_CONDITION, learn
-from awq.quantize.noise import rounding_energy
-from awq.quantize.rounding import Codes
-from awq.quantize.solver import Solver
-from awq.quantize.transforms import SAFE_PEAK, Problem, factor_sizes
+from awq.quant.choices import W4A4, W4A8
+from awq.quant.spec import WeightSpec
+from awq.quantize.options import EFFORTS
+from awq.quantize.solve.gptq import Codes
+from awq.quantize.solve.rotate.error_model import rounding_energy
+from awq.quantize.solve.rotate.flatquant import MAX_CONDITION, learn
+from awq.quantize.solve.rotate.hadamard import SAFE_PEAK, TransformProblem, factor_sizes
+from awq.quantize.solve.rotate.inputs import Inputs
 
 SAMPLES = token_ids(32, 32).split(8)
 LEARNING_ALONE = replace(EFFORTS["fast"], learns=True)
@@ -39,23 +40,30 @@ def error(found, original):
 
 def problem(tokens, bits=4, takes_scales=True):
     channels = torch.arange(tokens.shape[1]) if takes_scales else None
-    return Problem(normal(48, tokens.shape[1], seed=1), Inputs(tokens, tokens.abs().amax(0)), channels, bits)
+    return TransformProblem(
+        normal(48, tokens.shape[1], seed=1),
+        Inputs(tokens, tokens.abs().amax(0)),
+        channels,
+        WeightSpec(-1, input_bits=bits),
+    )
 
 
 @pytest.fixture
 def no_rounding(monkeypatch):
-    """Inputs pass as they are, and weights become codes of any value with steps in fp32."""
+    """Inputs pass as they are, and weights become codes of any value with scales in fp32."""
 
-    def exact_codes(self, metrics):
-        steps = torch.ones_like(self.weight[..., :1])
-        return Codes(self.weight.double(), torch.zeros_like(steps), steps)
+    def exactly(problem, *_):
+        scales = torch.ones_like(problem.weight[..., :1])
+        codes = Codes(problem.weight.double(), torch.zeros_like(scales), scales)
+        return SimpleNamespace(codes=codes, errors=lambda *_: torch.zeros(1, 2))
 
-    monkeypatch.setattr("awq.quantize.inputs.round_tokens", lambda x, *_: SimpleNamespace(dequantize=lambda: x))
-    monkeypatch.setattr(Solver, "round", exact_codes)
-    monkeypatch.setattr(Solver, "errors", lambda *_: torch.zeros(1, 2))
+    monkeypatch.setattr(
+        "awq.quantize.solve.rotate.inputs.round_tokens", lambda x, *_: SimpleNamespace(dequantize=lambda: x)
+    )
+    monkeypatch.setattr("awq.quantize.solve.block.solve", exactly)
     monkeypatch.setattr(QuantizedWeight, "__post_init__", lambda _: None)
-    monkeypatch.setattr("awq.quantize.rounding.SCALE_DTYPE", torch.float32)
-    monkeypatch.setattr("awq.quantize.working.WorkingBlock.with_steps", lambda self, weight, steps: weight)
+    monkeypatch.setattr("awq.quantize.solve.scales.SEARCH_DTYPE", torch.float32)
+    monkeypatch.setattr("awq.quantize.solve.fp32_block.WorkingBlock.with_scales", lambda self, weight, scales: weight)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +159,9 @@ def test_no_scale_lifts_a_rare_peak_toward_overflow():
     tokens = normal(512, 64)
     tokens[:, 0] *= 1e-3
     peaks = tokens.abs().amax(0).index_fill(0, torch.tensor(0), SAFE_PEAK / 2)
-    stage = Problem(normal(48, 64, seed=1), Inputs(tokens, peaks), torch.arange(64), 4)
+    stage = TransformProblem(
+        normal(48, 64, seed=1), Inputs(tokens, peaks), torch.arange(64), WeightSpec(-1, input_bits=4)
+    )
     for candidate in (start := stage.hadamard(), learn(stage, start)):
         assert (peaks / candidate.scales).max() == SAFE_PEAK
 
@@ -162,5 +172,5 @@ def test_learning_that_goes_astray_is_dropped(rate, monkeypatch):
     start = stage.hadamard()
     found = learn(stage, start)
     assert found is not start and torch.equal(found.left, found.left.to(FACTOR_DTYPE).float())
-    monkeypatch.setattr("awq.quantize.learning.SCALE_RATE", rate)
+    monkeypatch.setattr("awq.quantize.solve.rotate.flatquant.SCALE_RATE", rate)
     assert learn(stage, start) is start

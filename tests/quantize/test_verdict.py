@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.results import GOOD, PLAIN_ROUNDING, made_up
 from support.runs import quantize_folder
-from support.summaries import GOOD, PLAIN_ROUNDING, made_up
 from support.tiny import save_tiny, tiny_model
 from torch.nn import functional
 
 from awq.errors import InputError
 from awq.evaluate import evaluate
-from awq.quantize import verdict
+from awq.quantize.report import verdict
 
 
 def streams(device="cpu"):
@@ -68,7 +68,7 @@ def test_the_figures_are_always_given_and_bad_ones_warn(caplog, result, levels):
 )
 def test_a_runs_figures_are_those_of_its_saved_checkpoint(tmp_path, effort, model_type, settings):
     source = save_tiny(tmp_path / "source", tiny_model(model_type, **settings).bfloat16())
-    summary = quantize_folder(source, tmp_path / "out", effort=effort)
-    held_out = torch.cat(summary.samples.held_out)
+    result = quantize_folder(source, tmp_path / "out", effort=effort)
+    held_out = torch.cat(result.samples.held_out)
     saved = evaluate(tmp_path / "out", source, held_out, samples=len(held_out), seq_len=held_out.shape[1], device="cpu")
-    assert vars(summary.evaluation) == pytest.approx(vars(saved), rel=2e-3)
+    assert vars(result.evaluation) == pytest.approx(vars(saved), rel=2e-3)

@@ -14,7 +14,7 @@ from support.tiny import prose, save_tiny
 from support.torch_limits import needs_gloo
 
 from awq.cli import main
-from awq.quantize import loop
+from awq.quantize.job import Job
 
 pytestmark = needs_gloo
 
@@ -22,16 +22,16 @@ pytestmark = needs_gloo
 def worker(folder, arguments, dies_after):
     """Each has a folder of its own, as if on another machine."""
     os.chdir(folder)
-    solve = loop.Loop.solve
+    solve = Job.solve
 
-    def solve_or_die(self, index):
+    def solve_or_die(self, index, batches):
         if dies_after and index == 1:
             while not dies_after.exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-        return solve(self, index)
+        return solve(self, index, batches)
 
-    loop.Loop.solve = solve_or_die
+    Job.solve = solve_or_die
     with (folder / "log").open("w", encoding="utf-8", buffering=1) as sys.stderr:
         command("quantize", *arguments)
 

@@ -9,9 +9,10 @@ from unittest import mock
 import torch
 from support.matmuls import normal
 
-from awq.formats.plain import MAX_CODE, QuantizedWeight
+from awq.formats.plain import QuantizedWeight
 from awq.ops.w4a16 import cpu, reference
 
+MAX_CODE = 15
 ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
 INSTRUCTION_SETS = ("portable", "neon", "neon-dotprod") if ON_ARM else ("portable", "avx2", "avx512", "avx512-vnni")
 

@@ -8,7 +8,7 @@ import torch
 from support.cpu_checks import assert_same, torch_threads, uniform_weight
 from support.matmuls import normal
 
-from awq.formats.plain import FACTOR_DTYPE, MAX_CODE, QuantizedWeight
+from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight
 from awq.ops.cpu_support import DTYPES
 from awq.ops.hadamard.matrices import hadamard_factors, rotation_factors
 from awq.ops.integer import cpu as integer
@@ -17,6 +17,7 @@ from awq.ops.kronecker import cpu as kronecker
 from awq.ops.kronecker import layout, reference
 from awq.ops.w4a16.cpu import pack
 
+MAX_CODE = 15
 CHECKS = []
 TOKENS = (1, 19)  # on every instruction set, the second makes whole tiles and leaves some over
 

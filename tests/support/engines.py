@@ -7,9 +7,9 @@ from support.tiny import tiny_model
 from support.transformed import transform_for
 from torch import nn
 
-from awq.config import INPUT_BITS
 from awq.formats.plain import QuantizedWeight, apply_factors
-from awq.models.tree import replace
+from awq.formats.transformed import INPUT_BITS
+from awq.hf.tree import replace
 from awq.modules.experts import NAMES, replace_experts
 from awq.modules.quant_linear import QuantLinear
 

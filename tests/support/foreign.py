@@ -10,9 +10,11 @@ from support.checkpoints import editing_json, editing_tensors
 from support.tiny import SETTINGS, save_tiny, tiny_model
 from support.transformed import transform_for
 
-from awq.config import COMPRESSED_SYMMETRIC, GEMM, INPUT_BITS, PER_CHANNEL, QuantConfig
-from awq.formats import FORMATS
+from awq.formats import GEMM, TRANSFORMED
 from awq.formats.plain import QuantizedWeight
+from awq.formats.transformed import INPUT_BITS
+from awq.quant.choices import PER_CHANNEL
+from awq.quant.spec import Recipe, WeightSpec
 
 _EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 _VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -41,23 +43,32 @@ def model_of(model_type):
     return transformers.AutoModelForImageTextToText.from_config(config).eval()
 
 
-def random_like(name, shape, config, scale_dtype):
+def random_like(name, shape, spec):
     outputs, inputs = shape
-    weight = QuantizedWeight.random(outputs, inputs, config.inputs_per_group(inputs), seed=sum(name.encode()) + outputs)
-    weight = replace(weight, scales=(weight.scales.float() * (30 / inputs**0.5)).to(scale_dtype))
-    if config.format == COMPRESSED_SYMMETRIC:
-        weight = replace(weight, zeros=torch.full_like(weight.zeros, 8))
-    if config.activation_order:
+    weight = QuantizedWeight.random(outputs, inputs, spec.inputs_per_group(inputs), seed=sum(name.encode()) + outputs)
+    weight = replace(weight, scales=(weight.scales.float() * (30 / inputs**0.5)).to(spec.scale_dtype))
+    if spec.symmetric:
+        weight = replace(weight, zeros=torch.full_like(weight.zeros, 8), symmetric=True)
+    if spec.activation_order:
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(sum(name.encode())))
         weight = replace(weight, input_order=order.view(-1, weight.group_size).sort().values.flatten().int())
-    if config.input_bits:
-        weight = replace(weight, transform=transform_for(name, inputs, config.input_bits))
+    if spec.input_bits:
+        weight = replace(weight, transform=transform_for(name, inputs, spec.input_bits))
     return weight
 
 
-def twins(folder, model_type="llama", format=GEMM, group_size=32, ordered=False, scale_dtype=torch.float16, model=None):
-    """A quantized checkpoint, and a dense one with the same weights under the same names."""
-    config = QuantConfig(PER_CHANNEL if format in INPUT_BITS else group_size, format=format, activation_order=ordered)
+def format_and_spec(format, group_size, **spec):
+    if format in INPUT_BITS:
+        return TRANSFORMED, WeightSpec(PER_CHANNEL, input_bits=INPUT_BITS[format], **spec)
+    return format, WeightSpec(group_size, **spec)
+
+
+def twins(folder, model_type="llama", format=GEMM, group_size=32, ordered=False, model=None, **spec):
+    """A quantized checkpoint, and a dense one with the same weights under the same names.
+
+    `format` may also be a scheme that has a format of its own.
+    """
+    format, spec = format_and_spec(format, group_size, activation_order=ordered, **spec)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         dense = save_tiny(folder / "dense", model or model_of(model_type))
@@ -65,11 +76,11 @@ def twins(folder, model_type="llama", format=GEMM, group_size=32, ordered=False,
     turn = (lambda matrix: matrix.T) if model_type == "gpt2" else (lambda matrix: matrix)
     with editing_tensors(dense) as whole, editing_tensors(packed) as tensors:
         for key in [key for key, tensor in whole.items() if _BLOCK_MATRIX.fullmatch(key) and tensor.dim() == 2]:
-            weight = random_like(key, turn(tensors.pop(key)).shape, config, scale_dtype)
+            weight = random_like(key, turn(tensors.pop(key)).shape, spec)
             whole[key] = turn(weight.dequantize())
-            tensors |= {key.removesuffix("weight") + name: part for name, part in FORMATS[format].pack(weight).items()}
+            tensors |= {key.removesuffix("weight") + name: part for name, part in format.pack(weight).items()}
     with editing_json(packed / "config.json") as content:
-        content["quantization_config"] = config.to_checkpoint()
+        content["quantization_config"] = format.write_config(Recipe(spec))
     return packed, dense
 
 

@@ -12,26 +12,27 @@ from support.checkpoints import logits
 from support.tiny import token_ids
 from transformers.pytorch_utils import Conv1D
 
+from awq.checkpoint.output import Output
 from awq.cli import main
-from awq.config import W4A16, QuantConfig
 from awq.corpus import Corpus
-from awq.models.blocks import find_blocks
-from awq.models.devices import resolve_device
-from awq.models.output import Output
-from awq.quantize.job import Job
-from awq.quantize.loop import Request
-from awq.quantize.workers import Workers
+from awq.hf.devices import resolve_device
+from awq.quant.choices import W4A16
+from awq.quantize.options import Options
+from awq.quantize.run.distributed import Workers
+from awq.quantize.run.folder_sink import quantize_to_folder
+from awq.quantize.run.stored_job import StoredJob
+from awq.quantize.trace.blocks import find_blocks
 
 
-def quantize_folder(source, out, device="cpu", samples=16, effort="fast", scheme=W4A16, **config):
-    """What `awq quantize` does, on random tokens. Returns the summary."""
+def quantize_folder(source, out, device="cpu", samples=16, effort="fast", scheme=W4A16, **options):
+    """What `awq quantize` does, on random tokens. Returns the result."""
     output = Output(out, overwrite=False)
-    request = Request(QuantConfig(**config).with_output(scheme=scheme), samples, 32, effort)
-    job = Job(str(source), request, Workers(resolve_device(device)))
+    options = Options(scheme, effort=effort, samples=samples, length=32, **options)
+    job = StoredJob(str(source), options, Workers(resolve_device(device)))
     with output.claimed():
-        summary = job.lead(output, Corpus(token_ids(64, 32)))
+        result = quantize_to_folder(job, output, Corpus(token_ids(64, 32)))
         output.discard_state()
-    return summary
+    return result
 
 
 def divergence(model, original, input_ids=None):
@@ -67,7 +68,7 @@ def start(function, *arguments, **environment):
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     if can_fork:
-        context.set_forkserver_preload(["awq.quantize.job", "transformers.models.llama.modeling_llama"])
+        context.set_forkserver_preload(["awq.quantize.run.folder_sink", "transformers.models.llama.modeling_llama"])
     place = inspect.getfile(function), function.__name__  # outside the checkout, a test module can't be imported
     process = context.Process(target=_call, args=(*place, arguments, environment), daemon=True)
     process.start()

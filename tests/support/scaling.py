@@ -2,15 +2,16 @@
 
 import torch
 
-from awq.config import QuantConfig
-from awq.models.blocks import BlockChain, with_linear_layers
-from awq.models.structure import find_structure
+from awq.quantize.options import Options
 from awq.quantize.plan import make_plan
+from awq.quantize.trace.blocks import with_linear_layers
+from awq.quantize.trace.chain import BlockChain
+from awq.quantize.trace.structure import find_structure
 
 
 def structures(model, skipped=()):
     """Each block, with any Conv1D made linear, and what was found in it under the default plan."""
-    plan, chain = make_plan(model, QuantConfig(None, tuple(skipped))), BlockChain(model)
+    plan, chain = make_plan(model, Options(skipped=tuple(skipped))), BlockChain(model)
     noise, calls = chain.probe()
     found = []
     for (name, block), call in zip(chain.blocks.items(), calls, strict=True):

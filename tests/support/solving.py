@@ -6,18 +6,23 @@ from types import SimpleNamespace
 import torch
 from support.tiny import token_ids
 
-from awq.config import W4A16, QuantConfig
-from awq.models.blocks import BlockChain, linear_layers
-from awq.models.experts import find_experts, is_router
-from awq.models.structure import find_structure
-from awq.quantize.block import Settings, solve_block
-from awq.quantize.effort import EFFORTS
-from awq.quantize.inputs import rounding_hook
-from awq.quantize.precision import exact_fp32
-from awq.quantize.rounding import round_to_nearest
-from awq.quantize.streams import Batch
+from awq.hf.experts import find_experts, is_router
+from awq.quant.choices import PER_CHANNEL, SCHEMES, W4A16
+from awq.quant.grid import Grid
+from awq.quant.spec import WeightSpec
+from awq.quantize.options import EFFORTS
+from awq.quantize.run.distributed import Workers
+from awq.quantize.solve.block import solve_block
+from awq.quantize.solve.gptq import round_to_nearest
+from awq.quantize.solve.precision import exact_fp32
+from awq.quantize.solve.rotate.inputs import rounding_hook
+from awq.quantize.solve.streams import CalibrationBatch
+from awq.quantize.trace.blocks import linear_layers
+from awq.quantize.trace.chain import BlockChain
+from awq.quantize.trace.structure import find_structure
 
 GROUP_SIZE = 32
+GRID = Grid(WeightSpec(GROUP_SIZE))
 
 
 def matrices(block):
@@ -33,22 +38,23 @@ def rounded_to_nearest(model):
     model = copy.deepcopy(model)
     for block in BlockChain(model).blocks.values():
         for weight in matrices(block).values():
-            weight.copy_(round_to_nearest(weight[None].float(), GROUP_SIZE).dequantize()[0])
+            weight.copy_(round_to_nearest(weight[None].float(), GRID).dequantize(GRID)[0])
     return model
 
 
 @torch.no_grad()
-def solve(model, device="cpu", effort="default", samples=None, held_out=(), edit=None, scheme=W4A16, **settings):
+def solve(
+    model, device="cpu", effort="default", samples=None, held_out=(), edit=None, scheme=W4A16, group=None, **spec
+):
     """`.model` is an fp32 copy with the stored weights, `.blocks` the results, `.batches` the streams after them."""
     device, effort = torch.device(device), EFFORTS.get(effort, effort)
-    config = QuantConfig(GROUP_SIZE if scheme == W4A16 else None).with_output(scheme=scheme)
-    settings = Settings(config, effort, device, **settings)
+    spec = WeightSpec(GROUP_SIZE if scheme == W4A16 else PER_CHANNEL, input_bits=SCHEMES[scheme], **spec)
     result = SimpleNamespace(model=copy.deepcopy(model).float(), blocks=[], batches=[])
     with exact_fp32(), torch.autocast("cpu", enabled=False):
         chain = BlockChain(result.model)
         for part, is_held_out in (([token_ids(16, 64)] if samples is None else samples, False), (held_out, True)):
             for hidden, calls in map(chain.record, part):
-                result.batches.append(Batch(hidden, hidden, calls, is_held_out))
+                result.batches.append(CalibrationBatch(hidden, hidden, calls, is_held_out))
         noise, calls = chain.probe()
         structures = []
         for block, call in zip(chain.blocks.values(), calls, strict=True):
@@ -59,7 +65,7 @@ def solve(model, device="cpu", effort="default", samples=None, held_out=(), edit
         block = model.get_submodule(name)
         if edit is not None:  # only now that its structure is known
             edit(block)
-        solved = solve_block(name, index, block, found.stages, result.batches, settings, found.experts)
+        solved = solve_block(name, index, block, found, result.batches, spec, effort, Workers(device, group))
         result.blocks.append(solved)
         views = matrices(target)
         for layer, weight in solved.weights.items():

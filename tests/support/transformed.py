@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from awq.config import INPUT_BITS
 from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight, Transform
+from awq.formats.transformed import INPUT_BITS
 
 COLUMNS = 16
 CLIPS = {8: 1.0, 4: 0.85}

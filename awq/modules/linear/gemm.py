@@ -1,8 +1,5 @@
-"""AutoAWQ's layer for the GEMM format, where transformers 4 looks for it."""
+"""Where transformers 4 and peft look for AutoAWQ's GEMM layer."""
 
-from awq.config import GEMM
-from awq.modules.linear.base import StoredLinear
+from awq.compat.linear import WQLinear_GEMM
 
-
-class WQLinear_GEMM(StoredLinear):
-    format = GEMM
+__all__ = ["WQLinear_GEMM"]

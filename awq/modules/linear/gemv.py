@@ -1,8 +1,5 @@
-"""AutoAWQ's layer for the GEMV format, where transformers 4 looks for it."""
+"""Where transformers 4 and peft look for AutoAWQ's GEMV layer."""
 
-from awq.config import GEMV
-from awq.modules.linear.base import StoredLinear
+from awq.compat.linear import WQLinear_GEMV
 
-
-class WQLinear_GEMV(StoredLinear):
-    format = GEMV
+__all__ = ["WQLinear_GEMV"]

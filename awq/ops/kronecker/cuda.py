@@ -14,7 +14,7 @@ from awq.ops.kronecker.reference import Tokens, highest_code
 SPARE_GRIDS = 256  # a matmul reads those of a whole patch
 
 
-class _Result(enum.IntEnum):
+class _Outputs(enum.IntEnum):
     VALUES = 0
     ROUNDED_VALUES = 1
     BYTES = 2
@@ -38,7 +38,7 @@ class PackedTokens(NamedTuple):
 
 def transform(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
     y = torch.empty_like(x)
-    _launch(x, factors, y, 0, columns, _Result.VALUES, scale, 0)
+    _launch(x, factors, y, 0, columns, _Outputs.VALUES, scale, 0)
     return y
 
 
@@ -50,7 +50,7 @@ def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: i
     tokens, features = x.shape
     codes = x.new_empty(tokens, features // 2 if nibbles else features, dtype=torch.int8)
     grids = x.new_empty(tokens + SPARE_GRIDS, 2, dtype=torch.int32)
-    result = _Result.NIBBLES if nibbles else _Result.BYTES
+    result = _Outputs.NIBBLES if nibbles else _Outputs.BYTES
     _launch(x, factors, codes, grids.data_ptr(), columns, result, *_grid(clip, bits))
     return PackedTokens(codes, grids, nibbles)
 
@@ -58,7 +58,7 @@ def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: i
 def rounded_values(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tensor:
     """Each code times its token's step, in x's dtype."""
     y = torch.empty_like(x)
-    _launch(x, factors, y, 0, columns, _Result.ROUNDED_VALUES, *_grid(clip, bits))
+    _launch(x, factors, y, 0, columns, _Outputs.ROUNDED_VALUES, *_grid(clip, bits))
     return y
 
 
@@ -68,7 +68,7 @@ def _grid(clip: float, bits: int) -> tuple[float, int]:
 
 
 def _launch(
-    x: Tensor, factors: Tensor, y: Tensor, grids_address: int, columns: int, result: _Result, scale: float, top: int
+    x: Tensor, factors: Tensor, y: Tensor, grids_address: int, columns: int, result: _Outputs, scale: float, top: int
 ) -> None:
     """`x` is contiguous, so its address settles its alignment. `aligned` and `launch` cost the host more."""
     (tokens, features), dtype = x.shape, x.dtype

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from awq.formats.plain import MAX_CODE, QuantizedWeight
+from awq.formats.plain import QuantizedWeight
 from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher, on_huge_pages
 
 __all__ = ["DTYPES", "kernel", "pack", "packed_size", "unpack"]
@@ -13,7 +13,7 @@ __all__ = ["DTYPES", "kernel", "pack", "packed_size", "unpack"]
 _PANEL = 16  # outputs that are stored side by side
 _CHUNK = 32  # a group's inputs are padded to a multiple of this
 _LINE_INPUTS = 8  # codes in a word
-_NIBBLES = 0x0F0F0F0F
+_NIBBLE, _NIBBLES = 0xF, 0x0F0F0F0F
 _SLAB_CODES = 1 << 20  # converted at a time, so that the temporaries are small and stay in cache
 
 _launch = launcher("w4a16")
@@ -30,11 +30,11 @@ def pack(weight: QuantizedWeight) -> Tensor:
     packed = on_huge_pages(weight.q.new_empty(shape, dtype=torch.int32))
     for rows, slab in _slabs(packed):
         panels, _, groups, lines = slab.shape
-        headers = weight.scales[rows].float().view(torch.int32) & ~MAX_CODE | weight.zeros[rows]
+        headers = weight.scales[rows].float().view(torch.int32) & ~_NIBBLE | weight.zeros[rows]
         slab[..., 0] = _padded(headers, panels * _PANEL, groups).view(panels, _PANEL, groups)
         codes = _padded(weight.q[rows], panels * _PANEL, groups * (lines - 1) * _LINE_INPUTS)
         quads = codes.view(torch.int32).view(panels, _PANEL, groups, lines - 1, 2)
-        slab[..., 1:] = torch.add(quads[..., 0], quads[..., 1], alpha=MAX_CODE + 1)
+        slab[..., 1:] = torch.add(quads[..., 0], quads[..., 1], alpha=_NIBBLE + 1)
     return packed.view(-1)
 
 
@@ -47,7 +47,7 @@ def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int)
         codes = torch.stack((words & _NIBBLES, words >> 4 & _NIBBLES), dim=-1).flatten(1).view(torch.uint8)
         q[rows] = codes[: out_features - rows.start, :in_features]
     headers = packed[:, :, 0].transpose(1, 2).flatten(0, 1)[:out_features].contiguous()
-    return QuantizedWeight(q, (headers & MAX_CODE).to(torch.uint8), (headers & ~MAX_CODE).view(torch.float32))
+    return QuantizedWeight(q, (headers & _NIBBLE).to(torch.uint8), (headers & ~_NIBBLE).view(torch.float32))
 
 
 def kernel(

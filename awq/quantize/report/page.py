@@ -9,9 +9,9 @@ from statistics import median
 
 import jinja2
 
-import awq
-from awq.quantize import verdict
-from awq.quantize.summary import LayerError, Summary, counted, grouped, pattern
+from awq.quantize.report import verdict
+from awq.quantize.report.result import LayerError, Result, counted, grouped, pattern
+from awq.support.version import version
 
 SIGNATURE = '<meta name="generator" content="awq '
 IN_BLOCK = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")  # a block's name ends at the first number
@@ -45,15 +45,15 @@ class Strip:
     bars: dict[str, Spread]
 
 
-def render(summary: Summary) -> str:
+def render(result: Result) -> str:
     blocks: dict[str, list[LayerError]] = {}
-    for layer in summary.layers:
+    for layer in result.layers:
         blocks.setdefault(_split(layer.name)[0], []).append(layer)
-    strips = _strips(summary.layers)
+    strips = _strips(result.layers)
     bars = [bar for strip in strips for bar in strip.bars.values()]
     top = _chart_top(bars)
     thin: dict[str, dict[str, int]] = {}
-    for name, tokens in summary.thin_experts.items():
+    for name, tokens in result.thin_experts.items():
         mixture, _, expert = name.rpartition(".")
         thin.setdefault(mixture, {})[expert] = tokens
 
@@ -66,16 +66,16 @@ def render(summary: Summary) -> str:
     )
     environment.filters.update(percent=_percent, counted=counted, perplexity=verdict.perplexity, spread=Spread.of)
     return environment.get_template("page.html").render(
-        version=awq.__version__,
-        summary=summary,
-        result=summary.evaluation,
+        version=version(),
+        result=result,
+        evaluation=result.evaluation,
         verdict=verdict,
         blocks=blocks,
         strips=strips,
         top=top,
         overflows=any(bar.median > top for bar in bars),
-        worst=sorted(summary.layers, key=lambda layer: -layer.error)[:WORST_LAYERS],
-        left_whole=grouped(summary.left_whole),
+        worst=sorted(result.layers, key=lambda layer: -layer.error)[:WORST_LAYERS],
+        skipped=grouped(result.skipped),
         thin=thin,
     )
 

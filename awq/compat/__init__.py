@@ -1,0 +1,1 @@
+"""What programs written for AutoAWQ need. The core imports none of it."""

@@ -1,0 +1,145 @@
+"""A LoRA adapter that lies beside a model's weights. transformers applies it on loading, so it is part of the model.
+
+Dense weights have it merged in as they are read. Quantized ones would round it away, so there peft runs it.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import is_peft_available
+
+from awq.checkpoint.files import ADAPTER_CONFIG, read_json
+from awq.checkpoint.reader import Checkpoint
+from awq.checkpoint.tensors import StoredTensor, list_tensors
+from awq.errors import CheckpointError
+from awq.hf.names import Names
+
+_PREFIX = "base_model.model."
+# How the name of an adapter's tensor ends: its role, and the parameter that it changes.
+_ENDINGS = {
+    "lora_A.weight": ("a", "weight"),
+    "lora_B.weight": ("b", "weight"),
+    "lora_embedding_A": ("a", "weight"),
+    "lora_embedding_B": ("b", "weight"),
+    "lora_magnitude_vector": ("magnitude", "weight"),
+    "lora_magnitude_vector.weight": ("magnitude", "weight"),
+    "lora_B.bias": ("shift", "bias"),
+    "base_layer.weight": ("base", "weight"),
+    "base_layer.bias": ("base", "bias"),
+}
+_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication|target_parameters|trainable_token_indices")
+_PLAIN_VARIANTS = ("use_rslora", "use_dora", "eva_config", "megatron_config", "runtime_config")
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # the others rewrite the base weights on loading
+
+
+@dataclass(frozen=True)
+class MergedTensor(StoredTensor):
+    """Its own fields are the base weight's."""
+
+    parts: Mapping[str, StoredTensor] = field(default_factory=dict)  # by role
+    scale: float = 1.0
+    is_transposed: bool = False  # stored as [inputs, outputs]
+
+    def read(self) -> Tensor:
+        parts = {role: part.read().float() for role, part in self.parts.items()}
+        merged = parts["base"] if "base" in parts else super().read().float()
+        if "shift" in parts:
+            merged += self.scale * parts["shift"]
+        if "a" in parts:
+            rows = merged.T if self.is_transposed else merged
+            rows += self.scale * parts["b"] @ parts["a"]
+            if "magnitude" in parts:  # DoRA
+                rows *= (parts["magnitude"] / rows.norm(dim=1))[:, None]
+        return merged.to(self.dtype)
+
+    def mapped(self, files: dict[Path, Tensor]) -> Tensor:
+        return self.read()
+
+    def fits(self) -> bool:
+        shapes = {role: part.shape for role, part in self.parts.items()}
+        wanted = dict.fromkeys(shapes.keys() & {"base", "shift"}, self.shape)
+        if len(self.shape) == 2 and len(shapes.get("a", ())) == 2:
+            (outputs, inputs), rank = self.shape[:: -1 if self.is_transposed else 1], shapes["a"][0]
+            wanted |= {"a": (rank, inputs), "b": (outputs, rank)}
+            wanted |= dict.fromkeys(shapes.keys() & {"magnitude"}, (outputs,))
+        return shapes == wanted
+
+
+def merged_tensors(
+    checkpoint: Checkpoint, model: PreTrainedModel, stored: Mapping[str, StoredTensor]
+) -> dict[str, MergedTensor]:
+    """Those of `stored` that the adapter changes. Both are by the model's names."""
+    config_file, weights_file = checkpoint.adapter_files()
+    config = _plain_lora(checkpoint, read_json(config_file))
+    changes: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in list_tensors(weights_file).items():
+        key, role = name.removeprefix(_PREFIX), "base"  # a whole tensor, as `modules_to_save` writes it
+        if ending := next((ending for ending in _ENDINGS if key.endswith(f".{ending}")), None):
+            role, parameter = _ENDINGS[ending]
+            key = key.removesuffix(ending) + parameter
+        changes[key][role] = tensor
+
+    places = {spelling: key for key, spelling in Names(model, changes).stored.items()}
+    tied = dict(model.named_parameters(remove_duplicate=False))
+    transposed = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D | nn.Embedding)}
+    merged = {}
+    for spelling, parts in changes.items():
+        key = places.get(spelling, spelling)
+        if key in tied and sum(parameter is tied[key] for parameter in tied.values()) > 1:
+            raise _refusal(checkpoint, f"it changes {spelling}, which is tied to another tensor")
+        if key not in stored:
+            raise _refusal(checkpoint, f"it changes {spelling}, which the model doesn't store under that name")
+        scale = _scale(checkpoint, config, spelling.rpartition(".")[0], changes)
+        merged[key] = MergedTensor(**vars(stored[key]), parts=parts, scale=scale, is_transposed=key in transposed)
+        if not merged[key].fits():
+            raise _refusal(checkpoint, f"its tensors for {spelling} don't fit the shape {list(stored[key].shape)}")
+    return merged
+
+
+def attach_adapter(model: Any, checkpoint: Checkpoint, **options: Any) -> None:
+    """Have peft run the adapter of a quantized checkpoint, if it has one."""
+    if not (checkpoint.is_quantized and checkpoint.adapter_files()):
+        return
+    if not is_peft_available():
+        raise CheckpointError(f"{checkpoint.name} has an adapter ({ADAPTER_CONFIG}), which needs `pip install peft`.")
+    model.load_adapter(str(checkpoint.folder), **options)
+
+
+def _plain_lora(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+    if str(config.get("peft_type")).upper() != "LORA":
+        raise _refusal(checkpoint, f"its peft_type is {config.get('peft_type')!r:.40}, not LORA")
+    if str(start := config.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
+        raise _refusal(checkpoint, f"its init_lora_weights is {start!r:.40}")
+    for key, value in config.items():
+        if value and _VARIANT.fullmatch(key) and key not in _PLAIN_VARIANTS:
+            raise _refusal(checkpoint, f"it sets {key}")
+    return config
+
+
+def _scale(
+    checkpoint: Checkpoint, config: dict[str, Any], module: str, changes: Mapping[str, Mapping[str, StoredTensor]]
+) -> float:
+    """Alpha over the rank, or over its root. A pattern is a regular expression for the end of a module's name."""
+    if (a := changes.get(f"{module}.weight", {}).get("a")) is None:
+        return 1.0
+    try:
+        patterns = config.get("alpha_pattern") or {}
+        found = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(found, config.get("lora_alpha", 8)) / (math.sqrt if config.get("use_rslora") else float)(a.shape[0])
+    except (AttributeError, IndexError, TypeError, ZeroDivisionError, re.error) as error:
+        raise _refusal(checkpoint, f"it gives {module} no usable alpha and rank") from error
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"awq can't merge the adapter in {checkpoint.name}: {reason}. Merge it with peft's merge_and_unload() and give "
+        f"the result, or remove {ADAPTER_CONFIG} to use the base model."
+    )

@@ -1,0 +1,35 @@
+"""Stored tensors that belong to a model although transformers doesn't build them, such as multi-token prediction heads.
+
+Other programs run them, so they are carried into every checkpoint as they are. Any other unused tensor is a fault.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+
+from transformers import PreTrainedModel
+
+from awq.checkpoint.files import sections
+from awq.checkpoint.reader import Checkpoint
+
+_HEAD = re.compile(r"(^|\.)(mtp|nextn)[^.]*\.")
+_LAYER = re.compile(r"(.*\blayers\.(\d{1,9})\.)(.*)")
+_HEAD_PARTS = ("eh_proj.", "enorm.", "hnorm.")  # by which a layer past the last shows that it predicts further tokens
+_HEAD_COUNT = re.compile(r"num_\w*(nextn|mtp)\w*|mtp_num_\w*layers")
+
+
+def carried(checkpoint: Checkpoint, model: PreTrainedModel, unused: Collection[tuple[str, str]]) -> Iterator[str]:
+    """Of the `unused` tensors, each given by its name in the model and on disk, the latter names of those to carry."""
+    patterns = [_HEAD, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None) or 0
+    announced = range(depth, depth + _announced_heads(checkpoint))
+    layers = filter(None, (_LAYER.fullmatch(name) for _, name in unused))
+    further = (layer for layer in layers if int(layer[2]) >= depth)
+    heads = tuple({layer[1] for layer in further if int(layer[2]) in announced or layer[3].startswith(_HEAD_PARTS)})
+    for names in unused:
+        if names[1].startswith(heads) or any(pattern.search(name) for pattern in patterns for name in names):
+            yield names[1]
+
+
+def _announced_heads(checkpoint: Checkpoint) -> int:
+    settings = (setting for section in sections(checkpoint.config) for setting in section.items())
+    return max((count for key, count in settings if type(count) is int and _HEAD_COUNT.fullmatch(key)), default=0)

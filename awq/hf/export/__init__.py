@@ -1,0 +1,1 @@
+"""Writing a transformers model as a checkpoint."""

@@ -1,0 +1,92 @@
+"""The `quantization_config` of a checkpoint that is being written.
+
+Other tools build every linear layer quantized unless the config lists it, and each matches its own names against the
+list: vLLM those on disk, and transformers the model's. So the list has both.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from awq.formats import COMPRESSED, PART_NAMES
+from awq.formats.config import QuantConfig
+from awq.hf.names import FUSED_LAYERS, Names
+from awq.modules.experts import QuantExperts
+from awq.modules.quant_linear import QuantLinear
+
+Shapes = Mapping[str, tuple[int, ...]]
+_EXPERTS = re.compile(r"(.*\.experts)\.")
+
+
+def with_skipped_layers(
+    config: QuantConfig, model: PreTrainedModel, names: Names, quantized: Collection[str], beside: Shapes | None = None
+) -> dict[str, Any]:
+    """The section, listing the layers that are not in `quantized`, and those of the tensors `beside` the model's."""
+    holders = {name.rsplit(".", depth)[0] for name in quantized for depth in range(name.count(".") + 1)}
+    is_awq = config.format != COMPRESSED
+    skipped = list(_skipped_modules(model, names, holders, is_awq))
+    listed = dict.fromkeys(spelling for name in skipped for spelling in (names.disk_module(name), name))
+    listed |= dict.fromkeys(_carried_modules({**names.carried, **(beside or {})}, is_awq))
+    if not listed and not config.spec.input_bits:
+        # Given none, vLLM leaves dense the parent of every float tensor, and all in it: a whole mixer for its `A_log`.
+        ends = (model.get_output_embeddings(), model.get_input_embeddings())
+        unquantized = (name for end in ends for name, module in model.named_modules() if module is end)
+        listed[next(name for name in unquantized if name not in holders)] = None
+    if not is_awq:  # inside a vision tower, names differ between tools and releases
+        towers = [name for name, module in model.named_modules() if isinstance(module, PreTrainedModel) and name]
+        outermost = [name for name in towers if name not in holders and name.rpartition(".")[0] in {"", *holders}]
+        listed |= dict.fromkeys(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}\..*" for name in outermost)
+    return config.format.write_config(replace(config.recipe, skipped=tuple(listed)))
+
+
+def loaded_section(config: QuantConfig, model: Any) -> dict[str, Any]:
+    """The section for a model that `load_model` gave."""
+    return with_skipped_layers(config, model, model.disk_names, quantized_inputs(model))
+
+
+def quantized_inputs(model: nn.Module) -> dict[str, int]:
+    """The number of inputs of each of a loaded model's quantized layers."""
+    inputs = {}
+    for name, module in model.named_modules():
+        if isinstance(module, QuantLinear):
+            inputs[name] = module.in_features
+        elif isinstance(module, QuantExperts):
+            stack = module.stack
+            layers = dict(zip(module.names, (stack.hidden, stack.hidden, stack.intermediate), strict=True))
+            inputs |= {f"{name}.{n}.{layer}": layers[layer] for n in range(module.num_experts) for layer in layers}
+    return inputs
+
+
+def _skipped_modules(model: PreTrainedModel, names: Names, holders: set[str], is_awq: bool) -> Iterator[str]:
+    """vLLM asks AWQ's list about a module of experts, and compressed-tensors' list about each expert's layers."""
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if name in holders:
+            continue
+        weight = module._parameters.get("weight")
+        if name.endswith(".experts") and is_awq:
+            yield name
+        elif name in names.fused:
+            experts = (expert for parameter in FUSED_LAYERS for expert in names.expert_weights(f"{name}.{parameter}"))
+            yield from (key.removesuffix(".weight") for expert in experts for key in expert)
+        elif module is head and is_awq:  # AWQ's readers skip the head by themselves
+            continue
+        elif weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding):  # routers too
+            yield name
+
+
+def _carried_modules(shapes: Shapes, is_awq: bool) -> Iterator[str]:
+    for key, shape in shapes.items():
+        module, _, parameter = key.rpartition(".")
+        if len(shape) < 2 or parameter in PART_NAMES:
+            continue
+        if not (experts := _EXPERTS.match(key)):
+            yield module or key
+        elif is_awq:
+            yield experts[1]
+        else:
+            yield rf"re:{re.escape(experts[1])}\..*"

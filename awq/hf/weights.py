@@ -1,0 +1,318 @@
+"""A checkpoint's tensors under the model's own names. Every tensor on either side is accounted for."""
+
+import copy
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from awq.checkpoint.files import CONFIG
+from awq.checkpoint.reader import Checkpoint
+from awq.checkpoint.tensors import StoredTensor
+from awq.errors import CheckpointError, InputError, is_out_of_memory
+from awq.formats import PART_NAMES
+from awq.formats.base import Format, Part
+from awq.formats.compressed import GROUP_INDEX
+from awq.formats.plain import QuantizedWeight
+from awq.hf.adapter import merged_tensors
+from awq.hf.carried import carried
+from awq.hf.install import install
+from awq.hf.names import FUSED_LAYERS, Names
+from awq.hf.tree import is_within, replace
+from awq.modules.act import ScaledActivation
+from awq.ops.cpu_support import trim_heap
+from awq.quant.spec import Shape
+from awq.support.messages import listing, summary
+
+# Constants that older transformers releases stored, and newer ones compute.
+STALE_BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)$")
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy that shares the config, which transformers changes through any of a model's modules."""
+    values = [value for part in module.modules() for value in vars(part).values()]
+    return copy.deepcopy(module, {id(value): value for value in values if isinstance(value, PretrainedConfig)})
+
+
+class Weights:
+    """Checks all names, shapes and types from the files' headers, and then reads only what is asked for.
+
+    Nothing stays mapped or cached. `model` is a skeleton, which is left as it is.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
+        self._name = checkpoint.name
+        self._config = checkpoint.quant_config()
+        self._files = checkpoint.tensors()
+        self._model, self._dtype = model, model.dtype
+        self.names = Names(model, self._files)
+        self._stored = {key: self._files[disk_key] for key, disk_key in self.names.stored.items()}
+
+        # The tensors' names alone decide which layers are quantized: tools match the config's lists in several ways.
+        packed = {key.rpartition(".")[0] for key in self._stored if key.rpartition(".")[2] in PART_NAMES}
+        self.layers = dict(self._find_layers(packed)) if self._config else {}
+        self.scaled_activations = dict(self._find_scaled_activations()) if self._config else {}
+        if self._config and not self.layers:
+            raise self._error("has quantization settings, but no quantized layer")
+
+        self._templates = model.state_dict(keep_vars=True)
+        for name, layer in self.scaled_activations.items():
+            scales = torch.empty(model.get_parameter(f"{layer}.weight").shape[1], dtype=self._dtype, device="meta")
+            self._templates[f"{name}.scales"] = nn.Parameter(scales)
+        tied = defaultdict(list)  # one tensor under several names, of which any may be stored
+        for key, template in self._templates.items():
+            if not self._is_quantized(key):
+                tied[template].append(key)
+        self._aliases = {key: keys for keys in tied.values() for key in keys}
+        self._holders: dict[str, str] = {}
+        self._check(checkpoint)
+        self.carried = {key: self._files[key] for key in self.names.carried}
+        self.carried_bytes = sum(tensor.nbytes for tensor in self.carried.values())
+        if checkpoint.has_adapter and self._config is None:
+            self._stored |= merged_tensors(checkpoint, model, self._stored)
+
+    def keys(self, name: str = "") -> list[str]:
+        """The unquantized tensors under a module. Tied ones come under their first name only, unless they differ."""
+        firsts = {self._holder(key): key for key in reversed(self._aliases) if not name or is_within(key, name)}
+        return list(reversed(firsts.values()))
+
+    def read(self, key: str, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+        """One of the model's unquantized tensors, as stored unless `dtype` is given."""
+        return self._read(self._holder(key), device, dtype)
+
+    def read_layer(self, name: str, device: torch.device | str = "cpu") -> QuantizedWeight:
+        """One of `layers`."""
+        assert self._config is not None
+        tensors = {part: self._read(f"{name}.{part}", device) for part in self._parts(name)}
+        with self._blaming(name):
+            return self._format.unpack(tensors, self._config.spec, self.layers[name])
+
+    def scales(self) -> Iterator[Tensor]:
+        """Those of each of `layers`, as stored."""
+        return (self._read(f"{name}.{self._format.scales}", "cpu") for name in self.layers)
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes that each quantized layer and each other tensor takes once loaded; tied ones count once."""
+        sizes = {keys[0]: self._templates[keys[0]].nbytes for keys in self._aliases.values()}
+        return sizes | {name: sum(part.nbytes for part in self._parts(name).values()) for name in self.layers}
+
+    def load(
+        self, name: str, device: torch.device | str, dtype: torch.dtype | None = None, without: Collection[str] = ()
+    ) -> Any:
+        """A filled copy of the skeleton's module `name`. The submodules in `without` stay on the meta device."""
+        module = copy_module(self._model.get_submodule(name))
+        self.fill(module, name, lambda key: None if any(is_within(key, part) for part in without) else device, dtype)
+        return module
+
+    def fill(
+        self,
+        module: nn.Module,
+        name: str,
+        device_of: Callable[[str], torch.device | str | None],
+        dtype: torch.dtype | None = None,
+        as_stored: Collection[str] = (),
+        mapped: bool = False,
+    ) -> None:
+        """Give the empty module `name` its weights, in place. `device_of` a full name is None to leave that part empty.
+
+        `dtype` overrides the skeleton's for parameters, and the keys in `as_stored` keep the file's.
+        With `mapped`, tensors that need no conversion stay views of the files.
+        """
+        prefix = f"{name}." if name else ""
+        files: dict[Path, Tensor] | None = {} if mapped else None
+        loaded: dict[tuple[str, object], Tensor] = {}
+
+        def wanted(keys: Iterable[str]) -> list[str]:
+            return [key for key in keys if key.startswith(prefix) and device_of(key) is not None]
+
+        def load(key: str) -> None:
+            template, place = self._templates[key], (self._holder(key), device_of(key))
+            if place not in loaded:
+                is_parameter = isinstance(template, nn.Parameter)
+                target = dtype if dtype and is_parameter and template.dtype == self._dtype else template.dtype
+                tensor = self._read(*place, None if key in as_stored else target, files)
+                loaded[place] = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+            replace(module, key.removeprefix(prefix), loaded[place])
+
+        for key, buffer in list(module.named_buffers(name, remove_duplicate=False)):
+            if key not in self._templates and wanted([key]):  # computed, not stored
+                replace(module, key.removeprefix(prefix), buffer.to(device_of(key)))
+        for key in wanted(self.scaled_activations):
+            inner = key.removeprefix(prefix)
+            replace(module, inner, ScaledActivation(module.get_submodule(inner), self._templates[f"{key}.scales"]))
+
+        # Unpacking a layer briefly takes several times its size, so the largest go first and the embeddings last.
+        layers = sorted(wanted(self.layers), key=lambda layer: -math.prod(self.layers[layer]))
+        biases = {f"{layer}.bias" for layer in layers} & self._aliases.keys()
+        for key in biases:
+            load(key)
+        if self._config is not None:
+            install(
+                module,
+                [layer.removeprefix(prefix) for layer in layers],
+                lambda layer: self.read_layer(prefix + layer, device_of(prefix + layer) or "cpu"),
+                self._config.format,
+                any(f"{layer}.{GROUP_INDEX}" in self._stored for layer in layers),
+            )
+            trim_heap()  # or the holes between the layers would add to the peak, which the embeddings make
+        for key in wanted(self._aliases):
+            if key not in biases:
+                load(key)
+
+    def _find_layers(self, packed: set[str]) -> Iterator[tuple[str, Shape]]:
+        for name, module in self._model.named_modules():
+            if isinstance(module, nn.Linear) and name in packed:
+                yield name, Shape(module.out_features, module.in_features)
+            elif isinstance(module, Conv1D) and name in packed:
+                yield name, Shape(*reversed(module.weight.shape))
+            elif name in self.names.fused:
+                layers = dict(self._expert_layers(name))
+                if not packed.isdisjoint(layers):  # then all must be
+                    yield from layers.items()
+
+    def _expert_layers(self, module: str) -> Iterator[tuple[str, Shape]]:
+        for key in (f"{module}.{parameter}" for parameter in FUSED_LAYERS):
+            _, rows, inputs = self.names.get_parameter(key).shape
+            for weights in self.names.expert_weights(key):
+                yield from ((weight.removesuffix(".weight"), Shape(rows // len(weights), inputs)) for weight in weights)
+
+    def _find_scaled_activations(self) -> Iterator[tuple[str, str]]:
+        """Each with the layer that it feeds, which is the last one beside it."""
+        for name, module in self._model.named_modules():
+            if f"{name}.scales" in self._stored and not list(module.parameters()):
+                parent = name.rpartition(".")[0]
+                siblings = self._model.get_submodule(parent).named_children()
+                if layers := [key for key, layer in siblings if isinstance(layer, nn.Linear)]:
+                    yield name, f"{parent}.{layers[-1]}"
+
+    def _is_quantized(self, key: str) -> bool:
+        module, _, parameter = key.rpartition(".")
+        if parameter in FUSED_LAYERS:
+            return f"{module}.0.down_proj" in self.layers
+        return parameter == "weight" and module in self.layers
+
+    def _layout(self, name: str) -> dict[str, Part]:
+        assert self._config is not None
+        spec, shape = self._config.spec, self.layers[name]
+        if not spec.divides(shape):
+            raise self._error(f"packs {name}, whose shape {list(shape)} doesn't fit groups of {spec.group_size}")
+        return self._format.layout(spec, shape)
+
+    def _needs(self) -> Iterator[tuple[str, Part]]:
+        """Every tensor that the model takes straight from the files."""
+        for key, aliases in self._aliases.items():
+            template = self._templates[key]
+            dtype = None if template.is_floating_point() else template.dtype
+            if key not in self._stored and key in self.names.conversions:
+                continue
+            if key not in self._stored and (experts := self.names.expert_weights(key)):
+                part = Part((template.shape[1] // len(experts[0]), template.shape[2]), dtype)
+                yield from ((weight, part) for weights in experts for weight in weights)
+            else:
+                is_needed = key == aliases[0] and not any(map(self._is_stored, aliases))
+                yield key, Part(tuple(template.shape), dtype, is_needed)
+        for name in self.layers:
+            yield from ((f"{name}.{suffix}", part) for suffix, part in self._layout(name).items())
+
+    def _check(self, checkpoint: Checkpoint) -> None:
+        needs, names = dict(self._needs()), self.names
+        missing = [names.disk_key(key) for key, part in needs.items() if part.required and key not in self._stored]
+        extra = [(key, disk_key) for key, disk_key in names.stored.items() if key not in needs]
+        for key, conversion in names.conversions.items():
+            if key not in self._aliases or key in self._stored:
+                extra += [(key, disk_key) for _, disk_key in conversion.sources]
+        extra = [keys for keys in extra if not any(map(STALE_BUFFER.search, keys))]
+        names.carried = {key: self._files[key].shape for key in carried(checkpoint, self._model, extra)}
+        unused = sorted({*names.repeated, *(key for _, key in extra if key not in names.carried)})
+        if missing and unused:
+            raise self._error(f"lacks the tensor {listing(missing)}, and holds {listing(unused)} instead")
+        if missing:
+            raise self._error(f"lacks the tensor {listing(missing)}")
+        if unused:
+            raise self._error(f"holds the tensor {listing(unused)}, which the model doesn't use")
+        for key, part in needs.items():
+            if (stored := self._stored.get(key)) and (problem := part.misfit(stored.shape, stored.dtype)):
+                raise self._error(f"has {names.stored[key]} {problem}")
+        for name, layer in self.layers.items():
+            with self._blaming(name):
+                self._format.check_shapes({part: each.shape for part, each in self._parts(name).items()}, layer)
+
+    def _parts(self, name: str) -> dict[str, StoredTensor]:
+        """Those of a quantized layer that are stored."""
+        return {part: self._stored[key] for part in self._layout(name) if (key := f"{name}.{part}") in self._stored}
+
+    @property
+    def _format(self) -> Format:
+        assert self._config is not None
+        return self._config.format
+
+    @contextmanager
+    def _blaming(self, layer: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise CheckpointError(f"Can't load {self.names.disk_module(layer)} of {self._name}: {error}") from error
+
+    def _is_stored(self, key: str) -> bool:
+        return key in self._stored or key in self.names.conversions
+
+    def _holder(self, key: str) -> str:
+        """Of tied names, the one to read. A config may tie a head that was stored with other values."""
+        if key not in self._holders:
+            first = next(filter(self._is_stored, self._aliases[key]), key)
+            differs = key != first and self._is_stored(key) and not torch.equal(self._raw(key), self._raw(first))
+            self._holders[key] = key if differs else first
+        return self._holders[key]
+
+    def _read(self, key: str, device: Any, dtype: torch.dtype | None = None, files: Any = None) -> Tensor:
+        stored = self._raw(key, files)
+        tensor = stored.to(device).to(dtype or stored.dtype)
+        if not tensor.is_floating_point() or not tensor.numel():
+            return tensor
+        name = self.names.stored.get(key, key)
+        # NaN and infinity both show in the extremes, which take no memory to find. A buffer may be a bound of infinity.
+        extremes, template = torch.stack(torch.aminmax(tensor)), self._templates.get(key)
+        is_buffer = template is not None and not isinstance(template, nn.Parameter)
+        if extremes.isnan().any() or not (is_buffer or extremes.isfinite().all()):
+            if stored.isfinite().all():
+                raise CheckpointError(f"{name} of {self._name} overflows {dtype}. Load the model in a wider type.")
+            raise self._error(f"has NaN or infinite values in {name}")
+        if key.removesuffix(".scales") in self.scaled_activations and not tensor.all():
+            raise self._error(f"has a zero in {name}, which is a divisor")
+        return tensor
+
+    def _raw(self, key: str, files: dict[Path, Tensor] | None = None) -> Tensor:
+        if key in self._stored:
+            return self._stored[key].read() if files is None else self._stored[key].mapped(files)
+        if key in self.names.conversions:
+            return self._converted(key)
+        experts = self.names.expert_weights(key)
+        fused = torch.empty(self._templates[key].shape, dtype=self._stored[experts[0][0]].dtype, device="cpu")
+        for expert, weights in zip(fused, experts, strict=True):
+            for rows, weight in zip(expert.chunk(len(weights)), weights, strict=True):
+                rows.copy_(self._stored[weight].read())
+        return fused
+
+    def _converted(self, key: str) -> Tensor:
+        conversion = self.names.conversions[key]
+        sources = listing(disk_key for _, disk_key in conversion.sources)
+        try:
+            tensor = self.names.convert(conversion, lambda disk_key: self._files[disk_key].read())[key]
+        except (RuntimeError, ValueError, LookupError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise self._error(f"has {sources}, from which transformers can't make {key} ({summary(error)})") from error
+        if problem := Part(tuple(self._templates[key].shape), None).misfit(tensor.shape, tensor.dtype):
+            raise self._error(f"has {sources}, which make {key} {problem}")
+        return tensor
+
+    def _error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self._name} {problem}. It is damaged or doesn't match its {CONFIG}; get a new copy.")

@@ -1,1 +1,0 @@
-"""Models as transformers builds them: reading and writing them, and finding their structure."""

@@ -1,0 +1,88 @@
+"""The result of a run whose blocks are all finished."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from awq.hf.export.regroup import stored_config
+from awq.hf.tree import is_within
+from awq.quant.metrics import Evaluation
+from awq.quantize.calibration import Samples
+from awq.quantize.job import BlockRecord, Job
+from awq.quantize.plan import ASKED, ROUTER, SERVED_DENSE, nothing_to_quantize
+from awq.quantize.report import verdict
+from awq.quantize.report.result import LayerError, Result, grouped
+from awq.quantize.run.source import Source, load_streaming
+from awq.quantize.solve.streams import Streams
+from awq.quantize.trace.blocks import find_blocks
+from awq.support.messages import get_logger, listing
+
+logger = get_logger(__name__)
+
+
+def assess(
+    job: Job,
+    samples: Samples,
+    records: Sequence[BlockRecord],
+    held_out: Sequence[Streams],
+    load_result: Callable[[], Source],
+) -> Result:
+    """`held_out` are the streams of the held-out batches after the last block."""
+    evaluation, skipped = _evaluate(job, samples, held_out, load_result), _skipped(job, records)
+    config = job.plan.config
+    stored = stored_config(config, job.plan.inputs())
+    settings = {**stored.describe(), "Effort": job.effort.name}
+    if stored != config:
+        settings["Scales"] = "one for each output, repeated in its groups"
+    if job.checkpoint.has_adapter:
+        settings["Adapter"] = "the source's LoRA adapter is merged in"
+    thin = {name: tokens for record in records for name, tokens in record.thin_experts.items()}
+    _log_exceptions(skipped, thin, dict.fromkeys(name for record in records for name in record.unscaled))
+    return Result(
+        job.checkpoint.name,
+        settings,
+        samples,
+        evaluation,
+        [LayerError(name, *error) for record in records for name, error in record.errors.items()],
+        skipped,
+        thin,
+        job.checkpoint.weight_bytes,
+        scheme=config.spec.scheme,
+        past_float16=[name for record in records for name in record.past_float16],
+    )
+
+
+def _evaluate(job: Job, samples: Samples, held_out: Sequence[Streams], load_result: Callable[[], Source]) -> Evaluation:
+    if job.is_plain_chain:
+        with job.exactly():
+            streams = [(ids, *pair) for ids, pair in zip(samples.held_out, held_out, strict=True)]
+            return verdict.judge(job.runnable_chain().logits, streams)
+    # Both streams had the original's shared keys, or the like, which flatters the result. So run it as it is.
+    models = [load_streaming(job.model, source, job.device) for source in (job.source, load_result())]
+    rows = (row[None].to(job.device) for batch in samples.held_out for row in batch)
+    outputs = ((row, *(model(input_ids=row, use_cache=False).logits for model in models)) for row in rows)
+    with job.exactly():
+        return verdict.judge(lambda logits: logits, outputs)
+
+
+def _skipped(job: Job, records: Sequence[BlockRecord]) -> dict[str, str]:
+    """All modules of the blocks that keep their matrices, and why."""
+    unreached = find_blocks(job.model).keys() - job.blocks()
+    skipped = {
+        **job.plan.skipped,
+        **{name: "no token reaches it" for name in job.plan.units if any(is_within(name, each) for each in unreached)},
+        **{name: reason for record in records for name, reason in record.skipped.items()},
+    }
+    if job.plan.units.keys() <= skipped.keys():
+        raise nothing_to_quantize(job.model, skipped)
+    # A resumed run keeps the blocks that it has, even if an earlier release planned them otherwise.
+    return {name: reason for name, reason in skipped.items() if not any(name in each.errors for each in records)}
+
+
+def _log_exceptions(skipped: dict[str, str], thin_experts: dict[str, int], unscaled: dict[str, None]) -> None:
+    for (pattern, reason), names in grouped(skipped).items():
+        level = logging.INFO if reason in (ASKED, ROUTER, SERVED_DENSE) else logging.WARNING
+        logger.log(level, "Skipped %s: %s.", pattern if len(names) > 1 else names[0], reason)
+    if thin_experts:
+        logger.info("Few calibration tokens reached %s.", listing(thin_experts))
+    if unscaled:
+        logger.info("No earlier weight can take a scale for %s, so they were rounded unscaled.", listing(unscaled))

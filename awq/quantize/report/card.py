@@ -1,0 +1,56 @@
+"""The model card. It is meant to be published, so it holds no path, no calibration text and no time."""
+
+from awq.checkpoint.card import Card, escape, front_matter, sealed, table
+from awq.quant.choices import SCHEMES
+from awq.quantize.report import verdict
+from awq.quantize.report.result import Result, counted, grouped
+from awq.support.version import version
+
+MAX_LISTED = 20  # kinds of skipped layer
+
+
+def model_card(result: Result, source: Card | None = None) -> str:
+    evaluation = result.evaluation
+    concerns, bits = verdict.concerns(evaluation), SCHEMES[result.scheme]
+    original = f"[{escape(hub_id)}](https://huggingface.co/{hub_id})" if (hub_id := result.hub_id) else "the original"
+    lineage = {"base_model": hub_id, "base_model_relation": "quantized"} if hub_id else {}
+    parts = [
+        front_matter(source, {**lineage, "tags": ["awq", "4-bit"]}),
+        f"# {escape(result.name)} in 4 bits",
+        f"The weights of {original}, quantized with awq {version()}. The original's licence and limits apply.",
+        "## Quality",
+        *([f"> **This model may be poor.** {' '.join(concerns)}"] if concerns else []),
+        "Against the original, on text that was held out from calibration:",
+        table(
+            "Measure",
+            {
+                "KL divergence": f"{evaluation.kl:.4f} nats",
+                "Top-1 agreement": f"{evaluation.top1:.1%}",
+                "Perplexity": verdict.perplexity(evaluation.perplexity),
+                "The original's perplexity": verdict.perplexity(evaluation.reference_perplexity),
+            },
+        ),
+        "## Settings",
+        table("Setting", result.facts()),
+        *_exceptions(result),
+        "## Use",
+        *([escape(warning)] if (warning := verdict.float16_warning(result)) else []),
+        *([f"Its layers round their inputs to {bits} bits, which only awq can run."] if bits else []),
+        "```python\nfrom awq import AutoAWQForCausalLM\n\n"
+        'model = AutoAWQForCausalLM.from_quantized("this/model")  # its folder or its hub id\n```',
+    ]
+    return sealed("\n\n".join(parts) + "\n")
+
+
+def _exceptions(result: Result) -> list[str]:
+    parts = []
+    if groups := grouped(result.skipped):
+        lines = [
+            f"- {escape(names[0] if len(names) == 1 else f'{pattern} ({len(names)} layers)')}: {escape(reason)}"
+            for (pattern, reason), names in groups.items()
+        ]
+        rest = [f"- and {len(lines) - MAX_LISTED} more"] if len(lines) > MAX_LISTED else []
+        parts += ["These layers were skipped, and stay unquantized:", "\n".join(lines[:MAX_LISTED] + rest)]
+    if result.thin_experts:
+        parts.append(f"Few calibration tokens reached {counted(len(result.thin_experts), 'expert')}.")
+    return parts

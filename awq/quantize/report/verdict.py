@@ -1,0 +1,84 @@
+"""Is the quantized model good? It is compared with the original on text that calibration never saw."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from awq.quant.choices import W4A16
+from awq.quant.metrics import Evaluation, compare
+from awq.quantize.report.result import Result
+from awq.support.messages import get_logger
+
+logger = get_logger(__name__)
+
+POSITIONS_AT_ONCE = 128  # a whole sample's logits would take gigabytes
+
+# Each lies between what calibrated methods and plain rounding give on a small model: see docs/calibration.md.
+MAX_KL = 0.15
+MIN_TOP1 = 0.78
+MAX_PERPLEXITY_RATIO = 1.2
+MAX_REFERENCE_PERPLEXITY = 1000  # trained models stay far below this on text in a language that they know
+
+
+@torch.no_grad()
+def judge(logits_of: Callable[[Tensor], Tensor], streams: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Evaluation:
+    """From batches of token ids [B, T], each with the last block's output in the original and in the quantized model.
+
+    `logits_of` is the rest of the model, from hidden states [1, t, H] to logits [1, t, V].
+    """
+
+    def predictions() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for batch in streams:
+            for ids, original, quantized in zip(*batch, strict=True):
+                runs = (each.split(POSITIONS_AT_ONCE) for each in (quantized[:-1], original[:-1], ids[1:]))
+                for ours, theirs, following in zip(*runs, strict=True):
+                    yield logits_of(ours[None])[0], logits_of(theirs[None])[0], following
+
+    return compare(predictions())
+
+
+def concerns(evaluation: Evaluation) -> list[str]:
+    """Why the model shouldn't be trusted yet, in sentences. None if it is good."""
+    ratio = evaluation.perplexity / evaluation.reference_perplexity
+    checks = {
+        f"The KL divergence is above {MAX_KL}.": evaluation.kl > MAX_KL,
+        f"The top-1 agreement is below {MIN_TOP1:.0%}.": evaluation.top1 < MIN_TOP1,
+        f"The perplexity rose by more than {MAX_PERPLEXITY_RATIO - 1:.0%}.": ratio > MAX_PERPLEXITY_RATIO,
+        "Even the original model can't predict this text, so it may be garbled or another tokenizer's.": (
+            evaluation.reference_perplexity > MAX_REFERENCE_PERPLEXITY
+        ),
+    }
+    return [concern for concern, applies in checks.items() if applies]
+
+
+def advice(result: Result) -> str:
+    finer = "a smaller group size" if result.scheme == W4A16 else "a scheme with more bits"
+    return f"Try more calibration text, {finer} or a higher effort, and check the model before you use it."
+
+
+def float16_warning(result: Result) -> str | None:
+    if not result.past_float16:
+        return None
+    return f"Run this model in bfloat16 or float32: float16 overflows, first at {result.past_float16[0]}."
+
+
+def announce(result: Result) -> None:
+    evaluation = result.evaluation
+    logger.info(
+        "Against the original, on %d held-out tokens (%s): KL %.4f, top-1 agreement %.1f%%, perplexity %s from %s.",
+        evaluation.tokens,
+        result.samples.held_out_origin,
+        evaluation.kl,
+        100 * evaluation.top1,
+        perplexity(evaluation.perplexity),
+        perplexity(evaluation.reference_perplexity),
+    )
+    if found := concerns(evaluation):
+        logger.warning("The quantized model may be poor. %s %s", " ".join(found), advice(result))
+    if warning := float16_warning(result):
+        logger.warning("%s", warning)
+
+
+def perplexity(value: float) -> str:
+    return f"{value:,.2f}" if value < 1e5 else f"{value:.1e}"

@@ -1,0 +1,1 @@
+"""The mathematics. `block.solve_block` is the way in."""

@@ -1,0 +1,1 @@
+"""The Kronecker transforms of W4A8 and W4A4."""

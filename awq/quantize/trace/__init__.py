@@ -1,0 +1,1 @@
+"""Finding a model's structure by running it."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of quantization: messages, progress, sizes and free memory."""
