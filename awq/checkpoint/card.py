@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
+from huggingface_hub import CardData, RepoCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from awq.support.sizes import size
 
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 MAX_FRONT_MATTER = 2**16  # characters
 MAX_CARD = 10**7  # characters
@@ -43,19 +43,22 @@ def sealed(body: str) -> str:
 
 
 def front_matter(source: Card | None, own: Mapping[str, Any], more_keys: tuple[str, ...] = ()) -> str:
-    """With what stays true of the source's. That is untrusted, so only strings and lists of them pass."""
-    theirs = None
-    if match := FRONT_MATTER.match(source.body[:MAX_FRONT_MATTER] if source else ""):
-        with suppress(yaml.YAMLError, RecursionError):
-            theirs = yaml.load(match[1], yaml.BaseLoader)  # which keeps Norwegian, "no", a string
-    values = {key: theirs.get(key) for key in (*INHERITED, *more_keys)} if isinstance(theirs, dict) else {}
+    """A card's metadata, with what stays true of the source's.
+
+    That is untrusted, so only strings and lists of them pass.
+    """
+    values: dict[str, Any] = {}
+    if source and REGEX_YAML_BLOCK.match(opening := source.body[:MAX_FRONT_MATTER]):  # else the library warns
+        with suppress(Exception):  # it passes on whatever wrong YAML raises
+            theirs = RepoCard(opening).data  # a ModelCard would give up the licence over a wrong key elsewhere
+            values = {key: _as_written(theirs.get(key)) for key in (*INHERITED, *more_keys)}
     inherited = {
         key: value
         for key, value in values.items()
         if value and all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
     }
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", **inherited, **own}
-    return f"---\n{yaml.safe_dump(metadata, allow_unicode=True, sort_keys=False)}---"
+    return f"---\n{CardData(**metadata).to_yaml()}\n---"
 
 
 def restated(card: Card, facts: Mapping[str, str], weight_bytes: int) -> str:
@@ -67,7 +70,7 @@ def restated(card: Card, facts: Mapping[str, str], weight_bytes: int) -> str:
 
 
 def brief_card(source: Card, kept_as: str, facts: Mapping[str, str], weight_bytes: int) -> str:
-    """For a checkpoint that awq has not measured. The source's card is kept beside it."""
+    """The card of a checkpoint that awq has not measured. The source's card is kept beside it."""
     parts = [
         front_matter(source, {}, ("base_model",)),
         f"awq wrote this checkpoint from another, which [{escape(kept_as)}]({kept_as}) describes. "
@@ -83,8 +86,15 @@ def table(heading: str, rows: Mapping[str, str]) -> str:
 
 
 def escape(text: str) -> str:
-    """So that Markdown shows it as it is. An underscore inside a word is already safe."""
+    """The text, escaped so that Markdown shows it as it is. An underscore inside a word is already safe."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _as_written(value: Any) -> Any:
+    """YAML reads Norwegian's code, `no`, as false."""
+    if isinstance(value, list):
+        return ["no" if each is False else each for each in value]
+    return "no" if value is False else value
 
 
 def _digest(body: str) -> str:

@@ -47,7 +47,7 @@ MAX_JSON = 100_000_000  # bytes; the index of a model with 400 experts in each o
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """For a path within a checkpoint, with forward slashes. As on the hub, `*` matches a slash too."""
+    """Whether a pattern matches a path within a checkpoint. As on the hub, `*` matches a slash too."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

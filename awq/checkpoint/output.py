@@ -97,7 +97,7 @@ class Output:
                 self._recover()
 
     def discard_state(self) -> None:
-        """In one step, so that no kill leaves a part of it."""
+        """Delete the resume state in one step, so that no kill leaves a part of it."""
         with self.explaining_failure():
             if self.state.exists():
                 self.state.rename(self._trash)

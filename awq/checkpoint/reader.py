@@ -76,7 +76,7 @@ class Checkpoint:
         return find_settings(self.config, self.folder) is not None
 
     def quant_config(self) -> QuantConfig | None:
-        """None for a model that is not quantized; an error for one in a format that awq doesn't read."""
+        """The quantization settings, or None for a dense model. A format that awq doesn't read is an error."""
         if (settings := find_settings(self.config, self.folder)) is None:
             return None
         try:

@@ -82,7 +82,7 @@ class SideFiles:
             copy_file(self._source.folder, name, destination)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors in further weights files, such as mtp.safetensors, which vLLM loads with the model's own."""
+        """The shapes in further weights files, such as mtp.safetensors, which vLLM loads with the model's own."""
         shapes: dict[str, tuple[int, ...]] = {}
         for name in self.names:
             if name.endswith(".safetensors") and "/" not in name and name not in ADAPTER_WEIGHTS:

@@ -1,24 +1,23 @@
 """The tensors in one weights file: listed from its header, and read one by one.
 
-They are read, not mapped. Mapped pages count against a process's memory, and a file that shrinks would crash it.
+The safetensors library checks and lists a file, but doesn't read it. A handle that stays open keeps every page that it
+has read resident, and opening one for each tensor parses the header each time: 40 times slower with 4,000 tensors.
 """
 
 import hashlib
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from awq.errors import CheckpointError, is_out_of_memory
 from awq.support.messages import summary
 
-MAX_HEADER = 100_000_000  # bytes; the limit of safetensors itself
 SAFE_PICKLES = "2.6"  # the first torch whose `weights_only` holds
-_LENGTH_BYTES = 8
 _HASHED_BYTES = 2**20  # at a time
 
 # How files begin.
@@ -100,7 +99,7 @@ class StoredTensor:
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256, in hexadecimal."""
+    """The file's SHA-256, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(_HASHED_BYTES):
@@ -116,7 +115,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         )
     try:
         with path.open("rb") as file:
-            opening = file.read(_LENGTH_BYTES)
+            opening = file.read(len(_LFS_POINTER))
         if opening == _LFS_POINTER:
             raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
         return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path, opening)
@@ -133,25 +132,16 @@ def _damaged(path: Path, error: Exception) -> CheckpointError:
 
 
 def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if length > min(MAX_HEADER, size - _LENGTH_BYTES):
-            raise ValueError("its header is too long")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors, end = {}, 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        shape, dtype = tuple(entry["shape"]), DTYPES.get(entry["dtype"])
-        if dtype is None or not all(type(count) is int and count >= 0 for count in shape):
-            raise ValueError(f"{name} has the type {entry['dtype']} and the shape {list(shape)}")
-        tensors[name] = tensor = StoredTensor(path, _LENGTH_BYTES + length + end, shape, dtype)
-        if entry["data_offsets"] != [end, end + tensor.nbytes]:
-            raise ValueError(f"the bytes of {name} don't follow from its shape")
-        end += tensor.nbytes
-    if (promised := _LENGTH_BYTES + length + end) != size:
-        raise ValueError(f"it has {size:,} bytes, and its header promises {promised:,}")
-    return tensors
+    with safe_open(path, framework="numpy") as file:  # for torch it would map the file, which counts as memory
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        described = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+    tensors, end = {}, path.stat().st_size  # the library has checked that the tensors fill the file, without gaps
+    for name, (shape, kind) in reversed(described.items()):
+        if kind not in DTYPES:
+            raise ValueError(f"{name} has the type {kind}")
+        end -= math.prod(shape) * DTYPES[kind].itemsize
+        tensors[name] = StoredTensor(path, end, shape, DTYPES[kind])
+    return dict(reversed(tensors.items()))
 
 
 def _list_pickle(path: Path, opening: bytes) -> dict[str, StoredTensor]:

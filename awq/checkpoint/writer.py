@@ -68,7 +68,7 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 def _write_header(file: IO[bytes], tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[str]:
-    """Returns the order of the tensors: wide types first, so that each is aligned."""
+    """Write a file's header, and return the order of its tensors: wide types first, so that each is aligned."""
     order = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0

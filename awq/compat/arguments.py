@@ -39,7 +39,7 @@ class Loading(NamedTuple):
 
 
 def say_needless(**arguments: object) -> None:
-    """None stands for an argument that wasn't given."""
+    """Warn of each argument that has no effect. None stands for one that wasn't given."""
     for name, value in arguments.items():
         if value is not None:
             logger.warning("`%s` has no effect: %s.", name, _REASONS[name])

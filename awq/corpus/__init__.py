@@ -49,7 +49,7 @@ class Corpus:
                 next(documents)
 
     def documents(self) -> Generator[Document, None, None]:
-        """From the start, and at least one. Close it to close the file."""
+        """The documents from the start, and at least one. Close the iterator to close the file."""
         return self._interpreter.documents(self.name, self._tables(None))
 
     def spread(self, count: int, size: int) -> tuple[Passage, list[Passage]]:

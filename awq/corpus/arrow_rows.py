@@ -16,7 +16,7 @@ MAX_DECODED = 2**31  # bytes of row groups that are gone through to reach rows i
 def arrow_rows(
     file: IO[bytes], path: Path, is_parquet: bool, interpreter: Interpreter, spans: Sequence[range] | None, of: int
 ) -> Iterator[Row]:
-    """With `spans` of the file's bytes, only the rows at the same shares of the table. The source has `of` bytes."""
+    """A table's rows. With `spans` of the source's `of` bytes, only those at the same shares of the table."""
     arrow = require("pyarrow", f"Reading {path}")
     if is_parquet:
         table = require("pyarrow.parquet", f"Reading {path}").ParquetFile(file, buffer_size=BUFFER, pre_buffer=False)

@@ -27,7 +27,7 @@ class Chat:
 
 
 def is_message(value: Any) -> bool:
-    """By its role: an email has a "from" too."""
+    """Whether a value is a chat message. Its role decides, since an email has a "from" too."""
     items = value.items() if isinstance(value, Mapping) else ()
     return any(plain(key) in ROLE_KEYS and plain(role) in ROLES for key, role in items)
 
@@ -43,7 +43,7 @@ def has_roles(value: Any) -> bool:
 
 
 def read_chat(turns: Any, system: Any = None, tools: Any = None) -> Chat | None:
-    """None if it says nothing. Raises TypeError for what is no chat."""
+    """The chat in a value, or None if it says nothing. Raises TypeError for what is no chat."""
     messages = [message for turn in turns for message in _messages(turn)]
     if not any(message["content"] or message.get("tool_calls") for message in messages):
         return None
@@ -67,7 +67,7 @@ def history(value: Any) -> list[Any]:
 
 
 def text_of(value: Any) -> str:
-    """Of a list of parts, such as images and text, the text."""
+    """The text of a message's content, which may be a list of parts such as images and text."""
     value = cell(native(value))
     if isinstance(value, Mapping):
         return text_of(value.get("text") or "")

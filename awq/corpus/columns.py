@@ -41,7 +41,7 @@ def by_name(row: Fields) -> tuple[list[str], list[str]]:
 
 
 def by_content(rows: Sequence[Fields], place: str) -> str | None:
-    """From a table's first rows, the column to read in place of those that the names give. None if the names hold."""
+    """The column that a table's first rows suggest in place of the named ones, or None if the names hold."""
     amounts: Counter[str] = Counter()
     firsts: set[str] = set()
     answers: set[str] = set()

@@ -75,7 +75,10 @@ def csv_rows(file: TextIO, name: str, knows: Callable[[str], bool]) -> Iterator[
 
 
 def _cells(line: str, lines: _Lines, separator: str, width: int) -> list[str]:
-    """Of the row that starts with this line. Most TSV files have no quoting, so there a quote may be plain text."""
+    """The cells of the row that starts with this line.
+
+    Most TSV files have no quoting, so there a quote may be plain text.
+    """
     unquoted = line.removesuffix("\n").split(separator)
     if '"' not in line:
         return unquoted

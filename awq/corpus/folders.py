@@ -16,7 +16,7 @@ SHARD = r"([._-]?\d+)?(-of-\d+)?(-[0-9a-f]{16})?"
 
 
 def data_files(folder: Path, split: str | None) -> list[Path]:
-    """Its tables and texts. Where their paths name splits, those of one split."""
+    """A folder's tables and texts. Where their paths name splits, only those of one split."""
     if (folder / "config.json").is_file() and any(any(folder.glob(weights)) for weights in ("*.safetensors", "*.bin")):
         raise InputError(f"{folder} holds a model, not text. Give a file of text, or a folder of such files.")
     paths = [

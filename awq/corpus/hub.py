@@ -21,13 +21,13 @@ PILEVAL_CHARACTERS = 2000  # from each document: the Pile has whole books, and o
 
 
 def may_be_id(name: str) -> bool:
-    """Not if it starts with a folder that is here: then it is a mistyped path."""
+    """Whether a name may be a hub id. One that starts with a folder that is here is a mistyped path."""
     match = HUB_ID.fullmatch(name)
     return name == PILEVAL or (match is not None and len(name) < 255 and not Path(match["owner"]).is_dir())
 
 
 def open_data_set(name: str, split: str | None) -> Any:
-    """As a `datasets.IterableDataset`."""
+    """One of the hub's data sets, as a `datasets.IterableDataset`."""
     repository, _, subset = (PILEVAL_ID if name == PILEVAL else name).partition(":")
     missing = f"There is no file or folder {name}"
     datasets = require("datasets", f"{missing}. Reading a data set of that name from the hub")
@@ -42,7 +42,10 @@ def open_data_set(name: str, split: str | None) -> Any:
 
 
 def tables(name: str, data_set: Any, on_cut: Callable[[], None], enough: int | None) -> Iterator[Rows]:
-    """With `enough`, a large one gives at least so many characters, from the starts of shards all over it."""
+    """A data set's rows.
+
+    With `enough`, a large one gives at least so many characters, from the starts of shards all over it.
+    """
     if enough is None:
         yield numbered("row", name, _stream(name, data_set, None, on_cut))
     elif name == PILEVAL:  # it is shuffled, so its start stands for it all

@@ -38,7 +38,7 @@ class _Scanner:
         return f"line {self._line} of {self._name}"
 
     def skip(self, gap: re.Pattern[str]) -> str:
-        """Returns the character after the gap, or nothing at the end."""
+        """Skip a gap, and return the character after it, or nothing at the end."""
         while True:
             self._fill(PIECE)
             match = gap.match(self._buffer, self._start)

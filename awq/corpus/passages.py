@@ -23,7 +23,10 @@ class Passage(NamedTuple):
 
 
 def passages(documents: Iterable[Document], size: int) -> Iterator[Passage]:
-    """Of at least `size` characters, but for the last. They depend on the text alone, not on how it was saved."""
+    """Passages of at least `size` characters, but for the last.
+
+    They depend on the text alone, not on how it was saved.
+    """
     passage, held = Passage(0, []), 0
     for number, document in enumerate(documents):
         for part, characters in _parts(document, size // PARTS):
@@ -36,7 +39,7 @@ def passages(documents: Iterable[Document], size: int) -> Iterator[Passage]:
 
 
 def thinned(stream: Iterable[Passage], count: int) -> list[Passage]:
-    """All of them, or from `count` to twice as many: one at random from each run of as many neighbours."""
+    """All the passages, or from `count` to twice as many: one at random from each run of as many neighbours."""
     generator, stride = random.Random(SEED), 1
     kept: list[Passage] = []
     for passage in stream:
@@ -90,6 +93,9 @@ def _cut(pieces: Iterable[str], size: int) -> Iterator[str]:
 
 
 def _tidy(text: str) -> str:
-    """Without the traces of how it was saved. Half a surrogate pair, which JSON allows, would crash a tokenizer."""
+    """The text without the traces of how it was saved.
+
+    Half a surrogate pair, which JSON allows, would crash a tokenizer.
+    """
     text = text.replace("\r\n", "\n").replace("\0", "")
     return text if text.isascii() else unicodedata.normalize("NFC", text.encode("utf-8", "replace").decode())

@@ -29,7 +29,7 @@ def windows(total: int, limit: int) -> list[range]:
 
 
 def shares(spans: Sequence[range], sizes: Sequence[int]) -> Iterator[list[range]]:
-    """For each of some parts that lie end to end, what the ordered `spans` cover of it, from its own start."""
+    """What the ordered `spans` cover of each of some parts that lie end to end, counted from that part's start."""
     start, first = 0, 0
     for size in sizes:
         while first < len(spans) and spans[first].stop <= start:

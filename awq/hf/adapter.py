@@ -42,7 +42,7 @@ _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # the others
 
 @dataclass(frozen=True)
 class MergedTensor(StoredTensor):
-    """Its own fields are the base weight's."""
+    """A stored weight that is read with an adapter merged in. Its own fields are the base weight's."""
 
     parts: Mapping[str, StoredTensor] = field(default_factory=dict)  # by role
     scale: float = 1.0
@@ -76,7 +76,7 @@ class MergedTensor(StoredTensor):
 def merged_tensors(
     checkpoint: Checkpoint, model: PreTrainedModel, stored: Mapping[str, StoredTensor]
 ) -> dict[str, MergedTensor]:
-    """Those of `stored` that the adapter changes. Both are by the model's names."""
+    """The tensors of `stored` that the adapter changes. Both are keyed by the model's names."""
     config_file, weights_file = checkpoint.adapter_files()
     config = _plain_lora(checkpoint, read_json(config_file))
     changes: dict[str, dict[str, StoredTensor]] = defaultdict(dict)

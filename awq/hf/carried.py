@@ -18,7 +18,7 @@ _HEAD_COUNT = re.compile(r"num_\w*(nextn|mtp)\w*|mtp_num_\w*layers")
 
 
 def carried(checkpoint: Checkpoint, model: PreTrainedModel, unused: Collection[tuple[str, str]]) -> Iterator[str]:
-    """Of the `unused` tensors, each given by its name in the model and on disk, the latter names of those to carry."""
+    """The disk names of the `unused` tensors to carry. Each is given by its name in the model and on disk."""
     patterns = [_HEAD, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None) or 0
     announced = range(depth, depth + _announced_heads(checkpoint))

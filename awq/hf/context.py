@@ -28,7 +28,7 @@ def stated_context(config: PretrainedConfig) -> int | None:
 
 
 def context_length(config: PretrainedConfig) -> int | None:
-    """In tokens, or None if the model sets no limit."""
+    """The length of the model's context in tokens, or None if it sets no limit."""
     if (stated := stated_context(config)) is None:
         return None
     text, lengths = config.get_text_config(), [stated]

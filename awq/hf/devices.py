@@ -11,7 +11,7 @@ FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": t
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """None and "auto" mean the current GPU if there is one, and the CPU otherwise."""
+    """The device that a user means. None and "auto" are the current GPU if there is one, and otherwise the CPU."""
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     unknown = InputError(f"{device!r} is not a device that awq runs on. Give one device: cpu, cuda or cuda:N.")
@@ -30,7 +30,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    """None for None and "auto", which leave the choice to the caller."""
+    """The dtype that a user means. None and "auto" give None, which leaves the choice to the caller."""
     if dtype is None or dtype == "auto":
         return None
     if (resolved := FLOAT_TYPES.get(str(dtype).removeprefix("torch."))) is None:

@@ -93,7 +93,7 @@ class Names:
         return guess if self._to_model(f"{guess}.qweight")[0] == f"{name}.qweight" else name
 
     def expert_weights(self, key: str) -> list[list[str]]:
-        """For a fused parameter, the weights that each expert's slice is made of. Empty for any other tensor."""
+        """The weights that each expert's slice of a fused parameter is made of. Empty for any other tensor."""
         module, _, parameter = key.rpartition(".")
         layers = FUSED_LAYERS.get(parameter, ())
         count = self.fused.get(module, 0) if layers else 0
@@ -132,7 +132,7 @@ class Names:
             self._on_disk.setdefault(".".join(ours), ".".join(theirs))
 
     def _lookup(self, name: str) -> str:
-        """By another expert, or by the nearest ancestor whose spelling is known."""
+        """A name's spelling, by that of another expert or of the nearest ancestor whose spelling is known."""
         if (layer := _EXPERT_LAYER.fullmatch(name)) and layer[1] in self.fused and name not in self._on_disk:
             others = (f"{layer[1]}.{index}.{layer[3]}" for index in range(self.fused[layer[1]]))
             if other := next(filter(None, map(self._on_disk.get, others)), None):

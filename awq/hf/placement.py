@@ -115,7 +115,7 @@ def _follow(model: nn.Module, parts: Mapping[str, bool], device_map: Mapping[str
 
 
 def _budgets(max_memory: MaxMemory) -> dict[torch.device, float]:
-    """Bytes for weights on each device, in the order in which they are filled."""
+    """The bytes for weights on each device, in the order in which they are filled."""
     if max_memory is None:
         current = resolve_device("cuda")
         others = (torch.device("cuda", index) for index in range(torch.cuda.device_count()) if index != current.index)

@@ -32,7 +32,7 @@ _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # argument
 
 
 def runs_own_code(checkpoint: Checkpoint) -> bool:
-    """Only if the user trusts it, and transformers has none for this model."""
+    """Whether the checkpoint's own code runs: only if the user trusts it, and transformers has none for it."""
     is_known = str(checkpoint.config.get("model_type")) in CONFIG_MAPPING
     return checkpoint.trust_remote_code and "auto_map" in checkpoint.config and not is_known
 
@@ -128,7 +128,7 @@ def _has_text_model(config: PretrainedConfig) -> bool:
 
 
 def _widen_sensitive(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """To fp32, the tensors that transformers keeps so, such as the bias by which DeepSeek-V3 picks its experts."""
+    """Widen the tensors that transformers keeps in fp32, such as the bias by which DeepSeek-V3 picks experts."""
     parts = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     for key, tensor in model.state_dict(keep_vars=True).items() if parts else ():
         if tensor.dtype == dtype and any(f".{part}." in f".{key}." for part in parts):

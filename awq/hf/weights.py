@@ -89,14 +89,14 @@ class Weights:
         return self._read(self._holder(key), device, dtype)
 
     def read_layer(self, name: str, device: torch.device | str = "cpu") -> QuantizedWeight:
-        """One of `layers`."""
+        """The weight of one of `layers`."""
         assert self._config is not None
         tensors = {part: self._read(f"{name}.{part}", device) for part in self._parts(name)}
         with self._blaming(name):
             return self._format.unpack(tensors, self._config.spec, self.layers[name])
 
     def scales(self) -> Iterator[Tensor]:
-        """Those of each of `layers`, as stored."""
+        """The scales of each of `layers`, as stored."""
         return (self._read(f"{name}.{self._format.scales}", "cpu") for name in self.layers)
 
     def sizes(self) -> dict[str, int]:
@@ -185,7 +185,7 @@ class Weights:
                 yield from ((weight.removesuffix(".weight"), Shape(rows // len(weights), inputs)) for weight in weights)
 
     def _find_scaled_activations(self) -> Iterator[tuple[str, str]]:
-        """Each with the layer that it feeds, which is the last one beside it."""
+        """Each scaled activation with the layer that it feeds, which is the last one beside it."""
         for name, module in self._model.named_modules():
             if f"{name}.scales" in self._stored and not list(module.parameters()):
                 parent = name.rpartition(".")[0]
@@ -246,7 +246,7 @@ class Weights:
                 self._format.check_shapes({part: each.shape for part, each in self._parts(name).items()}, layer)
 
     def _parts(self, name: str) -> dict[str, StoredTensor]:
-        """Those of a quantized layer that are stored."""
+        """The stored tensors of a quantized layer."""
         return {part: self._stored[key] for part in self._layout(name) if (key := f"{name}.{part}") in self._stored}
 
     @property
@@ -265,7 +265,7 @@ class Weights:
         return key in self._stored or key in self.names.conversions
 
     def _holder(self, key: str) -> str:
-        """Of tied names, the one to read. A config may tie a head that was stored with other values."""
+        """The one to read among tied names. A config may tie a head that was stored with other values."""
         if key not in self._holders:
             first = next(filter(self._is_stored, self._aliases[key]), key)
             differs = key != first and self._is_stored(key) and not torch.equal(self._raw(key), self._raw(first))

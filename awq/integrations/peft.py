@@ -56,7 +56,7 @@ def _wrapping_ours(dispatch: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _counting_ours_as_linear(expand: Callable[..., Any]) -> Callable[..., Any]:
-    """For `target_modules="all-linear"`, which knows only torch's own class."""
+    """Add awq's layers to `target_modules="all-linear"`, which knows only torch's own class."""
 
     @functools.wraps(expand)
     def expand_all_linear(config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

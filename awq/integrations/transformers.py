@@ -61,7 +61,10 @@ def _with_input_gradients(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_plainly_awq(name: object, config: object) -> bool:
-    """By what is at hand without the network, old spellings included, for which transformers loads random weights."""
+    """Whether local files show an AWQ model.
+
+    That includes old spellings, for which transformers loads random weights.
+    """
     try:
         folder = Path(str(name))
         stored = config.to_dict() if isinstance(config, PretrainedConfig) else read_json(folder / CONFIG)

@@ -25,7 +25,7 @@ class Evaluation:
 
 
 def compare(predictions: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Evaluation:
-    """From runs of positions: the model's logits [T, V], the reference's, and the tokens [T] that came next."""
+    """Evaluate runs of positions: the model's logits [T, V], the reference's, and the tokens [T] that came next."""
     totals = torch.zeros(4, dtype=torch.float64, device="cpu")
     count = 0
     for logits, reference_logits, following in predictions:

@@ -181,7 +181,7 @@ def _hold_out(
 
 
 def _built_in(model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], length: int) -> Rows:
-    """Nothing for a model that comes without a tokenizer that fits it, as one calibrated on token ids may."""
+    """The built-in text's samples. There are none for a model without a tokenizer that fits it."""
     try:
         ids = tokens.Encoder(get_tokenizer).first_tokens(Corpus(BUILT_IN_TEXT), MAX_HELD_OUT * length)
         rows = tokens.cut(ids, length, tokens.start_of_text(get_tokenizer()))[:MAX_HELD_OUT]
@@ -192,7 +192,7 @@ def _built_in(model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedToke
 
 
 def _share_found(rows: Rows, elsewhere: Rows, size: int) -> float:
-    """Of the runs of `size` tokens in `rows`."""
+    """The share of the runs of `size` tokens in `rows` that come `elsewhere` too."""
 
     def runs(part: Rows) -> Iterator[int]:
         for row in part:

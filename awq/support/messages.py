@@ -10,7 +10,7 @@ _CONTROLS = re.compile(r"[\x05\x07\x08\x0b-\x0f\x1b\x7f-\x9f]")  # those that a 
 
 
 def inert(text: str) -> str:
-    """With control characters spelled out, so that text from a model or a file can't command a terminal."""
+    """The text with control characters spelled out, so that a model or a file can't command a terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -43,7 +43,7 @@ def listing(names: Iterable[str]) -> str:
 
 
 def torch_too_old(transformers_version: str, torch_version: str) -> str:
-    """For when transformers has switched torch off: pip pairs any torch with the newest transformers."""
+    """The advice for a transformers that has switched torch off: pip pairs any torch with the newest one."""
     return (
         f"transformers {transformers_version} doesn't support torch {torch_version}. "
         "Run `pip install 'transformers<5'`, or upgrade torch."

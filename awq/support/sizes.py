@@ -8,7 +8,7 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**
 
 
 def parse_size(size: object, setting: str) -> int:
-    """Bytes, from a number or a size such as "5GB"."""
+    """The number of bytes in a number, or in a size such as "5GB"."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([A-Z]*)\s*", str(size).upper())
     if not match or match[2] not in _UNITS:
         raise InputError(f"{setting} must be a number of bytes or a size such as '5GB', not {size!r}.")
@@ -16,7 +16,7 @@ def parse_size(size: object, setting: str) -> int:
 
 
 def size(count: int) -> str:
-    """Bytes, in decimal units."""
+    """A number of bytes in decimal units, such as "5.0 GB"."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6)):
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"

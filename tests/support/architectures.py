@@ -1,7 +1,7 @@
 """Tiny random models of many architectures. They are data: awq has no code for any of them."""
 
 import torch
-from support.tiny import SETTINGS, tiny_model, with_loud_weights
+from support.tiny import SETTINGS, tiny_model, with_outliers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 # Each has the settings that it needs beyond the usual, and how many inputs of its last block can take scales.
@@ -80,6 +80,4 @@ def build(architecture, **changes):
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return with_loud_weights(
-            AutoModelForImageTextToText.from_config(AutoConfig.for_model(architecture, **settings))
-        )
+        return with_outliers(AutoModelForImageTextToText.from_config(AutoConfig.for_model(architecture, **settings)))

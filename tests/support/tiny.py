@@ -38,18 +38,18 @@ def tiny_model(model_type="llama", **settings):
     settings = {key: value for key, value in {**SETTINGS, **settings}.items() if value is not None or key not in SIZES}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return with_loud_weights(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)))
+        return with_outliers(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)))
 
 
 @torch.no_grad()
-def with_loud_weights(model):
-    """Unlike a fresh model, it has biases, and norms that make some channels much louder than others."""
+def with_outliers(model):
+    """Unlike a fresh model, it has biases, and norms that make some channels much larger than others."""
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             parameter.normal_(std=0.7 * parameter.shape[-1] ** -0.5)
         elif name.endswith("bias"):
             parameter.normal_(std=0.1)
-        elif "attn.q_norm" not in name and "attn.k_norm" not in name:  # loud ones would make attention chaotic
+        elif "attn.q_norm" not in name and "attn.k_norm" not in name:  # large ones would make attention chaotic
             parameter.add_(torch.randn_like(parameter).mul(0.7).exp() - 1)
     return model.eval()
 

@@ -18,7 +18,7 @@ _NOT_SETTINGS = (*SETTINGS_KEYS, *_DTYPE_KEYS, "transformers_version")
 
 
 def source_config(source: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
-    """Without its quantization settings."""
+    """The source's config.json, without its quantization settings."""
     config = copy.deepcopy(source.config)
     for section in sections(config):
         for key in SETTINGS_KEYS:
@@ -29,7 +29,7 @@ def source_config(source: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def current_config(model: PreTrainedModel, source: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
-    """With the settings that were given on loading, or edited since."""
+    """The source's config.json, with the settings that were given on loading or edited since."""
     config = source_config(source, dtype)
     _update(config, build_skeleton(source, dtype).config, model.config)  # a constructor may edit its config too
     return config

@@ -139,7 +139,7 @@ def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
 
 
 def _divisors(weights: Weights) -> dict[str, str]:
-    """For each layer that reads a scaled activation, the name of the scales."""
+    """The name of the scales for each layer that reads a scaled activation."""
     return {layer: f"{activation}.scales" for activation, layer in weights.scaled_activations.items()}
 
 

@@ -29,7 +29,7 @@ def stored_config(config: QuantConfig, inputs: Mapping[str, int]) -> QuantConfig
 
 
 def regrouped(tensors: Iterable[tuple[str, Tensor]], group_size: int) -> Iterator[tuple[str, Tensor]]:
-    """Each layer's qweight must come before its other tensors."""
+    """The tensors, with scales and zeros repeated for each group. A layer's qweight must come first."""
     inputs: dict[str, int] = {}
     for key, tensor in tensors:
         layer, _, part = key.rpartition(".")

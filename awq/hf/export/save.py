@@ -52,7 +52,7 @@ def write_checkpoint(
     side_files: SideFiles,
     shard_size: int | str = SHARD_BYTES,
 ) -> int:
-    """All but a new card. `model` may be a skeleton. Returns the size of the weights' files."""
+    """Write all of a checkpoint but a new card, and return the weight files' size. `model` may be a skeleton."""
     config, tensors = dict(contents.config), contents.tensors
     if (stored := contents.stored_config) is not None:
         config["quantization_config"] = with_skipped_layers(stored, model, names, contents.inputs, side_files.shapes())
@@ -66,7 +66,7 @@ def write_checkpoint(
 
 
 def loaded_contents(model: Any, source: Checkpoint, quant_config: QuantConfig | None) -> Contents:
-    """Of a model that `load_model` gave, as it is now."""
+    """The contents of a model that `load_model` gave, as it is now."""
     if adapted := next((name for name, module in model.named_modules() if hasattr(module, "base_layer")), None):
         raise CheckpointError(
             f"{adapted} has an adapter, which a checkpoint has no place for. Save it with `save_pretrained`. "
@@ -97,7 +97,7 @@ def write_settings(folder: Path, model: Any, source: Checkpoint, tokenizer: PreT
 
 
 def write_card(folder: Path, card: str) -> None:
-    """In place of the source's, which describes other weights and is kept beside it."""
+    """Write a card in place of the source's, which describes other weights and is kept beside it."""
     if (folder / CARD).exists():
         (folder / CARD).rename(folder / free_name(CARD, "source", folder))
     (folder / CARD).write_bytes(card.encode(errors="replace"))

@@ -109,7 +109,7 @@ def _with_calls_as_text(chat: Chat) -> Chat:
 
 
 def _with_tools_as_text(chat: Chat) -> Chat:
-    """At the start of the first message."""
+    """The messages, with the tools described at the start of the first."""
     first, *rest = chat.messages
     content = SEPARATOR.join(filter(None, [_json(chat.tools) if chat.tools else "", first["content"]]))
     return Chat([{**first, "content": content}, *rest])

@@ -50,7 +50,7 @@ def with_chat_template(tokenizer: PreTrainedTokenizerBase, checkpoint: Checkpoin
 
 
 def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase, source: Checkpoint) -> None:
-    """Over the copies of the source's files, of which only those go that would contradict it."""
+    """Write a tokenizer over the copies of the source's files. Only those that would contradict it are removed."""
     vocabulary = tokenizer.get_vocab()
     try:
         original = load_tokenizer(source)

@@ -39,7 +39,7 @@ class Report:
             trial.unlink()
 
     def write(self, result: Result) -> None:
-        """Whole or not at all."""
+        """Write the page, whole or not at all."""
         page = render(result).encode(errors="replace")
         with self._explaining_failure():
             self._check_existing()  # hours may have passed

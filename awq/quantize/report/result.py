@@ -47,7 +47,7 @@ class Result:
 
     @property
     def name(self) -> str:
-        """Fit to publish: of a folder, only the last part."""
+        """The source's name, fit to publish: a folder gives only its last part."""
         name = self.hub_id or Path(os.path.abspath(Path(self.model).expanduser())).name  # noqa: PTH100 (keep links)
         return "".join(filter(str.isprintable, name)) or "model"
 

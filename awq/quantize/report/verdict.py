@@ -23,7 +23,7 @@ MAX_REFERENCE_PERPLEXITY = 1000  # trained models stay far below this on text in
 
 @torch.no_grad()
 def judge(logits_of: Callable[[Tensor], Tensor], streams: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Evaluation:
-    """From batches of token ids [B, T], each with the last block's output in the original and in the quantized model.
+    """Evaluate batches of token ids [B, T], each with the last block's output in the original and the result.
 
     `logits_of` is the rest of the model, from hidden states [1, t, H] to logits [1, t, V].
     """

@@ -106,7 +106,7 @@ class Workers:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For work without any exchange: if one worker is refused, all stop with its message."""
+        """Enclose work without any exchange. If one worker is refused in it, all stop with its message."""
         try:
             yield
         except AWQError as error:

@@ -111,7 +111,7 @@ class _BlockSolver:
         return self.solved
 
     def _run_original_experts(self, mixture: RoutedExperts) -> tuple[int, RoutedExperts, Tensor]:
-        """Returns after how many stages the experts come, the experts, and their calibration inputs."""
+        """Run the original experts. Returns after how many stages they come, them, and their calibration inputs."""
         runner, reached = self.runner, set[nn.Module]()
         numbers = [*runner.fitted, *runner.held_out]
         with ExitStack() as hooks:

@@ -145,7 +145,7 @@ def carried_error(feedback: Tensor, part: slice, error: Tensor) -> Tensor:
 
 
 def _best_plain_grid(grid: Grid, weight: Tensor, cost: Tensor, zeros: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Over a long group, luck evens out, so rounding to nearest predicts the best clip."""
+    """The grid on which rounding to nearest loses least. Over a long group, that predicts GPTQ's best."""
     errors = [
         cost @ (grid.nearest(weight / scale, zero) * scale - weight).square()
         for zero, scale in zip(zeros.split(1, 1), scales.split(1, 1), strict=True)

@@ -48,7 +48,7 @@ class Statistics:
         return self
 
     def divide_inputs(self, scales: Tensor) -> None:
-        """As if the inputs had been divided by `scales` [P, K]."""
+        """Change the sums as if the inputs had been divided by `scales` [P, K]."""
         self.hessian.div_(scales[:, None]).div_(scales[:, :, None])
         self.drift.div_(scales[:, None])
 
@@ -88,7 +88,7 @@ def reorder(hessian: Tensor, order: Tensor) -> Tensor:
 
 
 def transform(hessian: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """As if the inputs had passed these Kronecker factors, in place."""
+    """Change the Hessians in place, as if the inputs had passed these Kronecker factors."""
     for side in (hessian, hessian.mT):
         transform_rows(side, left, right)
     energies(hessian).mul_(1 + TRANSFORMED_DAMPING)

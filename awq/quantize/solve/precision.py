@@ -7,7 +7,7 @@ import torch
 
 
 def exact_fp32() -> AbstractContextManager[None]:
-    """For anything that solves with a Hessian, or checks a fold."""
+    """Exact products, for anything that solves with a Hessian or checks a fold."""
     return _products(tf32=False)
 
 

@@ -94,7 +94,7 @@ class BlockChain:
         return inputs[0], calls
 
     def probe(self) -> tuple[Tensor, list[Call]]:
-        """Like `record`, for a few tokens of noise. Real activations have outliers that would hide a fault."""
+        """Noise for a few tokens, and every block's call. Real activations have outliers that would hide a fault."""
         hidden, calls = self.record(self._probe_ids)
         return torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu"), calls
 

@@ -60,7 +60,7 @@ def _draws(matrix: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
 
 
 def _storable(factor: Tensor) -> Tensor:
-    """With singular values around 1, so that a transformed token is about as large as the token."""
+    """The factor with singular values around 1, so that a transformed token is about as large as the token."""
     outer, values, inner = torch.linalg.svd(factor)
     values = (values / values.log().mean().exp()).clamp(MAX_CONDITION**-0.5, MAX_CONDITION**0.5)
     return (outer * values @ inner).to(FACTOR_DTYPE).float()

@@ -46,7 +46,7 @@ class InputSampler:
 
 
 def inverse_factors(transform: Transform) -> tuple[Tensor, Tensor]:
-    """In fp32, and of the factors as they are stored: in bf16 even a Hadamard matrix isn't quite orthogonal."""
+    """The fp32 inverses of the factors as they are stored: in bf16 even a Hadamard matrix isn't quite orthogonal."""
     return transform.left.double().inverse().float(), transform.right.double().inverse().float()
 
 
