@@ -1,1 +1,1 @@
-"""One harness for timing every op beside its peers."""
+"""The benchmarks behind `awq bench`. Each gives rows of figures, and times any peer in the same run."""

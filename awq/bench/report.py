@@ -9,19 +9,23 @@ import torch
 from awq.bench.harness import SUM, Row
 from awq.bench.spec import OURS, Settings
 from awq.bench.timing import Roofline
-from awq.ops.diagnose import cpu_name
+from awq.ops.diagnose import check_cpu, cpu_name
 from awq.support.version import version
 
 Report = dict[str, Any]
 
 
+def machine(device: torch.device) -> Report:
+    """What a figure was measured with."""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = f"{cpu_name()}, {check_cpu()['instruction_set']}, {torch.get_num_threads()} threads"
+    return {"awq": version(), "torch": torch.__version__, "device": name}
+
+
 def build(settings: Settings, roofline: Roofline, results: Mapping[str, list[Row]]) -> Report:
-    on_gpu = settings.device.type == "cuda"
-    cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
-    return {
-        "awq": version(),
-        "torch": torch.__version__,
-        "device": torch.cuda.get_device_name(settings.device) if on_gpu else cpu,
+    return machine(settings.device) | {
         "dtype": str(settings.dtype).removeprefix("torch."),
         "group_size": settings.group_size,
         "roofline": asdict(roofline),
@@ -48,6 +52,15 @@ def table(report: Report) -> Iterator[str]:
         ours = {row["tokens"]: row["p50"] for row in rows if row["provider"] == OURS}
         for row in rows:
             yield f"{row['tokens']:>6}  {row['provider']:<12}" + _cells(row, ours.get(row["tokens"]))
+
+
+def lines(report: Report) -> Iterator[str]:
+    """The report of a whole-model benchmark, whose `rows` have named values."""
+    yield f"{report['device']}; torch {report['torch']}"
+    for row in report["rows"]:
+        yield ", ".join(
+            f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items()
+        )
 
 
 def _cells(row: dict[str, Any], ours: float | None) -> str:

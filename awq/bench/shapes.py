@@ -1,30 +1,85 @@
-"""The matmuls of one decoder block, with q/k/v and gate/up each as one."""
+"""The sizes of well-known models, for benchmarks on random weights. This module imports no torch."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from awq.checkpoint.files import read_json
+from awq.checkpoint.files import CONFIG, read_json, sections
 from awq.errors import InputError
 
 Shapes = tuple[tuple[int, int], ...]  # (inputs, outputs)
 
-PRESETS = {  # as the arguments of _of_block
-    "llama-3-8b": (4096, 14336, 32, 8, 128),
-    "llama-3-70b": (8192, 28672, 64, 8, 128),
-    "qwen2.5-0.5b": (896, 4864, 14, 2, 64),
-    "qwen2.5-7b": (3584, 18944, 28, 4, 128),
+
+class ExpertShape(NamedTuple):
+    total: int
+    top_k: int
+    intermediate: int
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    model_type: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool = False  # whether the head is the embedding
+    experts: ExpertShape | None = None
+
+    def matmuls(self) -> Shapes:
+        return _of_block(self.hidden, self.intermediate, self.heads, self.key_heads, self.head_size)
+
+    def config(self) -> dict[str, Any]:
+        """The settings of a config.json."""
+        config: dict[str, Any] = {
+            "model_type": self.model_type,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_heads,
+            "head_dim": self.head_size,
+            "vocab_size": self.vocabulary,
+            "tie_word_embeddings": self.tied,
+        }
+        if self.experts is None:
+            return config
+        config["num_experts_per_tok"], total = self.experts.top_k, self.experts.total
+        if self.model_type == "mixtral":
+            return config | {"num_local_experts": total}
+        return config | {
+            "num_experts": total,
+            "moe_intermediate_size": self.experts.intermediate,
+            "norm_topk_prob": True,
+        }
+
+
+MODELS = {
+    "tiny": ModelShape("llama", 2, 256, 512, 2, 1, 128, 512),
+    "smollm2-135m": ModelShape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+    "llama-3.2-1b": ModelShape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
+    "llama-3-8b": ModelShape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "llama-3-70b": ModelShape("llama", 80, 8192, 28672, 64, 8, 128, 128256),
+    "qwen2.5-0.5b": ModelShape("qwen2", 24, 896, 4864, 14, 2, 64, 151936, tied=True),
+    "qwen2.5-7b": ModelShape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064),
+    "mixtral-8x7b": ModelShape("mixtral", 32, 4096, 14336, 32, 8, 128, 32000, experts=ExpertShape(8, 2, 14336)),
+    "qwen3-30b-a3b": ModelShape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, experts=ExpertShape(128, 8, 768)),
 }
+DEFAULT = "llama-3-8b"
 
 
 def of_model(model: str) -> Shapes:
-    """`model` is a preset's name, a config.json or its folder."""
-    if model.lower() in PRESETS:
-        return _of_block(*PRESETS[model.lower()])
+    """The matmuls of one block of a model, given by its name in `MODELS`, its config.json or its folder."""
+    if model.lower() in MODELS:
+        return MODELS[model.lower()].matmuls()
     path = Path(model).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+    path = path / CONFIG if path.is_dir() else path
     if not path.is_file():
-        raise InputError(f"{path} doesn't exist. Give a config.json, its folder, or one of {', '.join(PRESETS)}.")
-    config = read_json(path)
-    config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        raise InputError(f"{path} doesn't exist. Give a config.json, its folder, or one of {', '.join(MODELS)}.")
+    *_, config = sections(read_json(path))
 
     def size(field: str, default: int | None = None) -> int:
         value = config.get(field) or default
@@ -37,5 +92,6 @@ def of_model(model: str) -> Shapes:
 
 
 def _of_block(hidden: int, intermediate: int, heads: int, key_value_heads: int, head_size: int) -> Shapes:
+    """q, k and v are one matmul, and so are gate and up."""
     qkv = (heads + 2 * key_value_heads) * head_size
     return (hidden, qkv), (heads * head_size, hidden), (hidden, 2 * intermediate), (intermediate, hidden)

@@ -18,12 +18,13 @@ from awq.support.version import version
 DESCRIPTION = "4-bit activation-aware quantization for language models."
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
 COMMANDS = ("quantize", "generate", "chat", "eval", "convert", "doctor", "bench")
+SUBCOMMANDS = ("bench generate", "bench llama-cpp", "bench quantize", "bench quality")
 FAILED = 1
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
         with _logging_to_stderr(), _inert_logs(), _cleaning_up_on_sigterm():
             status = args.run(args)
@@ -42,12 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"Out of memory ({summary(error)}). Use fewer or shorter samples, or another device.", FAILED)
 
 
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    # A subcommand's name has two words, since argparse can't give `bench` both subcommands and positional arguments.
+    name = " ".join(argv[:2])
+    return _parser().parse_args([name, *argv[2:]] if name in SUBCOMMANDS else argv)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="awq", description=DESCRIPTION, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"awq {version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"awq.cli.{name}")
+    for name in (*COMMANDS, *SUBCOMMANDS):
+        module = importlib.import_module(f"awq.cli.{name.replace(' ', '.').replace('-', '_')}")
         purpose = (module.__doc__ or "").partition("\n")[0]
         # No abbreviations: a later flag would change what they mean.
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)

@@ -1,4 +1,4 @@
-"""The format of W4A8 and W4A4 is frozen. These tests spell it out as docs/checkpoints.md does."""
+"""The format of W4A8 and W4A4 is frozen. These tests spell it out as docs/reference/checkpoints.md does."""
 
 from dataclasses import replace
 

@@ -4,11 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
-from support.checkpoints import editing_json, editing_tensors, load, logits, read_tensors, relative_error
-from support.foreign import by_transformers, twins
+from support.checkpoints import editing_json, editing_tensors, load, logits, read_tensors
+from support.foreign import by_transformers, twins, typical_error
 from support.transformed import both_schemes
 from transformers import AutoModelForCausalLM
 
@@ -16,10 +18,11 @@ from awq import AutoAWQForCausalLM
 from awq.checkpoint.tensors import StoredTensor
 from awq.errors import CheckpointError, InputError
 from awq.formats.transformed import INPUT_BITS
+from awq.modules.quant_linear import QuantLinear
 from awq.quant.choices import W4A4, W4A8
+from awq.quantize.solve.rotate.inputs import rounding_hook
 
 LAYER = "model.layers.1.mlp.down_proj"  # 128 inputs, as 8 x 16
-ERROR = {W4A8: (0.002, 0.06), W4A4: (0.06, 0.7)}  # of the logits, from the dense twin's
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +40,31 @@ def settings_of(folder):
     return json.loads((folder / "config.json").read_bytes())["quantization_config"]
 
 
+def assert_each_layer_is_its_twin_on_rounded_inputs(model, twin, bits):
+    """Each is given the same input as its twin, since one flipped code would otherwise spread to all later layers."""
+    errors = {}
+
+    def compare(name, layer, args, output):
+        transform = layer.unpack().transform.to("cpu")
+        assert transform.bits == bits
+        (rounded,) = rounding_hook(transform, 1)(layer, (args[0].float().cpu(),))
+        errors[name] = typical_error(output.float().cpu(), twin.get_submodule(name)(rounded))
+
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(compare, name)))
+        logits(model)
+    assert errors.keys() == layers.keys() and max(errors.values()) < (1e-5 if model.dtype == torch.float32 else 0.01)
+
+
 @both_schemes
 def test_both_loaders_run_it_and_save_it_bit_for_bit(folders, tmp_path, device, scheme):
     packed, dense = folders[scheme]
     ours = load(packed, device)
     theirs = AutoModelForCausalLM.from_pretrained(packed, dtype=ours.dtype, device_map=device)
     assert torch.equal(logits(ours), logits(theirs))
-    least, most = ERROR[scheme]
-    assert least < relative_error(logits(ours), logits(by_transformers(dense))) < most
+    assert_each_layer_is_its_twin_on_rounded_inputs(ours.model, by_transformers(dense), INPUT_BITS[scheme])
 
     load(packed, device, torch.float32).save_quantized(tmp_path / "ours")
     AutoModelForCausalLM.from_pretrained(packed, device_map=device).save_pretrained(tmp_path / "theirs")
@@ -57,7 +77,7 @@ def test_both_loaders_run_it_and_save_it_bit_for_bit(folders, tmp_path, device, 
 def test_transposed_and_renamed_layers(tmp_path, model_type):
     packed, dense = twins(tmp_path, model_type, W4A8)
     model = load(packed)
-    assert relative_error(logits(model), logits(by_transformers(dense, model_type))) < ERROR[W4A8][1]
+    assert_each_layer_is_its_twin_on_rounded_inputs(model.model, by_transformers(dense, model_type), 8)
     model.save_quantized(tmp_path / "copy")
     torch.testing.assert_close(read_tensors(tmp_path / "copy"), read_tensors(packed), rtol=0, atol=0)
 

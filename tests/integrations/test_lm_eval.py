@@ -10,7 +10,7 @@ from support.tiny import prose, tiny_tokenizer
 datasets = pytest.importorskip("datasets")
 tasks = pytest.importorskip("lm_eval.tasks")
 
-COMMAND = "import awq, lm_eval.__main__ as m; m.cli_evaluate()"  # as in docs/autoawq.md
+COMMAND = "import awq, lm_eval.__main__ as m; m.cli_evaluate()"  # as in docs/integrations.md
 
 
 def test_lm_eval_scores_a_checkpoint_on_a_local_task(quantized, tmp_path, monkeypatch):

@@ -6,11 +6,13 @@ import pytest
 import torch
 from support.architectures import ARCHITECTURES, IMAGE_TOKEN, MIXTURES, VISION_LANGUAGE, build
 from support.checkpoints import load, logits, read_tensors, relative_error
+from support.foreign import by_transformers
 from support.runs import divergence, quantize_folder, rounded_to_nearest
 from support.scaling import scale_at_random, structures
 from support.tiny import save_tiny, tiny_model, token_ids
 
 from awq import AutoAWQForCausalLM
+from awq.cli import main
 from awq.errors import InputError
 
 
@@ -75,11 +77,18 @@ def check_vision(source, out, original, model):
     assert tower and all(torch.equal(after[name], before[name]) for name in tower)
     input_ids, image = token_ids(1, 12), torch.linspace(-1, 1, 768).view(1, 3, 16, 16)
     input_ids[0, 1:5] = IMAGE_TOKEN
-    with torch.no_grad():
-        found = model(
-            input_ids=input_ids.to(model.device), pixel_values=image.to(model.device, model.model.dtype)
-        ).logits
-        assert relative_error(found.float().cpu(), original(input_ids=input_ids, pixel_values=image).logits) < 0.3
+
+    @torch.no_grad()
+    def answer(each):
+        dtype = each.get_input_embeddings()(input_ids[:, :1].to(each.device)).dtype
+        return each(input_ids=input_ids.to(each.device), pixel_values=image.to(each.device, dtype)).logits.float().cpu()
+
+    dense = out.with_name("dense")
+    assert main(["convert", str(out), str(dense), "--format", "dense"]) == 0
+    twin = by_transformers(dense, "llava")
+    assert relative_error(answer(model), answer(twin)) < (1e-5 if model.device.type == "cpu" else 0.01)
+    errors = [relative_error(answer(each), answer(original)) for each in (model, rounded_to_nearest(original))]
+    assert errors[0] < errors[1]
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "llava"])

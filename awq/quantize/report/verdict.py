@@ -14,7 +14,7 @@ logger = get_logger(__name__)
 
 POSITIONS_AT_ONCE = 128  # a whole sample's logits would take gigabytes
 
-# Each lies between what calibrated methods and plain rounding give on a small model: see docs/calibration.md.
+# Each lies between what calibrated methods and plain rounding give on a small model: see docs/benchmarks.md.
 MAX_KL = 0.15
 MIN_TOP1 = 0.78
 MAX_PERPLEXITY_RATIO = 1.2

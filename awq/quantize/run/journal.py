@@ -1,4 +1,4 @@
-"""What a run keeps on disk so that it can go on after a kill. docs/resume.md gives the format.
+"""What a run keeps on disk so that it can go on after a kill. docs/reference/resume.md gives the format.
 
 Every later release must open it: add fields freely, and raise `VERSION` only with a reader for the old one.
 """

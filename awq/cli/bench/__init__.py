@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from awq.bench import shapes
 from awq.cli.arguments import at_least
 from awq.errors import InputError
 from awq.support.messages import inert
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as w4a16 (the default) or decode-attention; a wrong name lists them all",
     )
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--model", default="llama-3-8b", help="a config.json, its folder, or a preset (default: %(default)s)")
+    source("--model", default=shapes.DEFAULT, help="a config.json, its folder, or a preset (default: %(default)s)")
     source("--shape", metavar="KxN", type=_shape, nargs="+", help="inputs x outputs of each matmul")
     add("--tokens", metavar="N", type=at_least(1), nargs="+", help="(default: a range that suits the device)")
     add("--group-size", metavar="G", type=int, choices=(32, 64, 128, -1), default=128, help="(default: %(default)s)")
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from awq.bench import attention, elementwise, experts, harness, integer, plot, report, shapes, w4a16
+    from awq.bench import attention, elementwise, experts, harness, integer, plot, report, w4a16
     from awq.bench.spec import OURS, Settings
     from awq.bench.timing import Roofline
     from awq.hf.devices import resolve_device, resolve_dtype, running_dtype

@@ -1,0 +1,33 @@
+"""What the benchmarks of whole models share: some arguments, and how they print."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from awq.support.messages import inert
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with the figures in `rows`")
+
+
+def show(rows: Iterable[dict[str, Any]], device: "torch.device", as_json: bool) -> int:
+    """Measure the rows, and print them."""
+    import torch
+
+    from awq.bench import report
+
+    with torch.cuda.device(device.index if device.type == "cuda" else -1), redirect_stdout(sys.stderr):
+        result = report.machine(device) | {"rows": list(rows)}
+    sys.stdout.write((json.dumps(result) if as_json else inert("\n".join(report.lines(result)))) + "\n")
+    return 0

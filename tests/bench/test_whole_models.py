@@ -1,0 +1,97 @@
+"""What the benchmarks of whole models report, never how fast anything is."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from support.checkpoints import load, logits
+from support.tiny import prose, save_tiny, tiny_model, token_ids
+
+from awq.bench import quality, texts
+from awq.bench.random_model import save_random_model
+from awq.bench.shapes import MODELS, ExpertShape
+from awq.cli import main
+
+SHORT = ["--model", "tiny", "--context", "8", "--new-tokens", "3", "--prefill", "16", "--repeats", "1"]
+MIXTURE = replace(MODELS["tiny"], model_type="qwen3_moe", experts=ExpertShape(4, 2, 128))
+
+
+@pytest.fixture
+def rows(capsys):
+    def run(*arguments):
+        assert main(["bench", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["rows"]
+
+    return run
+
+
+@pytest.mark.parametrize("shape", [MODELS["tiny"], replace(MODELS["tiny"], tied=True), MIXTURE])
+def test_a_random_checkpoint_loads_and_runs(shape, tmp_path):
+    save_random_model(shape, tmp_path / "model", torch.device("cpu"), quantized=True)
+    assert logits(load(tmp_path / "model"), token_ids(1, 4)).std() > 0
+
+
+def test_generate_times_each_provider_on_each_batch(rows, device):
+    found = rows(
+        "generate", *SHORT, "--scheme", "w4a16", "w4a8", "--peers", "transformers", "--sample", "--device", device
+    )
+    assert [row.pop("provider") for row in found] == ["awq w4a16", "awq w4a8", "transformers"]
+    assert all(list(row) == ["prefill_ms", "tokens_per_second_at_1", "tokens_per_second_at_16"] for row in found)
+
+
+def test_quantize_measures_a_whole_run(rows, device):
+    (row,) = rows(
+        "quantize",
+        "--model",
+        "tiny",
+        "--layers",
+        2,
+        "--samples",
+        2,
+        "--seq-len",
+        16,
+        "--effort",
+        "fast",
+        "--device",
+        device,
+    )
+    assert 0 < row["block_seconds"] < row["total_seconds"]
+    assert ("gpu_gb" in row) == (device == "cuda")
+
+
+def test_quality_ranks_the_steps_and_the_caches(rows, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(quality, "TEST_SAMPLES", 4)
+    monkeypatch.setattr(texts, "MODULES", ("heapq",))
+    source = save_tiny(tmp_path / "source", tiny_model(head_dim=32))
+    for seed, name in enumerate(("calib", "text")):
+        (tmp_path / name).write_text(prose(seed), encoding="utf-8")
+    files = "--calib", tmp_path / "calib", "--text", tmp_path / "text"
+    found = rows(
+        "quality", source, *files, "--steps", "nearest", "default", "--kv-bits", 4, "--seq-len", 32, "--device", device
+    )
+    kl = {(row["step"], row.get("kv_bits")): row["kl"] for row in found}
+    assert 0 < kl["default", None] < kl["nearest", None] / 2
+    assert kl["default", None] < kl["default", 4]
+
+
+@pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama.cpp's programs on the PATH")
+def test_llama_cpp_is_timed_beside_awq(rows):
+    pytest.importorskip("gguf")
+    found = rows("llama-cpp", "--model", "tiny", "--prompt", 8, "--new-tokens", 2, "--repeats", 1)
+    assert [row["provider"] for row in found if row["decode_tokens_per_second"] > 0] == ["awq", "llama.cpp Q4_0"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--model", "mixtral-8x7b", "--scheme", "w4a8"], "only the scheme w4a16"),
+        (["generate", "--peers", "vllm", "--device", "cpu"], "needs a GPU"),
+        (["llama-cpp"], "on the PATH"),
+    ],
+)
+def test_what_cant_run_is_refused_at_once(arguments, message, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
