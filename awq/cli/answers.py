@@ -20,7 +20,7 @@ def check_text(prompt: str) -> None:
 
 
 def encode(tokenizer: "PreTrainedTokenizerBase", messages: Messages) -> list[int]:
-    """Through the chat template; without one, the last message as it is."""
+    """The messages' tokens through the chat template, or without one, the last message's as it is."""
     prompt = messages[-1]["content"]
     if tokenizer.chat_template:
         try:
@@ -39,6 +39,8 @@ class Printer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.text = ""
         self.tokenizer = tokenizer
+        # Not tokenizers' DecodeStream (0.22 and 0.23): with byte fallback it raises on every token after a stray byte
+        # that follows a printed one, it can't flush a text that ends within a character, and it needs a Rust tokenizer.
         self._tokens: list[int] = []  # the last written ones, which decide how the rest are spaced, and the rest
         self._written = 0
         self._is_open = False

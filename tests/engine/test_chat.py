@@ -114,10 +114,24 @@ def test_a_character_split_across_tokens_is_printed_whole(capsys):
     assert pieces_printed(tokenizer, tokenizer.encode(text), capsys) == [*text, "\n"]
 
 
-def test_sentencepiece_keeps_its_spaces_and_its_bytes(capsys):
-    vocabulary = ["▁a", "▁b", "<s>", "<0xE5>", "<0xB1>"]
+def test_an_answer_that_ends_within_a_character_shows_that(capsys):
+    tokenizer = tiny_tokenizer()
+    assert pieces_printed(tokenizer, tokenizer.encode("a山")[:-1], capsys) == ["a", "\ufffd\n"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pieces"),
+    [
+        ("▁a <s> ▁b <0xE5> <0xB1> <0xB1> <0xE5> <0xB1> <0xB1> ▁a", ["a", " b", "山", "山", " a", "\n"]),
+        ("▁a <0x0A> <0xB1> ▁a ▁b", ["a", "\n", "\ufffd a", " b", "\n"]),
+        ("▁a <0xE5>", ["a", "\ufffd\n"]),
+    ],
+    ids=["whole characters", "a stray byte", "cut short"],
+)
+def test_sentencepiece_keeps_its_spaces_and_its_bytes(capsys, tokens, pieces):
+    vocabulary = ["▁a", "▁b", "<s>", "<0xE5>", "<0xB1>", "<0x0A>"]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     core.decoder = decoders.Sequence(steps)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
-    assert pieces_printed(tokenizer, [0, 2, 1, 3, 4, 4, 3, 4, 4, 0], capsys) == ["a", " b", "山", "山", " a", "\n"]
+    assert pieces_printed(tokenizer, map(vocabulary.index, tokens.split()), capsys) == pieces
