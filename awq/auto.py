@@ -19,7 +19,8 @@ from awq.checkpoint.side_files import SideFiles
 from awq.compat.arguments import say_needless, sort_loading
 from awq.compat.quant_config import read_quant_config
 from awq.corpus import Corpus, Data
-from awq.engine.generate import Engine, check_kv_bits, ending_on_error
+from awq.engine.generation import check_kv_bits
+from awq.engine.mirror.generate import MirroredEngine, ending_on_error
 from awq.errors import AWQError, CheckpointError, InputError
 from awq.hf import load
 from awq.hf.adapter import attach_adapter
@@ -75,7 +76,7 @@ class AutoAWQForCausalLM(nn.Module):
         self._result: Result | None = None
         self._unpacked: _Unpacked | None = None
         self._exports: set[Path] = set()
-        self._engine: Engine | None = None
+        self._engine: MirroredEngine | None = None
         self.eval()
 
     @classmethod
@@ -149,8 +150,7 @@ class AutoAWQForCausalLM(nn.Module):
             load.load_model(source, device_map, dtype or "fastest", max_memory=max_memory, **overrides), source
         )
         if fuse_layers:
-            loaded._engine = Engine(loaded.model, kv_bits=kv_bits)
-            loaded._engine.prepare()
+            loaded._engine = MirroredEngine(loaded.model, kv_bits=kv_bits)
         return loaded
 
     def quantize(
@@ -240,7 +240,7 @@ class AutoAWQForCausalLM(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._engine is not None and self._engine.kv_bits:
-            self._engine.say_once("`kv_bits` has no effect on a forward pass, only on `generate` and `evaluate`.")
+            self._engine.warn_once("`kv_bits` has no effect on a forward pass, only on `generate` and `evaluate`.")
         return self.model(*args, **kwargs)
 
     def generate(self, *args: Any, max_seq_len: int | None = None, **kwargs: Any) -> Any:
@@ -251,7 +251,7 @@ class AutoAWQForCausalLM(nn.Module):
             with ending_on_error(kwargs.get("streamer")):
                 return cast(Any, self.model).generate(*args, **kwargs)
         if self._engine.model is not self.model:  # it was replaced, as by an adapter's wrapper
-            self._engine = Engine(self.model, kv_bits=self._engine.kv_bits)
+            self._engine = MirroredEngine(self.model, kv_bits=self._engine.kv_bits, lazy=True)
         return self._engine.generate(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

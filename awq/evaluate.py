@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus, Data
-from awq.engine.generate import Engine, check_kv_bits
+from awq.engine.generation import check_kv_bits
+from awq.engine.mirror.generate import MirroredEngine
 from awq.errors import InputError
 from awq.hf.adapter import attach_adapter
 from awq.hf.devices import DeviceLike, resolve_device
@@ -74,8 +75,7 @@ def evaluate(
 def _predictor(model: nn.Module, kv_bits: int | None) -> Predictor:
     if kv_bits is None:
         return lambda row: model(input_ids=row[None], use_cache=False).logits[0]
-    engine = Engine(model, kv_bits=kv_bits)
-    engine.prepare()
+    engine = MirroredEngine(model, kv_bits=kv_bits)
     return lambda row: engine.logits(row.tolist())
 
 

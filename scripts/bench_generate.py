@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from awq.bench.integer import rotation
 from awq.cli.arguments import at_least
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
 from awq.formats.plain import QuantizedWeight
 from awq.formats.transformed import INPUT_BITS
 from awq.hf.devices import resolve_device, running_dtype
@@ -144,8 +144,7 @@ def give_random_experts(model: Any, device: torch.device) -> None:
 
 
 def time_engine(args: argparse.Namespace, model: Any) -> None:
-    engine, is_cuda = Engine(model), model.device.type == "cuda"
-    engine.prepare()  # as `from_quantized` does
+    engine, is_cuda = MirroredEngine(model), model.device.type == "cuda"
     clock = FirstToken()
     first_call = seconds(generation(engine.generate, model, 1, args.context, FIRST_CALL_TOKENS, streamer=clock))
     show(f"first call: a token after {clock.seconds:.2f} s, and {FIRST_CALL_TOKENS} after {first_call:.2f} s")

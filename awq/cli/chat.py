@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 class Session:
-    """The engine keeps the cache of the turns so far, and runs only what the template adds to them or changes."""
+    """A chat. The engine keeps the earlier turns' cache, and prefills only what the template adds or changes."""
 
     def __init__(
         self, path: str, tokenizer: "PreTrainedTokenizerBase", max_new_tokens: int, kv_bits: int | None
@@ -55,21 +55,20 @@ class Session:
         import torch
 
         from awq.auto import AutoAWQForCausalLM
-        from awq.engine.generate import Engine
+        from awq.engine.mirror.generate import MirroredEngine
         from awq.hf.context import context_length
 
         self.messages: answers.Messages = []
         self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
         model = AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model
-        self._engine = Engine(model, reuse_cache=True, kv_bits=kv_bits)
-        self._engine.prepare()
+        self._engine = MirroredEngine(model, reuse_cache=True, kv_bits=kv_bits)
         self._context = context_length(self._engine.model.config) or sys.maxsize
         # Some chat models name the token that ends a turn only in their tokenizer.
         stops = (self._engine.model.generation_config.eos_token_id, tokenizer.eos_token_id)
         self._stop_tokens = [int(token) for ids in stops if ids is not None for token in torch.tensor(ids).flatten()]
 
     def reply(self, line: str) -> None:
-        """An answer that is interrupted stays in the chat as far as it got."""
+        """Prints the answer to a line. One that is interrupted stays in the chat as far as it got."""
         from awq.hf.text.tokens import check_vocabulary
 
         answers.check_text(line)

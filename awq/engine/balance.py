@@ -1,33 +1,32 @@
 """Offsets and scales that prepare keys for rounding. Without rounding, they leave attention as it is.
 
-A few channels of a key are large and nearly constant, and the queries' channels differ as much in size. The offset
-takes out the constant part, and the scale moves rounding errors to where the queries are small.
+Keys have a few outlier channels, large and nearly constant, and the queries' channels differ as much in size. The
+offset takes out the constant part, and the scale moves rounding errors to where the queries are small.
 """
 
 import random
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from awq.engine.cache import Cache
-from awq.engine.decoder import Decoder, Layer
-from awq.engine.prefill import read
+from awq.engine.model import Decoder
+from awq.engine.runner import make_cache, prefill_text
+from awq.engine.weights import Architecture, LayerWeights
 from awq.ops.rotary.reference import turn
 
 SAMPLE_TOKENS = 256
 SKIPPED = 4  # a text's first keys are unlike the rest
-SINK_SHARE = 0.3  # the very first draws so much attention that its error counts as this share of all keys'
+SINK_SHARE = 0.3  # the first key is an attention sink, so its error counts as this share of all keys'
 COMMON_SHARE = 8  # most tokenizers number their tokens by frequency; the sample takes from the first eighth
 NEAR = 512  # a position p counts as 1 / (p + NEAR): the first ones alike, and then each doubling alike
-POSITIONS = 2048  # that stand for all
+POSITIONS = 2048  # sampled, to stand for all
 FLOOR = 1e-4  # of a channel's mean square, as a share of its head's; it bounds the scales to about 0.1 to 10
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Of one layer, before the rotary embedding. All are fp32 [key heads, head size]."""
+    """One layer's moments before the rotary embedding. All are fp32 [key heads, head size]."""
 
     key_mean: Tensor
     key_square: Tensor
@@ -36,29 +35,31 @@ class Moments:
 
 def find_balances(decoder: Decoder, span: int) -> list[tuple[Tensor, Tensor]]:
     """Each layer's offsets and scales, for texts of up to `span` tokens. They depend on the model alone."""
-    text = _sample(decoder, min(SAMPLE_TOKENS, span))
+    text = _sample(decoder.architecture, min(SAMPLE_TOKENS, span))
     rows = slice(min(SKIPPED, len(text) - 1), len(text))
-    cache = Cache(decoder.layout(None), decoder.device, partial(decoder.tables, span))
-    typical = {kind: decoder.rotary.table(kind, _typical_positions(span)) for kind in decoder.layer_types}
+    cache = make_cache(decoder, span)
+    typical = decoder.rotary_tables(_typical_positions(span))
+    can_shift = not decoder.architecture.score_cap
     balances = []
 
-    def watch(layer: Layer, q: Tensor, keys: Tensor) -> None:
-        moments = _moments(q[rows], keys[rows], cache.tables[layer.layer_type][rows])
-        balances.append(_balance(moments, keys[0].float(), typical[layer.layer_type], not decoder.score_cap))
+    def observe(layer: LayerWeights, q: Tensor, keys: Tensor) -> None:
+        moments = _moments(q[rows], keys[rows], cache.rotary_tables[layer.layer_type][rows])
+        balances.append(_balance(moments, keys[0].float(), typical[layer.layer_type], can_shift))
 
-    read(decoder, cache, text, watch)  # in one chunk
+    prefill_text(decoder, cache, text, observe)  # in one chunk
     return balances
 
 
-def _sample(decoder: Decoder, length: int) -> list[int]:
-    """Random tokens show a model's loud channels nearly as well as a text does, and need no tokenizer."""
-    chance, count = random.Random(0), max(1, decoder.vocabulary // COMMON_SHARE)
+def _sample(architecture: Architecture, length: int) -> list[int]:
+    """A text of random tokens. It shows the outlier channels nearly as well as a real one, and needs no tokenizer."""
+    chance, count = random.Random(0), max(1, architecture.vocabulary // COMMON_SHARE)
+    bos = architecture.bos_token
     text = [int(chance.random() * count) for _ in range(length)]
-    return [decoder.start_token, *text[1:]] if decoder.start_token in range(decoder.vocabulary) else text
+    return [bos, *text[1:]] if bos is not None and 0 <= bos < architecture.vocabulary else text
 
 
 def _moments(q: Tensor, k: Tensor, cos_sin: Tensor) -> Moments:
-    """From queries and keys [tokens, their heads, head size] that `cos_sin` [tokens, R] has turned."""
+    """The moments of queries and keys [tokens, their heads, head size] that `cos_sin` [tokens, R] has rotated."""
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     gain = cos.square() + sin.square()  # YaRN and LongRoPE also stretch
     q, k = (turn(x.float(), cos / gain, -sin / gain) for x in (q, k))
@@ -66,7 +67,7 @@ def _moments(q: Tensor, k: Tensor, cos_sin: Tensor) -> Moments:
 
 
 def _typical_positions(span: int) -> Tensor:
-    """From 0 to the last, on the CPU."""
+    """Positions from 0 to `span - 1` that thin out as NEAR says, on the CPU."""
     growth = ((span - 1 + NEAR) / NEAR) ** torch.linspace(0, 1, POSITIONS, dtype=torch.float64, device="cpu")
     return (NEAR * (growth - 1)).round().long()
 
@@ -74,7 +75,7 @@ def _typical_positions(span: int) -> Tensor:
 def _balance(moments: Moments, sink: Tensor, cos_sin: Tensor, can_shift: bool) -> tuple[Tensor, Tensor]:
     """The offsets and scales for keys at the positions of `cos_sin` [positions, R], after the first key, `sink`.
 
-    Only a channel that turns little over those positions keeps its mean, so only that gets an offset.
+    Only a channel that rotates little over those positions keeps its mean, so only that gets an offset.
     """
     cos, sin = cos_sin.chunk(2, dim=-1)
     gain = (cos.square() + sin.square()).mean(0)
@@ -87,7 +88,7 @@ def _balance(moments: Moments, sink: Tensor, cos_sin: Tensor, can_shift: bool) -
 
 
 def _by_pair(squares: Tensor, gain: Tensor) -> Tensor:
-    """Mean squares after turning, which mixes the two channels of a pair."""
+    """Mean squares after the rotation, which mixes the two channels of a pair."""
     a, b, still = squares.tensor_split([len(gain), 2 * len(gain)], dim=-1)
     mixed = (a + b) / 2 * gain
     return torch.cat([mixed, mixed, still], dim=-1)

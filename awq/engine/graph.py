@@ -14,10 +14,10 @@ _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(
 
 
 class Graph:
-    """Making one runs the function once. That loads its kernels and gives cuBLAS a workspace; the capture runs nothing.
+    """A captured function. Making one first runs the function, to load its kernels and give cuBLAS a workspace.
 
-    It has a stream to itself for as long as it lives: cuBLAS's workspace belongs to the stream, and some releases of
-    torch free it with any graph that was captured there.
+    The capture itself runs nothing. A graph has a stream to itself for as long as it lives: cuBLAS's workspace belongs
+    to the stream, and some releases of torch free it with any graph that was captured there.
     """
 
     def __init__(self, function: Callable[[], None], device: torch.device) -> None:
@@ -35,7 +35,7 @@ class Graph:
             stream.wait_stream(side)
 
     def replay(self, function: Callable[[], None]) -> None:
-        """Calls the function itself if one of its ops had no kernel: a reference may read tensors on the host."""
+        """Replays the graph, or calls the function if an op had no kernel: a reference may read tensors on the host."""
         if self._graph is None:
             function()
         else:
@@ -63,7 +63,7 @@ def _capture_once(function: Callable[[], None]) -> torch.cuda.CUDAGraph:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Destroying some forgotten graph would break the capture of this one."""
+    """Pauses the garbage collector, since destroying another graph would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,191 +1,29 @@
-"""The arguments of transformers' `generate`, read as it reads them. What the engine can't honour is refused by name."""
+"""What a caller asks the engine to generate."""
 
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from numbers import Real
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-import torch
-from torch import Tensor
-from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
-
-from awq.engine.families import UnsupportedError
-from awq.engine.sampling import Sampling
-from awq.errors import InputError
-from awq.support.messages import listing
-
-DEFAULT_NEW_TOKENS = 20
-HANDLED = {
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences", "prefill_chunk_size"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pad_token_id", "eos_token_id"),
-    *("stop_strings", "max_time"),
-}
-WITHOUT_EFFECT = {  # on the tokens, when there is a prompt and one beam
-    *("use_cache", "disable_compile", "renormalize_logits", "length_penalty", "early_stopping"),
-    *("bos_token_id", "decoder_start_token_id", "transformers_version"),
-}
+from awq.engine.sampler import SamplingParams
 
 
 @dataclass(frozen=True)
 class Request:
-    input_ids: Tensor  # [B, width], as given, with each row as often as it is to be continued
-    prompts: list[list[int]]  # without their padding
+    """A batch of prompts that are continued with the same settings."""
+
+    prompts: list[list[int]]  # without padding
     max_new_tokens: int
-    min_new_tokens: int
-    stop_tokens: frozenset[int]
-    stopping_criteria: list[Callable[..., Any]]
-    pad_token: int | None  # follows a sequence's end; without one, the sequence goes on until all have ended
-    filler: int  # follows a sequence that has filled the context, and so can't go on
-    sampling: Sampling
-    chunk_tokens: int | None
-    streamer: Any
+    min_new_tokens: int = 0
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    chunk_tokens: int | None = None  # the most that one prefill pass takes; None for the device's default
 
     @property
     def longest(self) -> int:
         return max(map(len, self.prompts))
 
     def continued(self, steps: list[list[int]]) -> "Request":
-        """With these steps' tokens as part of the prompts."""
-        prompts = [[*prompt, *(tokens[row] for tokens in steps)] for row, prompt in enumerate(self.prompts)]
-        return replace(self, prompts=prompts, min_new_tokens=max(0, self.min_new_tokens - len(steps)))
-
-
-def read_request(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
-    kwargs = dict(kwargs)
-    if len(args) > 2 or any(name in kwargs for name in ("inputs", "generation_config")[: len(args)]):
-        raise UnsupportedError("the engine takes only the prompt and the generation config by position")
-    kwargs.update(zip(("inputs", "generation_config"), args, strict=False))
-    inputs = [ids for ids in (kwargs.pop("inputs", None), kwargs.pop("input_ids", None)) if ids is not None]
-    given, mask, streamer = (kwargs.pop(name, None) for name in ("generation_config", "attention_mask", "streamer"))
-    tokenizer, criteria = kwargs.pop("tokenizer", None), kwargs.pop("stopping_criteria", None)
-
-    config, others = model._prepare_generation_config(given, **kwargs)
-    unhandled = {name for name, value in others.items() if not _is_unset(value)} | _unhandled_settings(config)
-    if unhandled:
-        raise UnsupportedError(f"the engine doesn't handle {listing(sorted(unhandled))}")
-    if len(inputs) != 1:
-        raise UnsupportedError("the engine needs the prompt, once, as token ids")
-
-    stop_tokens = _token_list(config.eos_token_id)
-    pad_token = next(iter(_token_list(config.pad_token_id) or stop_tokens), None)
-    input_ids = inputs[0]
-    prompts = _prompts(input_ids, mask, None if pad_token in stop_tokens else pad_token)
-    width = input_ids.shape[1]
-    if (copies := _whole(config, "num_return_sequences", 1) or 1) > 1:
-        input_ids, prompts = input_ids.repeat_interleave(copies, 0), [row for row in prompts for _ in range(copies)]
-
-    most, least = _whole(config, "max_new_tokens", 1), _whole(config, "min_new_tokens", 0)
-    if most is None:
-        unset = getattr(GenerationConfig(), "max_length", None)  # transformers 4 can't tell its default from a choice
-        is_default = kwargs.get("max_length") is None and all(
-            getattr(source, "max_length", unset) in (None, unset) for source in (given, model.generation_config)
+        """The request that remains once these steps' tokens are part of the prompts."""
+        return replace(
+            self,
+            prompts=[[*prompt, *(tokens[row] for tokens in steps)] for row, prompt in enumerate(self.prompts)],
+            max_new_tokens=self.max_new_tokens - len(steps),
+            min_new_tokens=max(0, self.min_new_tokens - len(steps)),
         )
-        most = DEFAULT_NEW_TOKENS if is_default else (_whole(config, "max_length", 1) or 0) - width
-        if most < 1:
-            raise InputError(f"The prompt has {width} tokens, and max_length is {most + width}. Set max_new_tokens.")
-    if least is None:
-        least = max(0, (_whole(config, "min_length", 0) or 0) - width)
-    return Request(
-        input_ids=input_ids,
-        prompts=prompts,
-        max_new_tokens=most,
-        min_new_tokens=least,
-        stop_tokens=frozenset(stop_tokens),
-        stopping_criteria=[*(criteria or ()), *_stopping_criteria(config, tokenizer)],
-        pad_token=pad_token if stop_tokens else None,
-        filler=pad_token or 0,
-        sampling=_sampling(config, held_back=tuple(stop_tokens) if least else ()),
-        chunk_tokens=_whole(config, "prefill_chunk_size", 1),
-        streamer=streamer,
-    )
-
-
-def _is_unset(value: Any) -> bool:
-    return value is None or value is False or (isinstance(value, list) and not value)
-
-
-def _unhandled_settings(config: GenerationConfig) -> set[str]:
-    """Any that transformers knows and we don't, so that one from a later release can't be ignored."""
-    settings = {name: getattr(config, name, None) for name in _defaults().keys() - HANDLED - WITHOUT_EFFECT}
-    if settings.get("cache_implementation") in ("dynamic", "hybrid"):
-        del settings["cache_implementation"]
-    return {name for name, value in settings.items() if not _is_unset(value) and value != _defaults()[name]}
-
-
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    values = {**vars(GenerationConfig()), **getattr(GenerationConfig, "_get_default_generation_params", dict)()}
-    return {name: value for name, value in values.items() if not name.startswith("_")}
-
-
-def _token_list(tokens: Any) -> list[int]:
-    if tokens is None:
-        return []
-    try:
-        return torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten().tolist()
-    except (TypeError, ValueError, RuntimeError):
-        raise _bad_setting("A stop or padding token", "an id or a list of ids", tokens) from None
-
-
-def _stopping_criteria(config: Any, tokenizer: Any) -> Iterator[Callable[..., Any]]:
-    if config.max_time is not None:
-        yield MaxTimeCriteria(config.max_time)
-    if config.stop_strings is not None:
-        if tokenizer is None:
-            raise InputError("stop_strings need the model's tokenizer. Pass it to generate as `tokenizer`.")
-        yield StopStringCriteria(tokenizer, config.stop_strings)
-
-
-def _prompts(input_ids: Any, mask: Any, pad_token: int | None) -> list[list[int]]:
-    """With no mask, `pad_token` marks the padding."""
-    is_ids = isinstance(input_ids, Tensor) and input_ids.dtype in (torch.int32, torch.int64)
-    if not is_ids or input_ids.dim() != 2 or input_ids.numel() == 0:
-        found = f"{input_ids.dtype} {list(input_ids.shape)}" if isinstance(input_ids, Tensor) else type(input_ids)
-        raise InputError(f"The prompt must be a tensor of token ids [prompts, tokens], not {found}.")
-    ids = input_ids.cpu()
-    if mask is None:
-        mask = torch.ones_like(ids) if pad_token is None else ids != pad_token
-    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
-        raise InputError(f"The attention mask must be a tensor of the prompt's shape, {list(ids.shape)}.")
-    visible = mask.cpu() != 0
-    if (visible[:, :-1] & ~visible[:, 1:]).any() or not visible[:, -1].all():
-        raise UnsupportedError("a prompt has padding that isn't before its text (pass an attention mask, and pad left)")
-    return [row[-length:] for row, length in zip(ids.tolist(), visible.sum(1).tolist(), strict=True)]
-
-
-def _sampling(config: Any, held_back: tuple[int, ...]) -> Sampling:
-    penalty = _number(config, "repetition_penalty", 1.0, "above 0", lambda value: 0 < value < math.inf)
-    if not config.do_sample:
-        return Sampling(repetition_penalty=penalty, held_back=held_back)
-    above_zero = "above 0 (for greedy decoding, set do_sample=False)"
-    return Sampling(
-        do_sample=True,
-        temperature=_number(config, "temperature", 1.0, above_zero, lambda value: 0 < value < math.inf),
-        top_k=_whole(config, "top_k", 0) or 0,
-        top_p=_number(config, "top_p", 1.0, "from 0 to 1", lambda value: 0 <= value <= 1),
-        min_p=_number(config, "min_p", 0.0, "from 0 to 1", lambda value: 0 <= value <= 1),
-        repetition_penalty=penalty,
-        held_back=held_back,
-    )
-
-
-def _number(config: Any, name: str, default: float, rule: str, is_allowed: Callable[[float], bool]) -> float:
-    if (value := getattr(config, name, None)) is None:
-        return default
-    if not isinstance(value, Real) or not is_allowed(float(value)):
-        raise _bad_setting(name, f"a number {rule}", value)
-    return float(value)
-
-
-def _whole(config: Any, name: str, minimum: int) -> int | None:
-    if (value := getattr(config, name, None)) is None:
-        return None
-    if not isinstance(value, Real) or not float(value).is_integer() or value < minimum:
-        raise _bad_setting(name, f"a whole number of at least {minimum}", value)
-    return int(float(value))
-
-
-def _bad_setting(name: str, rule: str, value: Any) -> InputError:
-    return InputError(f"{name} must be {rule}, not {value!r}. Check the call and the model's generation_config.json.")

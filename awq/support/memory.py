@@ -1,6 +1,7 @@
-"""How much more memory this process may take."""
+"""How much memory this process may take."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,8 +12,17 @@ import torch
 CGROUPS = Path("/sys/fs/cgroup")
 
 
+def host_memory() -> float:
+    """The most bytes that this process could ever keep in RAM: the machine's, or a cgroup's limit if that is lower."""
+    try:
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows, which grants only what it has
+        return math.inf
+    return min([physical, *_cgroup_limits()])
+
+
 def free_memory(device: torch.device) -> float:
-    """In bytes. For the host it is known only on Linux, and is infinite elsewhere."""
+    """The bytes that this process may still take. The host's are known only on Linux, and are infinite elsewhere."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -38,7 +48,7 @@ def _kilobytes(text: str, key: str) -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of a container or a batch job, in either version of cgroups, and of the groups above it."""
+    """The memory limits in bytes of this process's cgroup and of those above it, in either version of cgroups."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -14,11 +14,11 @@ from support.engines import (
 )
 from support.every_plan import gpu_dtypes
 
-from awq.engine.decoder import Decoder
-from awq.engine.families import FAMILIES, family_of
-from awq.engine.generate import Engine
-from awq.engine.prefill import prefill, split
-from awq.engine.runner import Runner
+from awq.engine.mirror.families import FAMILIES
+from awq.engine.mirror.generate import MirroredEngine
+from awq.engine.mirror.snapshot import Snapshot
+from awq.engine.model import Decoder
+from awq.engine.runner import make_cache, prefill, split_chunks
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -61,15 +61,16 @@ MODELS = {
 def check_against_transformers(model, said):
     """A padded batch in small chunks, then decoding, against each sequence alone."""
     prompts = prompts_of(19, 1, 8)
-    decoder = Decoder(model, family_of(model))
-    decoder.refresh()
-    cache = Runner(decoder, decoder.rotary.span(19)).cache
-    cache.arrange([19, 1, 8], 0, [0, 0, 0])
+    decoder = Decoder(Snapshot(model).weights)
+    cache = make_cache(decoder, decoder.weights.rotary.span(19))
+    cache.allocate([19, 1, 8], 0, [0, 0, 0])
     found = decoder.logits(prefill(decoder, cache, prompts, [0, 0, 0], 7)).float().cpu()
     expected = torch.cat([expected_logits(model, prompt, [0]) for prompt in prompts])
     assert relative_error(found, expected) < TOLERANCE[model.dtype]
 
-    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, model.device), max_new_tokens=9), 9)
+    assert_greedy(
+        model, prompts, MirroredEngine(model).generate(**left_padded(prompts, model.device), max_new_tokens=9), 9
+    )
     assert said() == []
 
 
@@ -100,7 +101,7 @@ def test_unquantized_experts(device, said):
 
 def test_longrope_has_the_frequencies_of_the_texts_length(device, said):
     model = small_model(device, "phi3", **LONGROPE)
-    engine = Engine(model, reuse_cache=True)
+    engine = MirroredEngine(model, reuse_cache=True)
     for length in (40, 27, 33):  # the prompts share their beginning, which must not be reused across the switch
         prompts = prompts_of(length)
         assert_greedy(model, prompts, engine.generate(**left_padded(prompts, device), max_new_tokens=6), 6)
@@ -115,13 +116,13 @@ def test_longrope_has_the_frequencies_of_the_texts_length(device, said):
 def test_a_scaling_extends_the_context(device, said, scaling):
     model = small_model(device, "qwen2", max_position_embeddings=32, **MODELS[scaling][1])
     prompts = prompts_of(100)
-    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, device), max_new_tokens=4), 4)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, device), max_new_tokens=4), 4)
     assert said() == []
 
 
 def test_dynamic_scaling_past_the_context_goes_to_transformers_and_leaves_no_trace(device, said):
     model = small_model(device, max_position_embeddings=16, **MODELS["dynamic"][1])
-    engine, prompts = Engine(model), prompts_of(9)
+    engine, prompts = MirroredEngine(model), prompts_of(9)
     assert engine.generate(**left_padded(prompts_of(60), device), max_new_tokens=2).shape == (1, 62)
     assert "dynamic" in said()[0]
     assert_greedy(model, prompts, engine.generate(**left_padded(prompts, device), max_new_tokens=7), 7)
@@ -130,7 +131,7 @@ def test_dynamic_scaling_past_the_context_goes_to_transformers_and_leaves_no_tra
 
 @pytest.mark.parametrize("limit", [1, 3, 4, 100])
 def test_chunks_cover_each_prompt_once_and_in_order(limit):
-    chunks = list(split([2, 0, 0], [9, 1, 4], limit))
+    chunks = list(split_chunks([2, 0, 0], [9, 1, 4], limit))
     tokens = [[(row, position) for row, start, end in chunk for position in range(start, end)] for chunk in chunks]
     expected = [*((0, position) for position in range(2, 9)), (1, 0), *((2, position) for position in range(4))]
     assert tokens == [expected[start : start + limit] for start in range(0, len(expected), limit)]

@@ -9,6 +9,7 @@ from support.engines import (
     left_padded,
     mixture_model,
     prompts_of,
+    runner_of,
     small_model,
     sparse_blocks,
     to_nearest,
@@ -17,7 +18,7 @@ from support.tiny import save_tiny
 from torch import nn
 
 from awq import AutoAWQForCausalLM
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
 from awq.modules.experts import QuantExperts
 from awq.modules.quant_linear import QuantLinear
 from awq.ops.dispatch import warn_once
@@ -51,27 +52,27 @@ def check_falls_back(engine, said, reason, **settings):
     ids=lambda settings: next(iter(settings)),
 )
 def test_other_arguments(said, settings):
-    check_falls_back(Engine(small_model("cpu")), said, next(iter(settings)), **settings)
+    check_falls_back(MirroredEngine(small_model("cpu")), said, next(iter(settings)), **settings)
 
 
 def test_a_setting_in_the_generation_config(said):
     model = small_model("cpu")
     model.generation_config.no_repeat_ngram_size = 1
-    check_falls_back(Engine(model), said, "no_repeat_ngram_size")
+    check_falls_back(MirroredEngine(model), said, "no_repeat_ngram_size")
 
 
 def test_padding_on_the_right(said):
     mask = torch.tensor([[1] * 7, [1] * 5 + [0] * 2])
-    check_falls_back(Engine(small_model("cpu")), said, "pad left", attention_mask=mask)
+    check_falls_back(MirroredEngine(small_model("cpu")), said, "pad left", attention_mask=mask)
 
 
 def test_a_misspelt_argument_gets_transformers_error():
     with pytest.raises(ValueError, match="temprature"):
-        generate(Engine(small_model("cpu")), temprature=0.5)
+        generate(MirroredEngine(small_model("cpu")), temprature=0.5)
 
 
 def test_another_family(said):
-    check_falls_back(Engine(small_model("cpu", "starcoder2")), said, "starcoder2")
+    check_falls_back(MirroredEngine(small_model("cpu", "starcoder2")), said, "starcoder2")
 
 
 class Adapter(nn.Module):
@@ -103,24 +104,24 @@ CHANGES = {
 
 @pytest.mark.parametrize("reason", CHANGES)
 def test_a_change_that_the_engine_cannot_follow(said, monkeypatch, reason):
-    engine = Engine(small_model("cpu"))
+    engine = MirroredEngine(small_model("cpu"))
     generate(engine)
     CHANGES[reason](engine.model, monkeypatch)
     check_falls_back(engine, said, reason)
 
 
 def test_the_engine_returns_when_a_hook_goes(said):
-    engine = Engine(small_model("cpu"))
+    engine = MirroredEngine(small_model("cpu"))
     with engine.model.lm_head.register_forward_hook(lambda *_: None):
         generate(engine)
     engine.model(torch.tensor(PROMPTS[:1]), output_hidden_states=True)  # transformers' own hooks don't count
     assert_greedy(engine.model, PROMPTS, generate(engine), 5)
-    assert engine._runner is not None
+    assert runner_of(engine) is not None
     assert len(said()) == 1
 
 
 def test_a_call_from_a_streamer_does_not_disturb_the_outer_one(said):
-    engine = Engine(small_model("cpu"))
+    engine = MirroredEngine(small_model("cpu"))
 
     class Nested:
         def put(self, _):
@@ -135,7 +136,7 @@ def test_a_call_from_a_streamer_does_not_disturb_the_outer_one(said):
 
 def test_changes_that_the_engine_follows(device, said):
     settings = {"sliding_window": 100, "vocab_size": 512}
-    engine = Engine(model := small_model(device, "mistral", **settings))
+    engine = MirroredEngine(model := small_model(device, "mistral", **settings))
     block = model.model.layers[0]
     torch.manual_seed(0)
     other = to_nearest(nn.Linear(64, 64, bias=False).requires_grad_(False).apply(lambda m: m.weight.mul_(9)), 32)
@@ -170,15 +171,15 @@ def test_a_mixture_that_the_engine_cannot_follow(said, reason):
         block.experts = Adapter(block.experts).eval()
     else:  # as when a block's weights stay on the disk until a hook fetches them
         block.register_buffer("elsewhere", torch.empty(1, device="meta"))
-    check_falls_back(Engine(model), said, reason)
+    check_falls_back(MirroredEngine(model), said, reason)
 
 
 def test_deepseek_runs_in_transformers_loop(said):
-    check_falls_back(Engine(small_model("cpu", "deepseek_v3")), said, "deepseek_v3")
+    check_falls_back(MirroredEngine(small_model("cpu", "deepseek_v3")), said, "deepseek_v3")
 
 
 def test_changes_to_a_mixture_that_the_engine_follows(device, said):
-    engine = Engine(model := small_model(device, "qwen3_moe"))
+    engine = MirroredEngine(model := small_model(device, "qwen3_moe"))
     first, second = sparse_blocks(model)
     changes = [
         lambda: [block.gate.weight.data.neg_() for block in (first, second)],
@@ -202,7 +203,7 @@ def test_layers_in_activation_order_stay_right_in_the_engine(device, said, caplo
         weight = getattr(parent, name).unpack()
         order = torch.arange(weight.in_features, dtype=torch.int32, device=device).roll(5)
         setattr(parent, name, QuantLinear(replace(weight, input_order=order)))
-    assert_greedy(model, PROMPTS, generate(Engine(model), device), 5)
+    assert_greedy(model, PROMPTS, generate(MirroredEngine(model), device), 5)
     assert said() == []
     assert ("slower than replaying a tape" in caplog.text) == (device == "cpu")
 
@@ -227,14 +228,14 @@ def test_from_quantized_fuses_and_forward_stays_transformers(quantized, said):
     for settings in ({"labels": ids}, {"use_cache": False}):
         assert torch.equal(fused(ids, **settings)[0], plain(ids, **settings)[0])
     assert torch.equal(generate(fused), generate(plain))
-    assert fused._engine._runner is not None
+    assert runner_of(fused._engine) is not None
     assert plain._engine is None
     saved, expected = fused.state_dict(), plain.state_dict()
     assert saved.keys() == expected.keys()
     assert all(torch.equal(saved[key], expected[key]) for key in saved)
 
     fused.to(torch.bfloat16)
-    assert fused._engine._decoder is None
+    assert fused._engine._loaded is None
     fused.model = small_model("cpu", "qwen3")
     assert_greedy(fused.model, PROMPTS, generate(fused), 5)
     assert said() == []
@@ -243,4 +244,4 @@ def test_from_quantized_fuses_and_forward_stays_transformers(quantized, said):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("settings", "reason"), [({"dtype": torch.float32}, "float32"), ({"head_dim": 16}, "not 16")])
 def test_what_the_gpus_kernels_do_not_take(said, settings, reason):
-    check_falls_back(Engine(small_model("cuda", **settings)), said, reason, device="cuda")
+    check_falls_back(MirroredEngine(small_model("cuda", **settings)), said, reason, device="cuda")

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.engines import Recorder, assert_greedy, left_padded, prompts_of, small_model
+from support.engines import Recorder, assert_greedy, left_padded, prompts_of, runner_of, small_model
 from support.tiny import tiny_tokenizer
 from transformers import GenerationConfig
 
 from awq.engine import cache, runner
-from awq.engine.decoder import Decoder
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
+from awq.engine.model import Decoder
 from awq.errors import AWQError, InputError
+from awq.support import memory
 
 with_experts_too = pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "olmoe"])
 
@@ -32,14 +33,14 @@ def model(device, model_type):
 
 @pytest.fixture
 def engine(model):
-    return Engine(model)
+    return MirroredEngine(model)
 
 
 @pytest.fixture
 def small_cache(monkeypatch):
     monkeypatch.setattr(cache, "MIN_SLOTS", 1)
     monkeypatch.setattr(cache, "KEPT_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_ROOM", 3)
+    monkeypatch.setattr(runner, "FIRST_HEADROOM", 3)
 
 
 def generate(engine, prompts, count, **settings):
@@ -73,22 +74,22 @@ def test_only_the_latest_steps_are_kept(engine, monkeypatch):
     monkeypatch.setattr(runner, "MAX_STEPS_KEPT", 2)
     for batch in (1, 2, 3, 1):
         check_works(engine, *[4] * batch, count=3)
-    assert len(engine._runner.cache.recordings) == 2
+    assert len(runner_of(engine).cache.recordings) == 2
 
 
 @pytest.mark.parametrize("lengths", [(5,), (12, 1, 6)])
 @with_experts_too
 def test_the_cache_grows_and_shrinks(engine, small_cache, lengths):
     check_works(engine, *lengths, count=30)
-    assert engine._runner.cache.slots >= sum(lengths) + 29 * len(lengths)
+    assert runner_of(engine).cache.slots >= sum(lengths) + 29 * len(lengths)
     check_works(engine, 3, count=2)
-    assert engine._runner.cache.slots < 10
+    assert runner_of(engine).cache.slots < 10
 
 
 def test_sampling_goes_on_unchanged_when_the_cache_grows(model, request):
     def sample():
         torch.manual_seed(0)
-        return generate(Engine(model), prompts_of(5, 8), 12, do_sample=True, top_k=3, repetition_penalty=1.5)
+        return generate(MirroredEngine(model), prompts_of(5, 8), 12, do_sample=True, top_k=3, repetition_penalty=1.5)
 
     expected = sample()
     request.getfixturevalue("small_cache")
@@ -96,7 +97,7 @@ def test_sampling_goes_on_unchanged_when_the_cache_grows(model, request):
 
 
 def test_a_prompt_longer_than_the_first_cache_and_a_chunk(device):
-    engine = Engine(small_model(device, max_position_embeddings=2048, num_hidden_layers=1))
+    engine = MirroredEngine(small_model(device, max_position_embeddings=2048, num_hidden_layers=1))
     check_works(engine, 3)
     prompts = prompts_of(cache.MIN_SLOTS + 70)
     assert_greedy(engine.model, prompts, generate(engine, prompts, 3, prefill_chunk_size=300), 3)
@@ -141,7 +142,7 @@ def lengths_and_stops(free):
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
 def test_the_arguments_mean_what_they_do_to_transformers(said):
     model = small_model("cpu")
-    engine, inputs = Engine(model), left_padded(prompts_of(8, 5), "cpu")
+    engine, inputs = MirroredEngine(model), left_padded(prompts_of(8, 5), "cpu")
     free = engine.generate(**inputs, max_new_tokens=12).tolist()
     for settings in lengths_and_stops(free):
         assert engine.generate(**inputs, **settings).tolist() == model.generate(**inputs, **settings).tolist(), settings
@@ -202,7 +203,7 @@ def test_each_text_ends_with_the_context_as_it_would_alone(engine, said):
 @pytest.mark.parametrize("fail_at", [1, 2, 5])
 @with_experts_too
 def test_an_interrupted_call_leaves_the_model_working(model, fail_at):
-    engine, streamer = Engine(model, reuse_cache=True), Recorder(fail_at)
+    engine, streamer = MirroredEngine(model, reuse_cache=True), Recorder(fail_at)
     with pytest.raises(KeyboardInterrupt):
         generate(engine, prompts_of(6), 20, streamer=streamer)
     assert streamer.ends == 1
@@ -226,15 +227,38 @@ def test_an_interruption_inside_the_layers_leaves_the_model_working(engine, monk
 
 
 def test_a_cache_that_cannot_fit_is_an_error_and_the_model_still_works(device, monkeypatch):
-    engine = Engine(small_model(device, max_position_embeddings=2**40))
+    engine = MirroredEngine(small_model(device, max_position_embeddings=2**40))
     check_works(engine, 5)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "FIRST_ROOM", 2**34)
-        patch.setattr(runner, "FIRST_ROOM_IN_ALL", 2**34)
+        patch.setattr(runner, "FIRST_HEADROOM", 2**34)
+        patch.setattr(runner, "FIRST_BATCH_HEADROOM", 2**34)
         with pytest.raises(AWQError, match=r"out of memory .* lower max_new_tokens") as raised:
             generate(engine, prompts_of(5), 2**34)
     assert isinstance(raised.value, torch.cuda.OutOfMemoryError)
     check_works(engine, 5)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cgroup").is_file(), reason="needs cgroups")
+def test_a_cache_beyond_a_cgroups_limit_is_an_error(tmp_path, monkeypatch):
+    def limit_to(size):
+        for name in ("memory.max", "memory/memory.limit_in_bytes"):  # versions 2 and 1
+            (tmp_path / name).write_text(f"{size}\n")
+
+    (tmp_path / "memory").mkdir()
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    engine, cache_bytes = MirroredEngine(small_model("cpu")), cache.MIN_SLOTS * 2 * 2 * 2 * 32 * 4
+    limit_to(cache_bytes - 1)
+    with pytest.raises(AWQError, match="out of memory on cpu"):
+        generate(engine, prompts_of(5), 3)
+    limit_to(cache_bytes)
+    check_works(engine, 5)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows grants only what it has")
+def test_without_cgroups_the_machines_memory_is_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 3, "SC_PAGE_SIZE": 4096}.get)
+    assert memory.host_memory() == 3 * 4096
 
 
 def test_logits_that_overflow_are_an_error(engine):
@@ -244,7 +268,7 @@ def test_logits_that_overflow_are_an_error(engine):
 
 
 def test_a_kept_cache_skips_what_is_shared_and_no_more(model, small_cache, monkeypatch):
-    engine, prefilled, prefill = Engine(model, reuse_cache=True), [], runner.prefill
+    engine, prefilled, prefill = MirroredEngine(model, reuse_cache=True), [], runner.prefill
 
     def counting(decoder, cache, prompts, cached, chunk):
         prefilled.append(len(prompts[0]) - cached[0])
@@ -292,7 +316,7 @@ def test_a_copy_is_independent(engine):
 
 @pytest.mark.gpu
 def test_another_stream_and_a_prompt_on_the_host():
-    engine, prompts = Engine(small_model("cuda")), prompts_of(5, 9)
+    engine, prompts = MirroredEngine(small_model("cuda")), prompts_of(5, 9)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         output = engine.generate(**left_padded(prompts, "cpu"), max_new_tokens=12)

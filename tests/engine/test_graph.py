@@ -12,9 +12,10 @@ from support.engines import assert_greedy, left_padded, prompts_of, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from awq.engine import cache, decoder, graph, runner, sampling, step
-from awq.engine.generate import Engine
+from awq.engine import cache, graph, runner, sampler
+from awq.engine.mirror.generate import MirroredEngine
 from awq.ops.dispatch import warn_of_slow_path
+from awq.ops.norm import rms_norm
 
 OFF_LIMITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "exponential_", "uniform_")
 
@@ -62,9 +63,9 @@ def use_graphs(monkeypatch):
         monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
         monkeypatch.setattr(StandInGraph, "replays", 0)
         monkeypatch.setattr(graph, "_idle_streams", {torch.device("cpu"): []})
-        monkeypatch.setattr(runner, "make_step", step.GraphStep)
-        monkeypatch.setattr(decoder, "MAX_CPU_HEAD_ROWS", 0)
-        monkeypatch.setattr(sampling, "_argmax", lambda scores, out: torch.argmax(scores, 1, keepdim=True, out=out))
+        monkeypatch.setattr(runner, "make_step", runner.GraphStep)
+        monkeypatch.setattr("awq.engine.model.MAX_CPU_HEAD_ROWS", 0)
+        monkeypatch.setattr(sampler, "_argmax", lambda scores, out: torch.argmax(scores, 1, keepdim=True, out=out))
 
     return use
 
@@ -80,12 +81,15 @@ def use_graphs(monkeypatch):
 )
 def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settings):
     monkeypatch.setattr(cache, "MIN_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_ROOM", 7)
+    monkeypatch.setattr(runner, "FIRST_HEADROOM", 7)
     model = small_model("cpu", "gemma2", vocab_size=512, num_hidden_layers=1)
 
     def texts():
         torch.manual_seed(0)
-        engine, inputs = Engine(model), {**left_padded(prompts_of(6, 2), "cpu"), "max_new_tokens": 14, **settings}
+        engine, inputs = (
+            MirroredEngine(model),
+            {**left_padded(prompts_of(6, 2), "cpu"), "max_new_tokens": 14, **settings},
+        )
         free = engine.generate(**inputs).tolist()
         stops = {"eos_token_id": [free[0][7], free[1][9]]}
         return [free, *(engine.generate(**inputs, **stops, min_new_tokens=least).tolist() for least in (0, 4, 4))]
@@ -100,32 +104,33 @@ def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settin
 def test_a_mixture_is_routed_anew_at_each_replay(use_graphs, model_type):
     use_graphs()
     model, prompts = small_model("cpu", model_type), prompts_of(5, 2)
-    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=8), 8)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=8), 8)
     assert StandInGraph.replays == 6
 
 
 @pytest.mark.parametrize("scheme", [None, "w4a4"])
 def test_a_quantized_cache_is_written_and_read_at_each_replay(use_graphs, scheme):
     model, inputs = small_model("cpu", scheme=scheme), {**left_padded(prompts_of(5, 2), "cpu"), "max_new_tokens": 8}
-    expected = Engine(model, kv_bits=4).generate(**inputs)
+    expected = MirroredEngine(model, kv_bits=4).generate(**inputs)
     use_graphs()
-    assert torch.equal(Engine(model, kv_bits=4).generate(**inputs), expected)
+    assert torch.equal(MirroredEngine(model, kv_bits=4).generate(**inputs), expected)
     assert StandInGraph.replays == 6
 
 
 def test_a_step_with_a_slow_op_is_not_captured(use_graphs, monkeypatch):
     use_graphs()
-    norm = decoder.rms_norm
-    monkeypatch.setattr(decoder, "rms_norm", lambda *inputs: warn_of_slow_path("No kernel.") or norm(*inputs))
+    monkeypatch.setattr(
+        "awq.engine.model.rms_norm", lambda *inputs: warn_of_slow_path("No kernel.") or rms_norm(*inputs)
+    )
     model, prompts = small_model("cpu"), prompts_of(5)
-    assert_greedy(model, prompts, Engine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=6), 6)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=6), 6)
     assert StandInGraph.replays == 0
 
 
 @pytest.mark.gpu
 def test_a_graph_outlives_the_others():
     model, prompts = small_model("cuda"), prompts_of(5)
-    kept, dropped = Engine(model), Engine(model)
+    kept, dropped = MirroredEngine(model), MirroredEngine(model)
     for engine in (kept, dropped):
         engine.generate(**left_padded(prompts, "cuda"), max_new_tokens=4)
     dropped.release()

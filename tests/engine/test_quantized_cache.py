@@ -16,7 +16,9 @@ from support.tiny import save_tiny, tiny_model
 from awq import AutoAWQForCausalLM
 from awq.cli import main
 from awq.engine import balance, cache, runner
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
+from awq.engine.mirror.snapshot import Snapshot
+from awq.engine.model import Decoder
 from awq.errors import AWQError, InputError
 from awq.evaluate import evaluate
 from awq.ops import dispatch, kv
@@ -59,13 +61,13 @@ def generate(engine, prompts, count, **settings):
 def error(model, bits, length=40):
     (text,) = prompts_of(length)
     return relative_error(
-        Engine(model, kv_bits=bits).logits(text).float().cpu(), expected_logits(model, text[:1], [*text[1:], 0])
+        MirroredEngine(model, kv_bits=bits).logits(text).float().cpu(), expected_logits(model, text[:1], [*text[1:], 0])
     )
 
 
 def assert_greedy(engine, prompts, output, count):
     """Against the same cache, filled for each sequence alone and at once. In 16 bits, some codes may differ."""
-    judge, dtype = Engine(engine.model, kv_bits=engine.kv_bits), engine.model.dtype
+    judge, dtype = MirroredEngine(engine.model, kv_bits=engine.kv_bits), engine.model.dtype
     slack = 4 * TOLERANCE[dtype] + (0 if dtype is torch.float32 else ERROR[engine.kv_bits])
     for prompt, answer in zip(prompts, output[:, -count:], strict=True):
         logits = judge.logits(prompt + answer.tolist())[len(prompt) - 1 : -1].float()
@@ -87,8 +89,8 @@ def test_bfloat16_and_partial_rotation(device):
     assert error(model, 8) < TOLERANCE[torch.bfloat16]
 
 
-def test_the_balance_takes_out_loud_and_constant_channels(device, monkeypatch):
-    """Neither change to the model alters its attention much, as channels 14, 15, 30 and 31 hardly turn."""
+def test_the_balance_takes_out_outlier_and_constant_channels(device, monkeypatch):
+    """Neither change to the model alters its attention much, as channels 14, 15, 30 and 31 hardly rotate."""
     model = small_model(device, "qwen2", rope_theta=1e9, skip=("q_proj", "k_proj"))
     before = error(model, 4)
     for block in model.model.layers:
@@ -101,13 +103,11 @@ def test_the_balance_takes_out_loud_and_constant_channels(device, monkeypatch):
     assert error(model, 4) > 2 * before
 
 
-def test_only_channels_that_hardly_turn_in_the_context_get_an_offset():
+def test_only_channels_that_hardly_rotate_in_the_context_get_an_offset():
     def offsets(context):
         model = small_model("cpu", "qwen2", max_position_embeddings=context, rope_theta=1e4)
         model.model.layers[0].self_attn.k_proj.bias[:] = 100
-        engine = Engine(model)
-        engine.logits([1])
-        return balance.find_balances(engine._decoder, context)[0][0].abs().mean(0) / 100
+        return balance.find_balances(Decoder(Snapshot(model).weights), context)[0][0].abs().mean(0) / 100
 
     short, long = offsets(128), offsets(2**20)
     assert short[0] < balance.SINK_SHARE + 0.05 and short[15] > 0.9
@@ -123,15 +123,15 @@ def test_a_dead_head_and_a_tiny_context(device):
 @both_widths
 def test_a_batch_in_chunks_with_a_growing_cache_matches_each_text_alone(device, bits, monkeypatch, caplog):
     monkeypatch.setattr(cache, "MIN_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_ROOM", 3)
+    monkeypatch.setattr(runner, "FIRST_HEADROOM", 3)
     dispatch.warn_once.cache_clear()
-    engine, prompts = Engine(small_model(device), kv_bits=bits), prompts_of(19, 1, 8)
+    engine, prompts = MirroredEngine(small_model(device), kv_bits=bits), prompts_of(19, 1, 8)
     assert_greedy(engine, prompts, generate(engine, prompts, 14, prefill_chunk_size=7), 14)
     assert not caplog.messages, "the tape has no gap"
 
 
 def test_a_call_sees_nothing_of_earlier_ones_or_of_the_seed(device):
-    engine, (text,) = Engine(small_model(device), kv_bits=4), prompts_of(12)
+    engine, (text,) = MirroredEngine(small_model(device), kv_bits=4), prompts_of(12)
     state = torch.get_rng_state()
     first = engine.logits(text)
     assert torch.equal(torch.get_rng_state(), state)
@@ -142,7 +142,7 @@ def test_a_call_sees_nothing_of_earlier_ones_or_of_the_seed(device):
 
 
 def test_a_chat_goes_on_from_the_quantized_cache(device):
-    engine = Engine(small_model(device), reuse_cache=True, kv_bits=4)
+    engine = MirroredEngine(small_model(device), reuse_cache=True, kv_bits=4)
     text = generate(engine, prompts_of(10), 9)[0].tolist()
     for prompt in (text + prompts_of(20, seed=1)[0], [*text[:4], 1, *text[5:]]):
         assert_greedy(engine, [prompt], generate(engine, [prompt], 5), 5)
@@ -151,9 +151,9 @@ def test_a_chat_goes_on_from_the_quantized_cache(device):
 @pytest.mark.parametrize(("head_size", "bits", "ratio"), [(64, 4, 3.55), (128, 4, 3.76), (128, 8, 1.93)])
 def test_the_cache_is_smaller_than_one_of_16_bits(head_size, bits, ratio):
     def allocated(bits):
-        layout = cache.Layout(2, 3, head_size, torch.float16, bits)
-        made = cache.Cache(layout, torch.device("cpu"), lambda _: {})
-        made.arrange([5], 0, [0])
+        layout = cache.KVLayout(2, 3, head_size, torch.float16, bits)
+        made = cache.KVCache(layout, torch.device("cpu"), lambda _: {})
+        made.allocate([5], 0, [0])
         size = sum(part.untyped_storage().nbytes() for layer in made.layers for part in layer)
         assert size == made.slots * layout.bytes_per_slot
         return size
@@ -162,11 +162,11 @@ def test_the_cache_is_smaller_than_one_of_16_bits(head_size, bits, ratio):
 
 
 def test_running_out_of_memory_gives_the_quantized_size(device, monkeypatch):
-    engine = Engine(small_model(device, max_position_embeddings=2**40), kv_bits=4)
+    engine = MirroredEngine(small_model(device, max_position_embeddings=2**40), kv_bits=4)
     first = generate(engine, prompts_of(5), 4)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "FIRST_ROOM", 2**36)
-        patch.setattr(runner, "FIRST_ROOM_IN_ALL", 2**36)
+        patch.setattr(runner, "FIRST_HEADROOM", 2**36)
+        patch.setattr(runner, "FIRST_BATCH_HEADROOM", 2**36)
         with pytest.raises(AWQError, match=f"up to {2**36 * 2 * 2 * 2 * (16 + 4) / 1e9:.2f} GB"):
             generate(engine, prompts_of(5), 2**36)
     assert torch.equal(generate(engine, prompts_of(5), 4), first)
@@ -177,7 +177,7 @@ def test_running_out_of_memory_gives_the_quantized_size(device, monkeypatch):
 )
 def test_a_model_that_the_engine_cannot_run_is_refused(settings, reason):
     with pytest.raises(InputError, match=f"{reason}.* Leave out kv_bits"):
-        Engine(small_model("cpu", **settings), kv_bits=8).prepare()
+        MirroredEngine(small_model("cpu", **settings), kv_bits=8)
 
 
 @pytest.mark.parametrize("bits", [0, 2, 16, "4", 4.0, True])

@@ -10,8 +10,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from awq.engine.generate import Engine
-from awq.engine.sampling import Sampler, Sampling
+from awq.engine.mirror.generate import MirroredEngine
+from awq.engine.sampler import Sampler, SamplingParams
 
 WARPERS = {  # in the order in which transformers applies them
     "repetition_penalty": RepetitionPenaltyLogitsProcessor,
@@ -46,10 +46,10 @@ def test_tokens_have_transformers_distribution(device, settings):
     warpers = LogitsProcessorList(warper(settings[name]) for name, warper in WARPERS.items() if name in settings)
     expected = warpers(torch.tensor([prompt]), logits.clone()).softmax(1)[0]
 
-    sampler = Sampler(Sampling(do_sample=True, **settings), DRAWS, 512, torch.float32, torch.device(device))
+    sampler = Sampler(SamplingParams(do_sample=True, **settings), DRAWS, 512, torch.float32, torch.device(device))
     tokens = torch.empty(DRAWS, 1, dtype=torch.int64, device=device)
-    sampler.start([prompt] * DRAWS)
-    sampler.draw()
+    sampler.reset([prompt] * DRAWS)
+    sampler.advance()
     sampler.choose(logits.repeat(DRAWS, 1).to(device), out=tokens)
     counts = tokens.cpu().flatten().bincount(minlength=512)
     assert counts[expected == 0].sum() == 0
@@ -60,15 +60,15 @@ def test_two_stages_find_the_largest_even_in_one_block(device):
     logits = torch.randn(3, 4096, generator=torch.Generator().manual_seed(0)).to(device)
     logits[1, 64:96] += 10
     logits[2, :4000] = -torch.inf
-    sampler = Sampler(Sampling(do_sample=True, top_k=20), 3, 4096, torch.float32, torch.device(device))
-    for found, expected in zip(sampler._largest(logits), logits.topk(20), strict=True):
+    sampler = Sampler(SamplingParams(do_sample=True, top_k=20), 3, 4096, torch.float32, torch.device(device))
+    for found, expected in zip(sampler._top_k(logits), logits.topk(20), strict=True):
         assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.3])
 def test_the_repetition_penalty_covers_the_prompt_and_the_answer(device, penalty):
     model, prompts = small_model(device, vocab_size=2048), prompts_of(30, 4)
-    engine = Engine(model)
+    engine = MirroredEngine(model)
     for rows in (prompts, prompts[::-1]):  # the second call must not remember the first's tokens
         output = engine.generate(**left_padded(rows, device), max_new_tokens=30, repetition_penalty=penalty)
         assert_greedy(model, rows, output, 30, RepetitionPenaltyLogitsProcessor(penalty))
@@ -76,7 +76,7 @@ def test_the_repetition_penalty_covers_the_prompt_and_the_answer(device, penalty
 
 @pytest.mark.parametrize("settings", [{"top_k": 5, "top_p": 0.9}, {"top_k": 0}, {"top_k": 0, "top_p": 0.95}], ids=str)
 def test_the_seed_decides_the_text(device, settings):
-    engine = Engine(small_model(device, vocab_size=2048))
+    engine = MirroredEngine(small_model(device, vocab_size=2048))
 
     def sample(seed=None):
         if seed is not None:
@@ -92,7 +92,7 @@ def test_the_seed_decides_the_text(device, settings):
 
 
 def test_steps_that_ran_ahead_leave_no_trace_in_the_random_state(device):
-    engine, inputs = Engine(small_model(device)), left_padded(prompts_of(5), device)
+    engine, inputs = MirroredEngine(small_model(device)), left_padded(prompts_of(5), device)
 
     def sample(**settings):
         torch.manual_seed(0)

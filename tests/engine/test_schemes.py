@@ -11,8 +11,8 @@ from support.engines import expected_logits, left_padded, prompts_of, small_mode
 from support.foreign import typical_error
 from support.transformed import both_schemes, transformed_weight
 
-from awq.engine import runner, step
-from awq.engine.generate import Engine
+from awq.engine import runner
+from awq.engine.mirror.generate import MirroredEngine
 from awq.formats.transformed import INPUT_BITS
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import dispatch, integer
@@ -36,39 +36,39 @@ def generate(model, **settings):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_logits_match_the_unfused_model(device, model_type, scheme, said):
     model, slow_calls = small_model(device, model_type, scheme=scheme, **MODELS[model_type]), dispatch.slow_calls()
-    assert error(Engine(model)) < (1e-4 if device == "cpu" else ERROR_IN_16_BITS[scheme])
+    assert error(MirroredEngine(model)) < (1e-4 if device == "cpu" else ERROR_IN_16_BITS[scheme])
     assert said() == [] and dispatch.slow_calls() == slow_calls
 
 
 @both_schemes
 def test_decoding_gives_the_unfused_models_tokens(scheme):
     model = small_model("cpu", scheme=scheme)
-    assert (generate(Engine(model)) == generate(model)).all(1).float().mean() > 0.6
+    assert (generate(MirroredEngine(model)) == generate(model)).all(1).float().mean() > 0.6
 
 
 @pytest.mark.parametrize("kv_bits", [None, 4])
 @both_schemes
 def test_a_layer_is_four_matmuls_and_the_tape_holds_them(monkeypatch, scheme, kv_bits):
     model, calls, linear = small_model("cpu", scheme=scheme), [], integer.linear
-    engine = Engine(model, kv_bits=kv_bits)
+    engine = MirroredEngine(model, kv_bits=kv_bits)
     expected = generate(engine)
     monkeypatch.setattr(integer, "linear", lambda *arguments: calls.append(None) or linear(*arguments))
     assert torch.equal(generate(engine), expected)
     assert len(calls) == 4 * model.config.num_hidden_layers  # the prompts', and none for the steps
-    monkeypatch.setattr(runner, "make_step", step.Step)
-    assert torch.equal(generate(Engine(model, kv_bits=kv_bits)), expected)
+    monkeypatch.setattr(runner, "make_step", runner.Step)
+    assert torch.equal(generate(MirroredEngine(model, kv_bits=kv_bits)), expected)
 
 
 def test_a_quantized_cache_adds_little(device):
     model, (text,) = small_model(device, scheme=W4A8), prompts_of(24)
-    expected = Engine(model).logits(text).float()
-    errors = [relative_error(Engine(model, kv_bits=bits).logits(text).float(), expected) for bits in (8, 4)]
+    expected = MirroredEngine(model).logits(text).float()
+    errors = [relative_error(MirroredEngine(model, kv_bits=bits).logits(text).float(), expected) for bits in (8, 4)]
     assert 0 < errors[0] < 0.1 and errors[0] < errors[1] < 0.5
 
 
 def test_a_layer_that_gets_another_transform_is_followed():
     model = small_model("cpu", scheme=W4A4)
-    engine = Engine(model)
+    engine = MirroredEngine(model)
     before, layer = engine.logits(PROMPTS[2]).clone(), model.model.layers[0].self_attn.v_proj
     other = transformed_weight(layer.out_features, layer.in_features, INPUT_BITS[W4A4], "another")
     layer.load_state_dict(layer.state_dict() | {"transform_left": QuantLinear(other).state_dict()["transform_left"]})

@@ -109,6 +109,12 @@ def small_model(device, model_type="llama", dtype=None, group_size=32, skip=(), 
     return model.requires_grad_(False).to(device).eval()
 
 
+def runner_of(mirrored):
+    """The runner that holds the engine's cache, or None if no call has run on it."""
+    _, engine = mirrored._loaded
+    return engine._runner
+
+
 def left_padded(prompts, device):
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)

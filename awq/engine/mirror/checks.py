@@ -1,11 +1,11 @@
-"""The models that the engine runs, and how to tell that a model is still one of them."""
+"""Whether the engine computes what a transformers model does, and whether that model has changed."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
+from awq.engine.mirror.families import FAMILIES, Family
 from awq.errors import KernelError
 from awq.modules.activations import kernel_activation
 from awq.modules.experts import GroupedBlock, QuantExperts, can_replace_experts
@@ -14,9 +14,8 @@ from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
 
 CUDA_HEAD_SIZES = range(32, 257, 8)
-_ROLES: dict[
-    str, str | tuple[str, ...]
-] = {  # how a module's name ends, and how the name of its class in transformers may
+# By how a module's name ends: how the name of its class in transformers may end.
+_ROLES: dict[str, str | tuple[str, ...]] = {
     "norm": "RMSNorm",
     "self_attn": "Attention",
     "mlp": ("MLP", "SparseMoeBlock"),
@@ -29,7 +28,8 @@ _ROLES: dict[
     "rotary_emb_local": "RotaryEmbedding",
     "model": "Model",
 }
-_PLAIN = {  # the same, and the classes from elsewhere that it may have
+# By how a module's name ends: the classes from outside transformers that it may have.
+_PLAIN = {
     "embed_tokens": (nn.Embedding, NarrowEmbedding),
     "layers": (nn.ModuleList,),
     "dropout": (nn.Dropout,),
@@ -41,43 +41,8 @@ class UnsupportedError(Exception):
     """Why a model or a call goes to transformers' loop. It never reaches the user as an exception."""
 
 
-@dataclass(frozen=True)
-class Family:
-    """How a family differs from Llama. Which layers are mixtures of experts, and of what kind, their modules show."""
-
-    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
-    activation: str = "act_fn"
-    windows: Literal["never", "always", "by layer type"] = "never"
-    norm_offset: float = 0.0  # norms multiply by this plus their weight
-    scales_embeddings: bool = False  # by the root of the hidden size
-    norms_qk: Literal["by head", "whole"] | None = None  # a token's queries and keys, before the rotation
-    clips_qkv: bool = False  # after norms of the whole
-    norms_outputs: bool = False  # of attention and the MLP, before they join the residual
-    caps_scores: bool = False
-    caps_logits: bool = False
-
-
-_GEMMA: dict[str, Any] = {"norm_offset": 1.0, "scales_embeddings": True}
-_GEMMA_2: dict[str, Any] = {**_GEMMA, "windows": "by layer type", "norms_outputs": True, "caps_logits": True}
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(windows="always"),
-    "qwen2": Family(windows="by layer type"),
-    "qwen3": Family(windows="by layer type", norms_qk="by head"),
-    "gemma": Family(**_GEMMA),
-    "gemma2": Family(**_GEMMA_2, caps_scores=True),
-    "gemma3_text": Family(**_GEMMA_2, norms_qk="by head"),
-    "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), activation="activation_fn", windows="always"),
-    "mixtral": Family(windows="always"),
-    "qwen2_moe": Family(windows="by layer type"),
-    "qwen3_moe": Family(windows="always", norms_qk="by head"),
-    "olmoe": Family(norms_qk="whole", clips_qkv=True),
-}
-
-
 def family_of(model: Any) -> Family:
-    """Raises UnsupportedError unless the engine would compute what the model's own `forward` does."""
+    """The model's family. Raises UnsupportedError unless the engine would compute what its `forward` does."""
     config = model.config
     if config.model_type not in FAMILIES:
         raise UnsupportedError(f"the engine has no decoder for {config.model_type} models")
@@ -107,7 +72,7 @@ def family_of(model: Any) -> Family:
 
 
 def fingerprint(model: nn.Module) -> list[object]:
-    """Changes with the model's settings, modules, hooks and tensors, and with any write that torch counts."""
+    """A value that changes with the model's settings, modules, hooks and tensors, and with writes that torch counts."""
     marks: list[object] = [repr(vars(model.config)), *vars(model), *_global_hooks()]
     pending: list[Any] = [model]
     while pending:  # not `modules()`, which builds names: this runs before every call

@@ -1,0 +1,149 @@
+"""The forward pass: one decoder for every family, over packed tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from awq.engine.cache import KVCache, KVLayout
+from awq.engine.weights import LayerWeights, MLPWeights, ModelWeights, MoEWeights
+from awq.ops import moe
+from awq.ops.activation import gated_activation
+from awq.ops.attention import cached_attention
+from awq.ops.kv import quantize_and_cache, quantized_attention
+from awq.ops.norm import add_rms_norm, rms_norm
+from awq.ops.qk_norm import norm_queries_and_keys
+from awq.ops.rotary import rotate_and_cache
+from awq.ops.shared_expert import add_shared_expert
+
+MAX_CPU_HEAD_ROWS = 16  # a plain matmul is faster for more
+
+Observer = Callable[[LayerWeights, Tensor, Tensor], None]  # sees a layer's queries, and its keys in a plain cache
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """Where the T new tokens of B sequences stand, in prefill and decoding alike. Tensors are int32, on the device."""
+
+    rows: Tensor  # [T], counting from 0
+    positions: Tensor  # [T]
+    slots: Tensor  # [T]
+    query_starts: Tensor  # [B + 1]
+    key_starts: Tensor  # [B]
+    key_lengths: Tensor  # [B], these tokens included
+    max_queries: int
+
+
+class Decoder:
+    """The computation over a model's weights. It has no state: each pass is given its batch and its cache."""
+
+    def __init__(self, weights: ModelWeights) -> None:
+        self.weights, self.architecture = weights, weights.architecture
+        self.device, self.dtype = weights.device, weights.dtype
+        self.logit_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
+
+    def layout(self, kv_bits: int | None) -> KVLayout:
+        key_heads, head_size = self.architecture.key_heads, self.architecture.head_size
+        return KVLayout(len(self.weights.layers), key_heads, head_size, self.dtype, kv_bits)
+
+    def rotary_tables(self, positions: Tensor) -> dict[str, Tensor]:
+        """The cosines and sines at these positions, by layer type."""
+        layer_types = {layer.layer_type for layer in self.weights.layers}
+        return {kind: self.weights.rotary.table(kind, positions) for kind in layer_types}
+
+    def embed(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
+        table, scale = self.weights.embeddings, self.architecture.embedding_scale
+        if table.dtype is self.dtype:
+            hidden = torch.index_select(table, 0, tokens, out=out)
+        else:  # a 16-bit table in an fp32 model
+            rows = table.index_select(0, tokens)
+            hidden = rows.to(self.dtype) if out is None else out.copy_(rows)
+        return hidden if scale is None else hidden.mul_(scale)
+
+    def forward(
+        self,
+        residual: Tensor,
+        batch: ForwardBatch,
+        cache: KVCache,
+        output_rows: Tensor | None = None,
+        observer: Observer | None = None,
+    ) -> Tensor:
+        """Maps embeddings [T, hidden], which it overwrites, to the head's input for `output_rows` or for all rows."""
+        eps, layers, final_norm = self.architecture.norm_eps, self.weights.layers, self.weights.final_norm
+        x = rms_norm(residual, layers[0].attention_norm, eps)
+        for index, layer in enumerate(layers):
+            is_last = index == len(layers) - 1
+            x = self._attend(index, x, batch, cache, observer)
+            if is_last and output_rows is not None:  # the other rows were needed only for their keys and values
+                x, residual = x.index_select(0, output_rows), residual.index_select(0, output_rows)
+            x = layer.out(x)
+            if layer.attention_output_norm is not None:
+                x = rms_norm(x, layer.attention_output_norm, eps)
+            x = add_rms_norm(x, residual, layer.mlp_norm, eps)
+            x = _mlp(x, layer.mlp) if isinstance(layer.mlp, MLPWeights) else _moe(x, layer.mlp)
+            if layer.mlp_output_norm is not None:
+                x = rms_norm(x, layer.mlp_output_norm, eps)
+            x = add_rms_norm(x, residual, final_norm if is_last else layers[index + 1].attention_norm, eps)
+        return x
+
+    def logits(self, hidden: Tensor, top: int = 0) -> Tensor:
+        """The head's output. With `top`, only that many of each row's largest are exact; the rest may be too low."""
+        cpu_head, cap = self.weights.cpu_head, self.architecture.logit_cap
+        if cpu_head is not None and len(hidden) <= MAX_CPU_HEAD_ROWS:
+            logits = cpu_head(hidden, top)
+        else:
+            logits = self.weights.head(hidden).to(self.logit_dtype)
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _attend(self, index: int, x: Tensor, batch: ForwardBatch, cache: KVCache, observer: Observer | None) -> Tensor:
+        architecture, layer, stored = self.architecture, self.weights.layers[index], cache.layers[index]
+        cos_sin = cache.rotary_tables[layer.layer_type]
+        sequences = (batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries)
+        settings = (True, layer.window, layer.softmax_scale, architecture.score_cap)
+        if cache.balances:
+            k, v = x.new_empty(2, len(x), architecture.key_heads, architecture.head_size).unbind()
+            q = self._project(layer, x, batch.positions, batch.rows, cos_sin, k, v)
+            parts = (stored[0], stored[1], stored[2], stored[3])
+            q = quantize_and_cache(q, k, v, batch.slots, *cache.balances[index], *parts)
+            return quantized_attention(q, *parts, *sequences, *settings).flatten(1)
+        keys, values = stored
+        q = self._project(layer, x, batch.positions, batch.slots, cos_sin, keys, values)
+        if observer is not None:
+            observer(layer, q, keys)
+        return cached_attention(q, keys, values, *sequences, *settings).flatten(1)
+
+    def _project(
+        self,
+        layer: LayerWeights,
+        x: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        cos_sin: Tensor,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        """Returns the rotated queries, and writes the rotated keys and the values to their slots."""
+        architecture, eps = self.architecture, self.architecture.norm_eps
+        qkv, query_norm, key_norm = layer.qkv(x), layer.query_norm, layer.key_norm
+        if architecture.norms_whole_qk and query_norm is not None and key_norm is not None:
+            qkv = norm_queries_and_keys(qkv, query_norm, key_norm, eps, architecture.qkv_clip)
+            query_norm = key_norm = None
+        return rotate_and_cache(qkv, positions, slots, cos_sin, keys, values, False, query_norm, key_norm, eps)
+
+
+def _mlp(x: Tensor, weights: MLPWeights) -> Tensor:
+    gate_up = weights.gate_up(x)
+    if isinstance(weights.activation, str):
+        return weights.down(gated_activation(gate_up, weights.activation))
+    gate, up = gate_up.chunk(2, dim=1)
+    return weights.down(weights.activation(gate) * up)
+
+
+def _moe(x: Tensor, weights: MoEWeights) -> Tensor:
+    routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k)
+    routed = moe.experts(x, *routing, weights.experts, weights.activation)
+    if weights.shared_expert is None:
+        return routed
+    gate, mlp = weights.shared_expert
+    return add_shared_expert(x, gate, _mlp(x, mlp), routed)
