@@ -21,7 +21,7 @@ from awq.bench.report import Report
 from awq.bench.shapes import ModelShape
 from awq.checkpoint.files import CONFIG
 from awq.checkpoint.writer import write_json
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
 from awq.errors import AWQError, InputError
 from awq.hf.devices import running_dtype
 from awq.quant.choices import W4A16
@@ -100,7 +100,7 @@ def _calling(generate: Callable[..., Any], traffic: Traffic, device: torch.devic
 
 
 def _time_awq(traffic: Traffic, device: torch.device, scheme: str) -> Report:
-    engine = Engine(random_model(traffic.shape, device, running_dtype(torch.bfloat16, device), scheme))
+    engine = MirroredEngine(random_model(traffic.shape, device, running_dtype(torch.bfloat16, device), scheme))
     return _measure(_calling(engine.generate, traffic, device), traffic, traffic.new_tokens)
 
 

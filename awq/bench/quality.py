@@ -16,7 +16,7 @@ from awq.bench.report import Report
 from awq.bench.steps import STEPS
 from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus
-from awq.engine.generate import Engine
+from awq.engine.mirror.generate import MirroredEngine
 from awq.hf.devices import CPU
 from awq.hf.load import load_model
 from awq.hf.text.tokenizer import load_tokenizer
@@ -71,7 +71,7 @@ def run(
         ours = partial(_logits, _in_float32(model, device))
         yield row | score(ours, tested) | {f"kl_{kind}": score(ours, rows)["kl"] for kind, rows in others.items()}
         for bits in kv_bits:  # on the CPU, whose kernels take float32
-            cached = partial(_cached_logits, Engine(_in_float32(model, CPU), kv_bits=bits))
+            cached = partial(_cached_logits, MirroredEngine(_in_float32(model, CPU), kv_bits=bits))
             yield {"step": step, "kv_bits": bits} | score(cached, tested)
 
 
@@ -92,7 +92,7 @@ def _in_float32(model: Any, device: torch.device) -> Any:
     return nn.Module.to(model, device, torch.float32)
 
 
-def _cached_logits(engine: Engine, row: Tensor) -> Tensor:
+def _cached_logits(engine: MirroredEngine, row: Tensor) -> Tensor:
     return engine.logits(row.tolist())
 
 
