@@ -8,6 +8,7 @@
 #include "common/threads.h"
 #include "dispatch.h"
 #include "launches.h"
+#include "struct_layouts.h"
 
 namespace awq {
 namespace {
@@ -101,6 +102,7 @@ PyMethodDef methods[] = {
     {"use_instruction_set", use_instruction_set, METH_O, "Switch to one of instruction_sets(), for tests."},
     {"is_threaded", is_threaded, METH_NOARGS, "Attach to torch's OpenMP runtime, and say whether that worked."},
     {"threading", threading, METH_NOARGS, "What runs the threads, in words."},
+    {"struct_layouts", struct_layouts, METH_NOARGS, "The name, size and fields of each struct in a launch."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -1,6 +1,6 @@
 // What the dispatcher and the instruction sets' files say to each other. Plain data only: see common/compiler.h.
 //
-// Python writes these structs (awq/ops/cpu_support.py), so every field takes 8 bytes, and the addresses come first.
+// Python packs these structs (awq/ops/cpu_structs.py). Addresses come first, as tests/native/runner.cpp expects.
 // Tensors are contiguous unless they have strides here, and aligned to their element only. awq/ops says what they mean.
 #pragma once
 
@@ -47,7 +47,7 @@ struct Activation {
     DType dtype;
 };
 
-// Of keys or values [slots, key heads, head size], in elements.
+// The strides of keys or values [slots, key heads, head size], in elements.
 struct Strides {
     int64_t slot;
     int64_t head;
@@ -62,7 +62,7 @@ struct Heads {
     Strides value_strides;
 };
 
-// Of a quantized cache, whose keys and values are bytes of codes. A plain cache has 0 bits.
+// The grids of a quantized cache, whose keys and values are bytes of codes. A plain cache has 0 bits.
 struct Grids {
     int64_t bits;
     Strides key_strides;
@@ -219,12 +219,12 @@ struct Transform {
     double scale;
 };
 
-// The transform of x is about codes * steps.
+// The transform of x is about codes * scales.
 struct Rounding {
     const void* x;  // [tokens, features]
     const uint16_t* factors;
     int8_t* codes;  // as x
-    float* steps;   // [tokens]
+    float* scales;   // [tokens]
     int64_t tokens;
     FactorSizes sizes;
     int64_t bits;

@@ -90,7 +90,7 @@ bool is_valid(const Transform& t) { return positive(t.tokens) && is_valid(t.size
 
 bool is_valid(const Rounding& r) {
     return positive(r.tokens) && is_valid(r.sizes) && is_rounding(r.bits, r.clip) && r.x && r.factors && r.codes &&
-           r.steps;
+           r.scales;
 }
 
 bool is_valid(const IntegerMatmul& m) {

@@ -1,26 +1,26 @@
 awq_add_extension(_cuda
   attention/append.cu
   attention/attention.cu
-  attention/mma.cu
-  attention/wgmma.cu
+  attention/attention_sm80.cu
+  attention/attention_sm90.cu
   bindings.cpp
   common/device.cu
   elementwise/gate.cu
   elementwise/norm.cu
   elementwise/rotary.cu
-  gemm/decode.cu
-  gemm/mma.cu
+  gemm/decode_sm90.cu
+  gemm/gemm_sm80.cu
+  gemm/gemm_sm90.cu
   gemm/plan.cpp
-  gemm/wgmma.cu
-  integer/mma.cu
+  integer/integer_gemm_sm80.cu
+  integer/integer_gemm_sm90.cu
   integer/plan.cpp
-  integer/wgmma.cu
-  moe/decode.cu
+  moe/grouped_decode_sm90.cu
+  moe/grouped_gemm_sm80.cu
+  moe/grouped_gemm_sm90.cu
   moe/layer.cu
-  moe/mma.cu
   moe/route.cu
   moe/sort.cu
-  moe/wgmma.cu
   quantize/rounding.cu
   transform/kronecker.cu
 )

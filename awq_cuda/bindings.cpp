@@ -1,8 +1,10 @@
-// The Python module. Pointers and streams arrive as integers, and the caller answers for what they point to.
+// The Python module. A kernel's struct arrives as bytes and its stream as an integer. The sizes in the struct are
+// checked here, and the caller answers for what its pointers point to.
 #include <Python.h>
 
 #include <algorithm>
 #include <climits>
+#include <cstring>
 
 #include "attention/attention.h"
 #include "elementwise/elementwise.h"
@@ -10,47 +12,135 @@
 #include "integer/integer.h"
 #include "moe/moe.h"
 #include "quantize/rounding.h"
+#include "struct_layouts.h"
 #include "transform/transform.h"
 
 namespace awq {
 namespace {
+
+constexpr int kMaxCount = 1 << 29;  // so that the sum of a few is still an int
+
+// Each of these checks sets a Python error if it fails.
+
+bool in_range(int64_t value, const char* name, int least, int most, int multiple = 1) {
+  if (value >= least && value <= most && value % multiple == 0) return true;
+  PyErr_Format(PyExc_ValueError, "the kernel takes %d to %d %s, in steps of %d, and got %lld", least, most, name,
+               multiple, static_cast<long long>(value));
+  return false;
+}
+
+bool is_count(int value, const char* name, int most = kMaxCount) { return in_range(value, name, 1, most); }
+
+bool is_width(int value, const char* name, int most) {
+  return in_range(value, name, kVectorValues, most, kVectorValues);
+}
+
+bool is_group(int value) {
+  return in_range(value, "inputs a group", gemm::kMinGroup, gemm::kTileInputs, gemm::kMinGroup);
+}
+
+template <typename... Caches>
+bool are_caches(const Caches&... caches) {
+  return (in_range(caches.slot_stride, "values from slot to slot", 0, INT_MAX) && ...);
+}
+
+bool is_valid(const gemm::Problem& p) {
+  return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
+         is_width(p.inputs, "inputs", gemm::kMaxFeatures) && is_group(p.group);
+}
+
+bool is_valid(const integer::Problem& p) {
+  return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
+         in_range(p.inputs, "inputs", integer::kInputsMultiple, integer::kMaxInputs, integer::kInputsMultiple) &&
+         in_range(p.group, "inputs a group", integer::kGroup, integer::kGroup);
+}
+
+bool is_valid(const transform::Problem& p) {
+  return is_count(p.tokens, "tokens") && is_count(p.rows, "rows", transform::kMaxRows) &&
+         in_range(p.columns, "columns", transform::kTile, transform::kMaxColumns, transform::kTile);
+}
+
+bool is_valid(const elementwise::Norm& p) {
+  return is_count(p.tokens, "tokens") && is_width(p.features, "features", elementwise::kMaxNormFeatures);
+}
+
+bool is_valid(const elementwise::Gate& p) {
+  return is_count(p.tokens, "tokens") && is_width(p.features, "features", kMaxCount);
+}
+
+bool is_valid(const elementwise::Rotary& p) {
+  constexpr int kMost = elementwise::kMaxRotaryHeadSize;
+  return are_caches(p.keys, p.values) && is_count(p.tokens, "tokens") && is_count(p.heads, "heads") &&
+         is_count(p.key_heads, "key heads") && in_range(p.head_size, "values a head", 2, kMost, 2) &&
+         in_range(p.rotated, "rotated values", 2, kMost, 2) && is_count(p.table_rows, "positions") &&
+         in_range(p.cache_slots, "slots", 0, INT_MAX);
+}
+
+bool is_valid(const attention::Problem& p) {
+  constexpr int kMaxRows = kMaxCount, kMaxHeads = 1 << 12;
+  return are_caches(p.keys, p.values, p.key_grids, p.value_grids) && is_count(p.tokens, "tokens") &&
+         is_count(p.sequences, "sequences") && is_count(p.heads, "heads", std::min(kMaxHeads, kMaxRows / p.tokens)) &&
+         is_count(p.key_heads, "key heads", p.heads) &&
+         is_width(p.head_size, "values a head", attention::kMaxHeadSize) && is_count(p.cache_slots, "slots") &&
+         in_range(p.bits, "bits", 4, 16, 4) && is_count(p.max_queries, "queries a sequence", p.tokens) &&
+         in_range(p.window, "keys a window", 0, 2 * kMaxCount) && is_count(p.splits, "splits", attention::kMaxSplits);
+}
+
+bool is_valid(const attention::Append& p) {
+  return are_caches(p.keys, p.values, p.key_grids, p.value_grids) && is_count(p.tokens, "tokens") &&
+         is_count(p.heads, "heads") && is_count(p.key_heads, "key heads") &&
+         in_range(p.head_size, "values a head", kWarpSize, attention::kMaxHeadSize, kWarpSize) &&
+         in_range(p.cache_slots, "slots", 0, INT_MAX) && in_range(p.bits, "bits", 4, 8, 4);
+}
+
+bool is_valid(const moe::Logits& p) {
+  return is_count(p.tokens, "tokens", moe::kMaxLogitTokens) && is_count(p.experts, "experts", moe::kMaxExperts) &&
+         is_width(p.features, "features", gemm::kMaxFeatures);
+}
+
+bool is_valid(const moe::Choice& p) {
+  return is_count(p.tokens, "tokens") && is_count(p.experts, "experts", moe::kMaxExperts) &&
+         is_count(p.chosen, "experts a token", moe::kMaxChosen);
+}
+
+bool is_valid(const moe::Layer& p) {
+  return is_count(p.tokens, "tokens", moe::kMaxSlots) &&
+         is_count(p.chosen, "experts a token", moe::kMaxSlots / p.tokens) &&
+         is_count(p.experts, "experts", moe::kMaxExperts) && is_width(p.hidden, "features", moe::kMaxFeatures) &&
+         is_width(p.intermediate, "features", moe::kMaxFeatures) && is_group(p.gate_up_group) && is_group(p.down_group);
+}
+
+bool is_valid(const quantize::Panel& p) {
+  return is_count(p.problems, "problems") && is_count(p.channels, "channels", quantize::kMaxPanelChannels) &&
+         is_count(p.columns, "columns") && is_count(p.max_code, "as the largest code", UCHAR_MAX);
+}
 
 // Reads positional arguments in order. After the first failure, which sets a Python error, it reads zeros.
 class Arguments {
  public:
   Arguments(PyObject* const* items, Py_ssize_t count) : next_(items), end_(items + count) {}
 
-  int64_t wide() { return available() ? PyLong_AsLongLong(*next_++) : 0; }
-  float real() { return available() ? float(PyFloat_AsDouble(*next_++)) : 0; }
-  bool flag() { return wide() != 0; }
+  int64_t number() { return available() ? PyLong_AsLongLong(*next_++) : 0; }
 
-  template <typename T = void>
-  T* pointer() {
-    return reinterpret_cast<T*>(wide());
-  }
-
-  Cache cache() { return {pointer<uint16_t>(), number("values from slot to slot", 0, INT_MAX), wide()}; }
-
-  int number(const char* name, int least, int most, int multiple = 1) {
-    const int64_t value = wide();
-    if (!PyErr_Occurred() && (value < least || value > most || value % multiple != 0)) {
-      PyErr_Format(PyExc_ValueError, "the kernel takes %d to %d %s, in steps of %d, and got %lld", least, most, name,
-                   multiple, static_cast<long long>(value));
+  template <typename Problem>
+  Problem problem() {
+    Problem result = {};
+    char* bytes;
+    Py_ssize_t size;
+    if (!available() || PyBytes_AsStringAndSize(*next_++, &bytes, &size) != 0) return result;
+    if (size_t(size) == sizeof(result)) {
+      std::memcpy(&result, bytes, sizeof(result));
+      is_valid(result);
+    } else {
+      PyErr_Format(PyExc_TypeError, "the kernel's struct has %zu bytes, not %zd", sizeof(result), size);
     }
-    return int(value);
+    return result;
   }
-
-  int count(const char* name, int most = kMaxCount) { return number(name, 1, most); }
-  int width(const char* name, int most) { return number(name, kVectorValues, most, kVectorValues); }
-
-  int group() { return number("inputs a group", gemm::kMinGroup, gemm::kTileInputs, gemm::kMinGroup); }
 
   bool finish() {
     if (!PyErr_Occurred() && next_ != end_) PyErr_SetString(PyExc_TypeError, "too many arguments");
     return !PyErr_Occurred();
   }
-
-  static constexpr int kMaxCount = 1 << 29;  // so that the sum of a few is still an int
 
  private:
   bool available() {
@@ -65,10 +155,10 @@ class Arguments {
 // Reads the last argument, a device, and runs `work` there. Returns false with a Python error set.
 template <typename Work>
 bool on_device(Arguments& arguments, Work work) {
-  const int index = arguments.number("as a device index", 0, kMaxDevices - 1);
-  if (!arguments.finish()) return false;
+  const int64_t index = arguments.number();
+  if (!arguments.finish() || !in_range(index, "as a device index", 0, kMaxDevices - 1)) return false;
   PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the stream's queue is full
-  const DeviceScope scope(index);
+  const DeviceScope scope(static_cast<int>(index));
   const cudaError_t error = scope.status() == cudaSuccess ? work(scope.device()) : scope.status();
   PyEval_RestoreThread(state);
   if (error == cudaSuccess) return true;
@@ -81,18 +171,24 @@ bool on_device(Arguments& arguments, Work work) {
   return false;
 }
 
-// Reads the last two arguments, a stream and its device.
+// Reads the last two arguments, a stream and its device, and runs `work` there. Returns false with a Python error set.
+template <typename Work>
+bool on_stream(Arguments& arguments, Work work) {
+  const cudaStream_t stream = reinterpret_cast<cudaStream_t>(arguments.number());
+  return on_device(arguments, [&](const Device& device) { return work(device, stream); });
+}
+
 template <typename Start>
-PyObject* on_stream(Arguments& arguments, Start start) {
-  const cudaStream_t stream = arguments.pointer<CUstream_st>();
-  if (!on_device(arguments, [&](const Device& device) { return start(device, stream); })) return nullptr;
+PyObject* launch_on_stream(Arguments& arguments, Start start) {
+  if (!on_stream(arguments, start)) return nullptr;
   Py_RETURN_NONE;
 }
 
 template <typename Problem>
-PyObject* launch_problem(Arguments& arguments, const Problem& problem) {
-  return on_stream(arguments,
-                   [&](const Device& device, cudaStream_t stream) { return launch(problem, device, stream); });
+PyObject* launch_problem(Arguments& arguments) {
+  const Problem problem = arguments.problem<Problem>();
+  return launch_on_stream(arguments,
+                          [&](const Device& device, cudaStream_t stream) { return launch(problem, device, stream); });
 }
 
 template <typename Item, typename Name>
@@ -105,24 +201,10 @@ PyObject* names_of(const std::vector<Item>& items, Name name_of) {
   return names;
 }
 
-// Each of these takes the fields of its struct, in order.
-
-gemm::Problem read_matmul(Arguments& a) {
-  return {a.pointer(),
-          a.pointer(),
-          a.pointer(),
-          a.pointer(),
-          a.count("tokens", gemm::kMaxTokens),
-          a.width("outputs", gemm::kMaxFeatures),
-          a.width("inputs", gemm::kMaxFeatures),
-          a.group(),
-          a.flag()};
-}
-
 PyObject* w4a16(Arguments& a) {
-  const gemm::Problem problem = read_matmul(a);
-  const int64_t index = a.wide();
-  return on_stream(a, [&](const Device& device, cudaStream_t stream) {
+  const gemm::Problem problem = a.problem<gemm::Problem>();
+  const int64_t index = a.number();
+  return launch_on_stream(a, [&](const Device& device, cudaStream_t stream) {
     const auto start = [&](const gemm::Plan& plan) { return plan.kernel->launch(problem, plan, device, stream); };
     if (index < 0) return start(gemm::choose_plan(problem, device));
     const std::vector<gemm::Plan> plans = gemm::all_plans(problem, device);
@@ -131,10 +213,12 @@ PyObject* w4a16(Arguments& a) {
 }
 
 PyObject* w4a16_plans(Arguments& a) {
-  const gemm::Problem problem = read_matmul(a);
+  const gemm::Problem problem = a.problem<gemm::Problem>();
   std::vector<gemm::Plan> plans;
-  if (!on_device(a, [&](const Device& device) { return plans = gemm::all_plans(problem, device), cudaSuccess; }))
-    return nullptr;
+  const auto list = [&](const Device& device, cudaStream_t) {
+    return plans = gemm::all_plans(problem, device), cudaSuccess;
+  };
+  if (!on_stream(a, list)) return nullptr;
   return names_of(plans, [](const gemm::Plan& plan) {
     return PyUnicode_FromFormat("%s %dx%d, %d clusters of %d, %d stages%s", plan.kernel->family, plan.kernel->rows,
                                 plan.kernel->tokens, plan.clusters, plan.splits, plan.stages,
@@ -143,15 +227,9 @@ PyObject* w4a16_plans(Arguments& a) {
 }
 
 PyObject* integer_matmul(Arguments& a) {
-  const integer::Problem problem = {
-      {a.pointer(), a.pointer(), a.pointer(), a.pointer(), a.count("tokens", gemm::kMaxTokens),
-       a.width("outputs", gemm::kMaxFeatures),
-       a.number("inputs", integer::kInputsMultiple, integer::kMaxInputs, integer::kInputsMultiple), integer::kGroup,
-       a.flag()},
-      a.pointer(),
-      a.flag()};
-  const int64_t index = a.wide();
-  return on_stream(a, [&](const Device& device, cudaStream_t stream) {
+  const integer::Problem problem = a.problem<integer::Problem>();
+  const int64_t index = a.number();
+  return launch_on_stream(a, [&](const Device& device, cudaStream_t stream) {
     if (problem.nibbles && !integer::has_int4_tensor_cores(device.code_architecture)) return cudaErrorInvalidValue;
     if (index < 0) return integer::choose_kernel(problem, device).launch(problem, device, stream);
     const std::vector<integer::Kernel> kernels = integer::all_kernels(device);
@@ -168,104 +246,13 @@ PyObject* integer_plans(Arguments& a) {
   });
 }
 
-PyObject* kronecker(Arguments& a) {
-  using namespace transform;
-  return launch_problem(
-      a, Problem{a.pointer(), a.pointer(), a.pointer(), a.pointer(), a.count("tokens"), a.count("rows", kMaxRows),
-                 a.number("columns", kTile, kMaxColumns, kTile), Result(a.wide()), a.real(), int(a.wide()), a.flag()});
-}
-
-PyObject* rms_norm(Arguments& a) {
-  return launch_problem(a,
-                        elementwise::Norm{a.pointer(), a.pointer(), a.pointer<float>(), a.pointer(), a.count("tokens"),
-                                          a.width("features", elementwise::kMaxNormFeatures), a.real(), a.flag()});
-}
-
-PyObject* gated_activation(Arguments& a) {
-  return launch_problem(
-      a, elementwise::Gate{a.pointer(), a.pointer(), a.count("tokens"), a.width("features", Arguments::kMaxCount),
-                           elementwise::Activation(a.wide()), a.flag()});
-}
-
-PyObject* rotate_and_cache(Arguments& a) {
-  constexpr int kMost = elementwise::kMaxRotaryHeadSize;
-  return launch_problem(
-      a, elementwise::Rotary{a.pointer(), a.pointer<int>(), a.pointer<int>(), a.pointer<float>(), a.pointer<float>(),
-                             a.pointer<float>(), a.pointer(), a.cache(), a.cache(), a.count("tokens"), a.count("heads"),
-                             a.count("key heads"), a.number("values a head", 2, kMost, 2),
-                             a.number("rotated values", 2, kMost, 2), a.count("positions"),
-                             a.number("slots", 0, INT_MAX), a.real(), a.flag(), a.flag()});
-}
-
-attention::Problem read_attention(Arguments& a) {
-  constexpr int kMaxRows = Arguments::kMaxCount, kMaxHeads = 1 << 12;
-  attention::Problem problem = {
-      a.pointer<uint16_t>(), a.pointer<uint16_t>(), a.cache(),       a.cache(), a.cache(), a.cache(),
-      a.pointer<int>(),      a.pointer<int>(),      a.pointer<int>()};
-  problem.tokens = a.count("tokens"), problem.sequences = a.count("sequences");
-  problem.heads = a.count("heads", std::min(kMaxHeads, kMaxRows / std::max(problem.tokens, 1)));
-  problem.key_heads = a.count("key heads", problem.heads);
-  problem.head_size = a.width("values a head", attention::kMaxHeadSize), problem.cache_slots = a.count("slots");
-  problem.bits = a.number("bits", 4, 16, 4);
-  problem.max_queries = a.count("queries a sequence", problem.tokens),
-  problem.window = a.number("keys a window", 0, 2 * Arguments::kMaxCount);
-  problem.scale = a.real(), problem.softcap = a.real(), problem.causal = a.flag(), problem.bfloat16 = a.flag();
-  return problem;
-}
-
 PyObject* attention_splits(Arguments& a) {
-  const attention::Problem problem = read_attention(a);
+  const attention::Problem problem = a.problem<attention::Problem>();
   int splits = 0;
-  const auto choose = [&](const Device& device) {
+  const auto choose = [&](const Device& device, cudaStream_t) {
     return splits = attention::choose_splits(problem, device), cudaSuccess;
   };
-  return on_device(a, choose) ? PyLong_FromLong(splits) : nullptr;
-}
-
-PyObject* cached_attention(Arguments& a) {
-  attention::Problem problem = read_attention(a);
-  problem.splits = a.count("splits", attention::kMaxSplits), problem.partial = a.pointer<float>();
-  return launch_problem(a, problem);
-}
-
-PyObject* quantize_and_cache(Arguments& a) {
-  return launch_problem(
-      a, attention::Append{a.pointer(), a.pointer(), a.pointer(), a.pointer<int>(), a.pointer<float>(),
-                           a.pointer<float>(), a.pointer<uint16_t>(), a.cache(), a.cache(), a.cache(), a.cache(),
-                           a.count("tokens"), a.count("heads"), a.count("key heads"),
-                           a.number("values a head", kWarpSize, attention::kMaxHeadSize, kWarpSize),
-                           a.number("slots", 0, INT_MAX), a.number("bits", 4, 8, 4), a.flag()});
-}
-
-PyObject* router_logits(Arguments& a) {
-  return launch_problem(
-      a, moe::Logits{a.pointer(), a.pointer(), a.pointer(), a.count("tokens", moe::kMaxLogitTokens),
-                     a.count("experts", moe::kMaxExperts), a.width("features", gemm::kMaxFeatures), a.flag()});
-}
-
-PyObject* choose_experts(Arguments& a) {
-  return launch_problem(a, moe::Choice{a.pointer(), a.pointer<int>(), a.pointer<float>(), a.count("tokens"),
-                                       a.count("experts", moe::kMaxExperts),
-                                       a.count("experts a token", moe::kMaxChosen), a.flag(), a.flag()});
-}
-
-PyObject* quantized_experts(Arguments& a) {
-  moe::Layer layer = {a.pointer(), a.pointer<int>(), a.pointer<float>(), a.pointer(),     a.pointer(),
-                      a.pointer(), a.pointer(),      a.pointer(),        a.pointer<int>()};
-  layer.tokens = a.count("tokens", moe::kMaxSlots);
-  layer.chosen = a.count("experts a token", moe::kMaxSlots / std::max(layer.tokens, 1));
-  layer.experts = a.count("experts", moe::kMaxExperts);
-  layer.hidden = a.width("features", moe::kMaxFeatures), layer.intermediate = a.width("features", moe::kMaxFeatures);
-  layer.gate_up_group = a.group(), layer.down_group = a.group();
-  layer.activation = elementwise::Activation(a.wide()), layer.bfloat16 = a.flag();
-  return launch_problem(a, layer);
-}
-
-PyObject* round_panel(Arguments& a) {
-  return launch_problem(
-      a, quantize::Panel{a.pointer<float>(), a.pointer<float>(), a.pointer<float>(), a.pointer<float>(),
-                         a.count("problems"), a.count("channels", quantize::kMaxPanelChannels), a.count("columns"),
-                         a.count("as the largest code", UCHAR_MAX), a.wide(), a.wide(), a.wide()});
+  return on_stream(a, choose) ? PyLong_FromLong(splits) : nullptr;
 }
 
 PyObject* device_code(Arguments& a) {
@@ -296,19 +283,24 @@ PyMethodDef methods[] = {
     method<w4a16_plans>("w4a16_plans", "Names every way to run a matmul."),
     method<integer_matmul>("integer_matmul", "Launches the integer matmul, by an index into integer_plans or by -1."),
     method<integer_plans>("integer_plans", "Names every way to run an integer matmul."),
-    method<kronecker>("kronecker", "Launches the Kronecker transform, with or without rounding."),
-    method<rms_norm>("rms_norm", "Launches RMSNorm."),
-    method<gated_activation>("gated_activation", "Launches the gated activation."),
-    method<rotate_and_cache>("rotate_and_cache", "Launches the rotary embedding and the cache write."),
+    method<launch_problem<transform::Problem>>("kronecker",
+                                               "Launches the Kronecker transform, with or without rounding."),
+    method<launch_problem<elementwise::Norm>>("rms_norm", "Launches RMSNorm."),
+    method<launch_problem<elementwise::Gate>>("gated_activation", "Launches the gated activation."),
+    method<launch_problem<elementwise::Rotary>>("rotate_and_cache",
+                                                "Launches the rotary embedding and the cache write."),
     method<attention_splits>("attention_splits", "Into how many parts attention will divide each sequence's keys."),
-    method<cached_attention>("cached_attention", "Launches attention."),
-    method<quantize_and_cache>("quantize_and_cache", "Launches the write to a quantized cache."),
-    method<router_logits>("router_logits", "Launches a router's matmul, for a few tokens."),
-    method<choose_experts>("choose_experts", "Launches the softmax and the choice of each token's experts."),
-    method<quantized_experts>("quantized_experts", "Launches a layer of experts."),
-    method<round_panel>("round_panel", "Launches the quantizer's rounding of a few input channels."),
+    method<launch_problem<attention::Problem>>("cached_attention", "Launches attention."),
+    method<launch_problem<attention::Append>>("quantize_and_cache", "Launches the write to a quantized cache."),
+    method<launch_problem<moe::Logits>>("router_logits", "Launches a router's matmul, for a few tokens."),
+    method<launch_problem<moe::Choice>>("choose_experts",
+                                        "Launches the softmax and the choice of each token's experts."),
+    method<launch_problem<moe::Layer>>("quantized_experts", "Launches a layer of experts."),
+    method<launch_problem<quantize::Panel>>("round_panel",
+                                            "Launches the quantizer's rounding of a few input channels."),
     method<device_code>("device_code", "The architecture of the code that a device runs, such as '80' or '90a'."),
     method<driver_version>("driver_version", "The newest CUDA that the driver runs, written as TOOLKIT is, or 0."),
+    {"struct_layouts", struct_layouts, METH_NOARGS, "The name, size and fields of each kernel's struct."},
     {},
 };
 

@@ -29,7 +29,15 @@ PIP = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
 # Compiling every module of torch and the rest takes minutes, and few of them are ever imported.
 PIP_INSTALL = [*PIP, "install", "--quiet", "--no-compile"]
 
-BUILD_INPUTS = ["pyproject.toml", "setup.py", "CMakeLists.txt", "cmake/**/*", "awq_cpu/**/*", "awq_cuda/**/*"]
+BUILD_INPUTS = [
+    "pyproject.toml",
+    "setup.py",
+    "CMakeLists.txt",
+    "cmake/**/*",
+    "awq_common/*",
+    "awq_cpu/**/*",
+    "awq_cuda/**/*",
+]
 BUILD_VARIABLES = ["AWQ_CUDA", "TORCH_CUDA_ARCH_LIST", "CMAKE_ARGS", "CXX", "CUDACXX", "CUDA_HOME"]
 TYPED_SOURCES = ["_awq_command.py", "awq", "awq_inference_engine", "ci", "examples", "scripts", "setup.py"]
 

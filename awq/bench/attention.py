@@ -14,6 +14,7 @@ from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Unavailable, 
 from awq.bench.timing import copies_past_cache
 from awq.ops import kv
 from awq.ops.attention import cached_attention, reference
+from awq.ops.kv_cache import KVCache
 from awq.ops.w4a16.reference import TOLERANCE
 
 HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
@@ -96,8 +97,9 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, bits: 
     padded_q = normal(sequences, max(query_lengths), HEADS, HEAD_SIZE)
     batch = _Sequences(query_lengths, key_lengths, padded_q, [cache.clone() for _ in range(copies)])
     q = padded_q.flatten(0, 1)[batch.real_rows]
-    arguments = (batch.by_slot(cache[0]), batch.by_slot(cache[1]), *batch.indices)
-    expected = reference.cached_attention(q.float(), *arguments, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
+    query_starts, key_starts, lengths = batch.indices
+    params = reference.AttentionParams(query_starts, key_starts, lengths, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
+    expected = reference.cached_attention(q.float(), KVCache(batch.by_slot(cache[0]), batch.by_slot(cache[1])), params)
 
     scores = HEADS * sum(length if decode else length * (length + 1) // 2 for length in key_lengths)
     providers = {OURS: functools.partial(_ours, batch, cached_attention, batch.caches)}

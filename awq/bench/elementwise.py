@@ -12,6 +12,7 @@ from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Workload, 
 from awq.bench.timing import copies_past_cache
 from awq.ops import activation, norm, rotary
 from awq.ops.activation import reference as activation_reference
+from awq.ops.kv_cache import KVCache
 from awq.ops.norm import reference as norm_reference
 from awq.ops.rotary import reference as rotary_reference
 from awq.ops.w4a16.reference import TOLERANCE
@@ -55,7 +56,9 @@ def _rotary(x: Tensor) -> _Ways:
     return _Ways(
         lambda x: rotary.rotate_and_cache(x, *where, keys, values),
         None,
-        lambda x: rotary_reference.rotate_and_cache(x, *where, keys.float(), values.float(), False, None, None, EPS),
+        lambda x: rotary_reference.rotate_and_cache(
+            x, *where, KVCache(keys.float(), values.float()), False, None, None, EPS
+        ),
         2,
     )
 

@@ -145,9 +145,7 @@ def _point(layer: _RoutedLayer, tokens: int) -> Point:
     routers = (routers / layer.hidden**0.5).to(dtype)
     routes = [moe.route(x, router, layer.top_k) for router in routers]
     indices, weights = routes[0]
-    stack = layer.stack
-    sizes = stack.intermediate, stack.gate_up_group, stack.down_group
-    expected = reference.quantized_experts(x.float(), indices, weights, stack.gate_up, stack.down, *sizes, "silu")
+    expected = reference.quantized_experts(x.float(), indices, weights, layer.stack, "silu")
 
     def summed(result: Tensor) -> Tensor:
         """A peer gives each slot's result: by token and choice, or else sorted by expert."""

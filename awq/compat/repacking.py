@@ -20,8 +20,7 @@ from awq.quant.spec import WeightSpec
 class _Repacked(NamedTuple):
     stamp: tuple[object, ...]
     digest: Tensor
-    packed: Tensor
-    shape: tuple[int, int, int]  # outputs, inputs, group size
+    weight: w4a16.PackedWeight
 
 
 # By memory and offset, not by tensor, since a caller may pass a new view of the same weight each time.
@@ -31,7 +30,7 @@ _repacked: WeakKeyDictionary[torch.UntypedStorage, dict[int, _Repacked]] = WeakK
 def stored_linear(
     x: Tensor, format: Format, tensors: dict[str, Tensor], group_size: int | None, bias: Tensor | None = None
 ) -> Tensor:
-    """`tensors` are qweight, qzeros and scales in the GEMM or GEMV format. Only GEMM's imply their group size."""
+    """The matmul by qweight, qzeros and scales in the GEMM or GEMV format. Only GEMM's imply their group size."""
     qweight = tensors["qweight"]
     version = None if qweight.is_inference() else qweight._version
     stamp = (format, group_size, version, qweight.stride(), *((t.shape, t.dtype, t.device) for t in tensors.values()))
@@ -39,14 +38,13 @@ def stored_linear(
     known = views.get(offset)
     if not known or known.stamp != stamp or (can_wait_for(qweight) and not known.digest.equal(_digest(**tensors))):
         with torch.inference_mode(False), torch.no_grad():  # a later call may need a gradient
-            weight = _unpack(format, tensors, group_size)
-            packed, shape = w4a16.pack(weight), (*weight.shape, weight.group_size)
-        known = views[offset] = _Repacked(stamp, _digest(**tensors), packed, shape)
-    return w4a16.linear(x, known.packed, bias, *known.shape)
+            weight = w4a16.pack(_unpack(format, tensors, group_size))
+        known = views[offset] = _Repacked(stamp, _digest(**tensors), weight)
+    return w4a16.linear(x, known.weight, bias)
 
 
 def can_wait_for(tensor: Tensor) -> bool:
-    """Whether its values may be read on the host, which they can't while a CUDA graph is being recorded."""
+    """Whether the host may read the tensor's values, which it can't while a CUDA graph is being recorded."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -10,8 +10,10 @@ from awq.modules.quant_linear import QuantLinear
 from awq.ops import integer, w4a16
 from awq.ops.cpu_support import on_huge_pages, trim_heap
 from awq.ops.w4a16.cuda import settle
+from awq.ops.w4a16.weight import PackedWeight, kernel_spec
+from awq.quant.spec import Shape
 
-BLOCK_OUTPUTS = 32  # every packed layout is ordered by blocks of outputs, whose size divides this
+PANEL_OUTPUTS = 32  # every packed layout is ordered by panels of outputs, whose size divides this
 
 
 class FusedLinear:
@@ -24,21 +26,17 @@ class FusedLinear:
     def __init__(self, layers: Sequence[nn.Module], bias: Tensor | None) -> None:
         self._layers: Sequence[Any] = layers
         self._bias = bias
-        self._packed: Tensor | None = None
+        self._weight: PackedWeight | None = None
         quantized = [layer for layer in layers if isinstance(layer, QuantLinear)]
         if len(quantized) == len(layers) and _can_join(quantized):
-            first, outputs = quantized[0], sum(layer.out_features for layer in quantized)
-            self._packed = _join(quantized)
+            first = quantized[0]
+            self._weight = _join(quantized)
             self._op = w4a16 if first.rounding is None else integer
-            self._settings: tuple[Any, ...]  # the op's arguments after the bias
-            if first.rounding is None:
-                self._settings = (outputs, first.in_features, first.group_size)
-            else:
-                self._settings = (first.factors, outputs, first.in_features, *first.rounding)
+            self._transform: tuple[Any, ...] = () if first.rounding is None else (first.factors, *first.rounding)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed is not None:
-            return self._op.linear(x, self._packed, self._bias, *self._settings)
+        if self._weight is not None:
+            return self._op.linear(x, self._weight, self._bias, *self._transform)
         outputs = [layer.forward(x) for layer in self._layers]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
@@ -50,18 +48,20 @@ def _can_join(layers: Sequence[QuantLinear]) -> bool:
         return False
     factors = [layer.factors for layer in layers if layer.factors is not None]
     are_equal = all(torch.equal(factors[0], other) for other in factors[1:])  # by value: each layer has its own copy
-    return are_equal and all(layer.out_features % BLOCK_OUTPUTS == 0 for layer in layers[:-1])
+    return are_equal and all(layer.out_features % PANEL_OUTPUTS == 0 for layer in layers[:-1])
 
 
-def _join(layers: Sequence[QuantLinear]) -> Tensor:
+def _join(layers: Sequence[QuantLinear]) -> PackedWeight:
     for layer in layers:
         layer.to(layer.packed.device)  # gives it this device's layout, if its buffers were moved one by one
+    first = layers[0]
     if len(layers) == 1:
-        return layers[0].packed
+        return first.packed_weight
     sizes = [len(layer.packed) for layer in layers]
-    packed = on_huge_pages(layers[0].packed.new_empty(sum(sizes)))
-    for layer, part in zip(layers, packed.split(sizes), strict=True):
+    words = on_huge_pages(first.packed.new_empty(sum(sizes)))
+    for layer, part in zip(layers, words.split(sizes), strict=True):
         layer.packed = part.copy_(layer.packed)  # one at a time, so that only one layer exists twice
-        if packed.is_cpu:
+        if words.is_cpu:
             trim_heap()
-    return settle(packed)
+    shape = Shape(sum(layer.out_features for layer in layers), first.in_features)
+    return PackedWeight(settle(words), kernel_spec(first.group_size), shape)

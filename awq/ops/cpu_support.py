@@ -14,6 +14,8 @@ from torch import Tensor
 
 from awq import _native
 from awq.errors import InputError, KernelError
+from awq.ops.cpu_structs import KERNELS
+from awq.ops.structs import Fields, Tensors, bind, format_of
 from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
@@ -21,27 +23,6 @@ logger = get_logger(__name__)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 HUGE_PAGE = 2 << 20  # bytes
-
-Tensors = Sequence[Tensor | None]
-
-# The structs of awq_cpu/kernels.h, in the order of its Kernels: addresses, integers and doubles.
-_FIELDS = {
-    "w4a16": "4P5q",
-    "rms_norm": "4P3qd",
-    "gated_activation": "2P4q",
-    "rotate_and_cache": "9P13qd",
-    "cached_attention": "9P19q2d",
-    "build_screen": "2P3q",
-    "logits": "4P6q",
-    "route": "4P6q",
-    "quantized_experts": "6P9q",
-    "add_shared_expert": "5P3q",
-    "norm_queries_and_keys": "4P4q2d",
-    "quantize_and_cache": "11P15q",
-    "transform_tokens": "3P4qd",
-    "quantize_tokens": "4P5qd",
-    "integer_matmul": "5P6qd",
-}
 
 
 class _Listener(threading.local):
@@ -51,21 +32,21 @@ class _Listener(threading.local):
 listener = _Listener()
 
 
-def launcher(kernel: str) -> Callable[..., None]:
-    """A function of the kernel's tensors, as one sequence, and then of its numbers."""
-    pack = functools.partial(struct.Struct("q" + _FIELDS[kernel]).pack, list(_FIELDS).index(kernel))
+def launcher(declaration: Callable[Fields, object]) -> Callable[Fields, None]:
+    """A function that runs the kernel of one of `cpu_structs.KERNELS`, and takes that struct's fields by name."""
+    pack = functools.partial(struct.Struct("q" + format_of(declaration)).pack, KERNELS.index(declaration))
 
-    def launch(tensors: Tensors, *numbers: float) -> None:
-        call = pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors], *numbers)
+    def launch(values: Sequence[float], tensors: Tensors) -> None:
+        call = pack(*values)
         run(call, tensors)
         if listener.on_launch:
             listener.on_launch(call, tensors)
 
-    return launch
+    return bind(declaration, launch)
 
 
 def run(launches: bytes, tensors: Tensors) -> None:
-    """`tensors` are those whose addresses the launches hold, which must outlive the call."""
+    """Runs packed launches. `tensors` are those whose addresses they hold, which must outlive the call."""
     extension().run(launches, torch.get_num_threads())
 
 
@@ -75,14 +56,8 @@ def dtype_number(dtype: torch.dtype) -> int:
     return DTYPES.index(dtype)
 
 
-def heads(q: Tensor, keys: Tensor, values: Tensor) -> tuple[int, ...]:
-    """The struct Heads."""
-    slots, key_heads, _ = keys.shape
-    return q.shape[1], key_heads, q.shape[2], slots, *keys.stride()[:2], *values.stride()[:2]
-
-
 def on_huge_pages(empty: Tensor) -> Tensor:
-    """Asks Linux for them, for weights that are yet to be written. A core streams from them about a sixth faster."""
+    """Asks Linux for huge pages, for weights yet to be written. A core streams from them about a sixth faster."""
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is not None and empty.is_cpu and type(empty) is Tensor:
         skipped = -empty.data_ptr() % HUGE_PAGE

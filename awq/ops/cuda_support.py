@@ -1,14 +1,18 @@
 """Launching CUDA kernels: whether this build can on a device, and what to do if it can't."""
 
 import functools
-from collections.abc import Callable
+import math
+import struct
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from awq import _native
 from awq.errors import AWQError, KernelError
+from awq.ops.structs import Fields, Tensors, bind, format_of
 
 OLDEST_CARD = (7, 5)
 DTYPES = (torch.float16, torch.bfloat16)
@@ -32,48 +36,45 @@ def dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     return (torch.float16,) if device_code(device) == "75" else DTYPES
 
 
-@functools.cache
-def launcher(name: str, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
-    """A function of addresses and numbers, which starts a kernel on the device's current stream."""
-    function, index = getattr(extension(device, dtype), name), device.index
-    current_stream = torch._C._cuda_getCurrentRawStream
-
-    def start(*arguments: float) -> None:
-        try:
-            function(*arguments, current_stream(index), index)
-        except ValueError as error:
-            raise declined(name, error) from None
-        except RuntimeError as error:
-            raise failed_launch(name, device, error) from None
-
-    return start
-
-
-def launch(name: str, x: Tensor, *arguments: Tensor | float | None, dtype: torch.dtype | None = None) -> None:
-    """Starts a kernel on x's device. Tensors, x first, are passed as their addresses.
-
-    `dtype` is that of the kernel's 16-bit values, if x isn't among them. Every card that runs the extension has fp16.
-    """
-    launcher(name, x.device, dtype or x.dtype)(*addresses(x, *arguments))
-
-
-def addresses(*arguments: Tensor | float | None) -> list[float]:
-    return [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
-
-
-def declined(name: str, error: ValueError) -> KernelError:
+def declined(name: str, error: Exception) -> AWQError:
     return KernelError(f"There is no CUDA {name} for this size: {error}. Use a size that it takes.")
 
 
-def failed_launch(name: str, device: torch.device, error: RuntimeError) -> AWQError:
-    """Not a KernelError, which would only lead to the slow path."""
-    return AWQError(f"awq's {name} didn't launch on {device}: {error}. Run `awq doctor`.")
+def launcher(
+    name: str,
+    declaration: Callable[Fields, object],
+    device: torch.device,
+    dtype: torch.dtype,
+    *options: int,
+    refusal: Callable[[str, Exception], AWQError] = declined,
+) -> Callable[Fields, Any]:
+    """A function that takes a struct's fields by name, and calls the extension's `name` for the current stream.
+
+    `dtype` is that of the kernel's 16-bit values. `options` follow the struct, and `refusal` makes the error for a
+    size that the kernel doesn't take.
+    """
+    function, index = getattr(extension(device, dtype), name), device.index
+    pack, current_stream = struct.Struct(format_of(declaration)).pack, torch._C._cuda_getCurrentRawStream
+
+    def start(values: Sequence[float], tensors: Tensors) -> Any:
+        try:
+            return function(pack(*values), *options, current_stream(index), index)
+        except (ValueError, struct.error) as error:
+            raise refusal(name, error) from None
+        except RuntimeError as error:  # not a KernelError, which would only lead to the slow path
+            raise AWQError(f"awq's {name} didn't launch on {device}: {error}. Run `awq doctor`.") from None
+
+    return bind(declaration, start)
+
+
+if not TYPE_CHECKING:  # the cache's type would hide the fields' from mypy
+    launcher = functools.cache(launcher)
 
 
 def is_aligned(tensor: Tensor, boundary: int = VECTOR_BYTES) -> bool:
-    """Whether each of its rows starts at a multiple of so many bytes."""
-    offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
-    return not any(offset % boundary for offset in offsets)
+    """Whether each of the tensor's rows starts at a multiple of so many bytes."""
+    row_step = math.gcd(*tensor.stride()[:-1]) * tensor.element_size()
+    return tensor.data_ptr() % boundary == 0 and row_step % boundary == 0
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def version_text(version: int) -> str:
-    """CUDA writes 12.1 as 12010."""
+    """A CUDA version such as "12.1", from CUDA's own 12010."""
     return f"{version // 1000}.{version % 1000 // 10}"
 
 

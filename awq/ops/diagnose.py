@@ -13,8 +13,9 @@ from awq.errors import AWQError, KernelError
 from awq.formats.plain import ACTIVATION_BITS, FACTOR_DTYPE, QuantizedWeight
 from awq.ops import cuda_support, integer, kronecker, moe, w4a16
 from awq.ops.activation.reference import gated_activation
-from awq.ops.attention.reference import cached_attention
+from awq.ops.attention.reference import AttentionParams, cached_attention
 from awq.ops.dispatch import Function, kernel_of
+from awq.ops.kv_cache import KVCache
 from awq.ops.moe.reference import quantized_experts
 from awq.ops.norm.reference import rms_norm
 from awq.ops.rotary.reference import rotate_and_cache
@@ -115,25 +116,36 @@ def _results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     """Each kernel's result for [tokens, INPUTS], and its reference's."""
     weight = QuantizedWeight.random(OUTPUTS, INPUTS, GROUP_SIZE, x.device)
     backend = cuda if x.is_cuda else cpu
-    matmul = backend.kernel(x.device, x.dtype, OUTPUTS, INPUTS, GROUP_SIZE)
+    matmul = backend.kernel(x.device, x.dtype, weight.spec, weight.shape)
     results = {"w4a16": (matmul(x, backend.pack(weight), None), reference.linear(x, weight))}
 
     positions = torch.arange(len(x), dtype=torch.int32, device=x.device)
     heads = x.unflatten(1, (-1, HEAD_SIZE))
     cache, table = heads[:, :1].contiguous(), heads[:, 1].float().contiguous()
     bounds = positions.new_tensor([0, len(x)])
+    params = AttentionParams(bounds, bounds[:1], bounds[1:], len(x), causal=True, window=0, scale=0.1, softcap=0.0)
     gate, down = (QuantizedWeight.random(INPUTS, INPUTS, GROUP_SIZE, x.device, seed) for seed in range(2))
     stack = moe.pack([(gate, down, down), (down, gate, gate)], 2)
     choices = (positions[:, None] % 2, torch.ones(len(x), 1, device=x.device))
     calls: dict[Function, tuple[Any, ...]] = {
         rms_norm: (x, None, x[0].float(), 1e-5),
         gated_activation: (x, "silu"),
-        rotate_and_cache: (x, positions, positions, table, cache.clone(), cache.clone(), False, None, None, 0.0),
-        cached_attention: (heads, cache, cache, bounds, bounds[:1], bounds[1:], len(x), True, 0, 0.1, 0.0),
-        quantized_experts: (x, *choices, stack.gate_up, stack.down, INPUTS, GROUP_SIZE, GROUP_SIZE, "silu"),
+        rotate_and_cache: (
+            x,
+            positions,
+            positions,
+            table,
+            KVCache(cache.clone(), cache.clone()),
+            False,
+            None,
+            None,
+            0.0,
+        ),
+        cached_attention: (heads, KVCache(cache, cache), params),
+        quantized_experts: (x, *choices, stack, "silu"),
     }
     for function, arguments in calls.items():
-        results[function.__name__] = kernel_of(function, x.device.type)(*arguments), function(*arguments)
+        results[function.__name__] = kernel_of(function, x.is_cpu)(*arguments), function(*arguments)
     return results | _integer_results(torch.cat([x, -x]))
 
 
@@ -142,12 +154,12 @@ def _integer_results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     weight, factor = QuantizedWeight.random(OUTPUTS, INPUTS, INPUTS, x.device), x[0].view(-1, COLUMNS).to(FACTOR_DTYPE)
     factors = kronecker.pack(factor / COLUMNS, factor.T)
     transform, quantize, matmul = (
-        kernel_of(function, x.device.type)
+        kernel_of(function, x.is_cpu)
         for function in (kronecker.reference.transform, kronecker.reference.quantize, integer.reference.linear)
     )
     expected = kronecker.reference.transform(x.float(), factors, COLUMNS, 1.0)
     results = {"kronecker": (transform(x, factors, COLUMNS, 1.0), expected)}
     for bits in ACTIVATION_BITS:
         expected = integer.reference.multiply(quantize(x, factors, COLUMNS, 1.0, bits), weight)
-        results[f"w4a{bits}"] = matmul(x, w4a16.pack(weight), None, factors, OUTPUTS, COLUMNS, 1.0, bits), expected
+        results[f"w4a{bits}"] = matmul(x, w4a16.pack(weight), None, factors, COLUMNS, 1.0, bits), expected
     return results

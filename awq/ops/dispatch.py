@@ -54,7 +54,7 @@ def run_kernel(reference: Callable[..., Result], x: Tensor, *arguments: Any) -> 
     A kernel declines by raising KernelError before it has done anything.
     """
     try:
-        return kernel_of(reference, x.device.type)(x, *arguments)
+        return kernel_of(reference, x.is_cpu)(x, *arguments)
     except KernelError as reason:
         warn_of_slow_path(str(reason))
         return reference(x, *arguments)
@@ -83,14 +83,14 @@ def check_tensor(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.d
 
 
 def check_floats(name: str, tensor: Tensor, axes: str) -> None:
-    """`axes` names them, as in "tokens, features". Only the first may be empty."""
+    """Refuses all but floats with the named `axes`, such as "tokens, features". Only the first may be empty."""
     if tensor.dim() != axes.count(",") + 1 or not tensor.is_floating_point() or 0 in tensor.shape[1:]:
         raise InputError(f"`{name}` must be floats [{axes}], not {tensor.dtype} {list(tensor.shape)}.")
 
 
 @functools.cache
-def kernel_of(reference: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+def kernel_of(reference: Callable[..., Any], on_cpu: bool) -> Callable[..., Any]:
     package = reference.__module__.rpartition(".")[0]
     return getattr(
-        importlib.import_module(f"{package}.{'cpu' if device_type == 'cpu' else 'cuda'}"), reference.__name__
+        importlib.import_module(f"{package}.{'cpu' if on_cpu else 'cuda'}"), reference.__name__
     )

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from awq.errors import InputError, KernelError
 from awq.ops import cpu_support
+from awq.ops.structs import Tensors
 
 # Torch functions that neither read nor write a tensor's values.
 _DESCRIBE = {"__len__", "data_ptr", "dim", "is_contiguous", "is_floating_point", "numel", "size", "stride"}
@@ -35,7 +36,7 @@ class Tape:
         """Replaces what the tape held. Unlike a CUDA graph's capture, this also runs the kernels."""
         if cpu_support.listener.on_launch:
             raise InputError("This thread is already recording a tape. Finish that one first.")
-        calls: list[tuple[bytes, cpu_support.Tensors]] = []
+        calls: list[tuple[bytes, Tensors]] = []
         watch = _TorchWatch()
         self.gap = "The recording didn't finish."
         cpu_support.listener.on_launch = lambda launch, tensors: calls.append((launch, tensors))

@@ -66,7 +66,7 @@ struct Decode {
                 const Floats top = Isa::fnma(zero_points, Isa::splat(term.high_sum), Isa::to_floats(high[v]));
                 total = Isa::fma(top, Isa::splat(1 << 2 * kDigitBits), total);
             }
-            sums[v] = Isa::fma(Isa::mul(total, load_scales<Isa>(scales)), Isa::splat(term.step), sums[v]);
+            sums[v] = Isa::fma(Isa::mul(total, load_scales<Isa>(scales)), Isa::splat(term.scale), sums[v]);
         }
     }
 

@@ -1,8 +1,8 @@
 // Rewrites a token's activations as signed bytes, for the decode kernel's integer dot products.
 //
-// A block of up to 128 inputs becomes a term, x = step * (d0 + 256 d1 + 65536 d2), where step is a power of two that
-// suits the block's largest value. An outlier makes that step too coarse for its neighbours. What rounding left over
-// then becomes a further term, and so on, until the step is small against the token's typical value.
+// A block of up to 128 inputs becomes a term, x = scale * (d0 + 256 d1 + 65536 d2), where scale is a power of two that
+// suits the block's largest value. An outlier makes that scale too coarse for its neighbours. What rounding left over
+// then becomes a further term, and so on, until the scale is small against the token's typical value.
 #pragma once
 
 #include "common/math.h"
@@ -16,12 +16,12 @@ constexpr int kDigitBits = 8;
 constexpr int kMaxDigits = 3;
 constexpr int kLeastExponent = 1;  // of a normal number; exponents here are biased, as fp32 stores them
 
-// The finest step for a block. Of the digits' bits, one is the sign and one is room to round up.
-constexpr int step_exponent(int largest_exponent, int digit_count) {
+// The finest scale for a block. Of the digits' bits, one is the sign and one is room to round up.
+constexpr int scale_exponent(int largest_exponent, int digit_count) {
     return static_cast<int>(greater(kLeastExponent, largest_exponent + 1 - (digit_count * kDigitBits - 2)));
 }
 
-// How many binary places below the typical value the coarsest step lies. Most lie several places lower still.
+// How many binary places below the typical value the coarsest scale lies. Most lie several places lower still.
 constexpr int precision_of(DType dtype) { return dtype == DType::kFloat32 ? 15 : dtype == DType::kFloat16 ? 10 : 7; }
 
 struct Term {
@@ -29,7 +29,7 @@ struct Term {
     int64_t codes_at;
     int16_t chunks;
     int16_t digit_count;  // 2 or 3
-    float step;
+    float scale;
     float low_sum;   // of d0 + 256 d1 over the block, for the zero point
     float high_sum;  // of d2
     int8_t digits[kBlockChunks][kMaxDigits][kChunk];
@@ -58,25 +58,25 @@ inline int typical_exponent(const float* x, int64_t count) {
     return nonzero ? static_cast<int>(sum / nonzero) : kExponentBias;
 }
 
-// Rounds the block to multiples of the step, writes those as digits, and leaves the exact remainders in `x`.
+// Rounds the block to multiples of the scale, writes those as digits, and leaves the exact remainders in `x`.
 inline void take_digits(float* __restrict x, int exponent, Term& __restrict term) {
-    const float step = power_of_two(exponent);
-    const float inverse_step = power_of_two(2 * kExponentBias - exponent);
+    const float scale = power_of_two(exponent);
+    const float inverse_scale = power_of_two(2 * kExponentBias - exponent);
     int32_t sum = 0, high_sum = 0;
     for (int chunk = 0, chunks = term.chunks; chunk < chunks; ++chunk, x += kChunk) {
         for (int i = 0; i < kChunk; ++i) {
-            const int32_t whole = nearest_integer(x[i] * inverse_step);
+            const int32_t whole = nearest_integer(x[i] * inverse_scale);
             const int32_t middle = (whole + 128) >> kDigitBits;  // a digit over 127 turns negative and carries
             const int32_t high = (middle + 128) >> kDigitBits;
             term.digits[chunk][0][i] = static_cast<int8_t>(whole);
             term.digits[chunk][1][i] = static_cast<int8_t>(middle);
             term.digits[chunk][2][i] = static_cast<int8_t>(high);
-            x[i] -= static_cast<float>(whole) * step;
+            x[i] -= static_cast<float>(whole) * scale;
             sum += whole;
             high_sum += high;
         }
     }
-    term.step = step;
+    term.scale = scale;
     term.low_sum = static_cast<float>(sum - high_sum * (1 << 2 * kDigitBits));
     term.high_sum = static_cast<float>(high_sum);
 }
@@ -90,19 +90,19 @@ inline Term* split_into_terms(float* x, DType dtype, const Layout& layout, Term*
     for (int64_t group = 0; group < layout.groups; ++group) {
         for (int64_t chunk = 0; chunk < layout.group_chunks; chunk += kBlockChunks) {
             const int64_t chunks = lesser(kBlockChunks, layout.group_chunks - chunk);
-            for (int step = fine_enough + 1; step > fine_enough;) {
+            for (int exponent = fine_enough + 1; exponent > fine_enough;) {
                 const int largest = largest_magnitude_bits(x, chunks * kChunk) >> kMantissaBits;
                 if (largest < kLeastExponent) break;
                 if (largest == kInfinity >> kMantissaBits || terms == limit) return nullptr;
-                const int digit_count = dtype != DType::kFloat32 && step_exponent(largest, 2) <= fine_enough ? 2 : 3;
-                step = step_exponent(largest, digit_count);
+                const int digit_count = dtype != DType::kFloat32 && scale_exponent(largest, 2) <= fine_enough ? 2 : 3;
+                exponent = scale_exponent(largest, digit_count);
 
                 Term& term = *terms++;
                 term.scales_at = layout.scales_at(group);
                 term.codes_at = layout.codes_at(group, chunk);
                 term.chunks = static_cast<int16_t>(chunks);
                 term.digit_count = static_cast<int16_t>(digit_count);
-                take_digits(x, step, term);
+                take_digits(x, exponent, term);
             }
             x += chunks * kChunk;
         }

@@ -13,7 +13,7 @@ namespace awq {
 namespace {
 
 struct TokenSummary {
-    float step;
+    float scale;
     int32_t sum;  // of its codes
     int64_t run;  // see integer_products.h
 };
@@ -46,7 +46,7 @@ private:
     Integer(const Matmul& m, const RoundedTokens& x, int threads)
         : m_(m), x_(x), layout_(m), tiling_(m, kRows, kWidth, threads) {}
 
-    int64_t scratch_words() const { return kTileWords + round_up(tiling_.block_tokens, kRows) * tiling_.strip_outputs; }
+    int64_t scratch_words() const { return kTileWords + round_up(tiling_.block_tokens, kRows) * tiling_.block_outputs; }
 
     // How many of a block's tokens go in tiles. One outside costs twice as much, so a tile is worth more than half full.
     static int64_t tiled(int64_t tokens) { return (tokens + (kRows - 1) / 2) / kRows * kRows; }
@@ -95,23 +95,23 @@ private:
     }
 
     void write(const Tiling::Task& task, const int32_t* sums, int64_t tile_sums) const {
-        int32_t headers[kMaxStripOutputs];
+        int32_t headers[kMaxBlockOutputs];
         for (int64_t i = 0; i < task.tiles * Isa::kTilePanels; ++i) {
             std::memcpy(headers + i * kPanel, panel(task.first_tile * Isa::kTilePanels + i), kPanel * sizeof(int32_t));
         }
         for (int64_t token = 0; token < task.tokens; ++token) {
             const TokenSummary summary = x_.summaries[task.first_token + token];
-            float row[kMaxStripOutputs];
+            float row[kMaxBlockOutputs];
             for (int64_t tile = 0; tile < task.tiles; ++tile) {
                 const int32_t* const totals = sums + tile * tile_sums + token * kWidth;
                 AWQ_VECTORIZE
                 for (int i = 0; i < kWidth; ++i) {
                     const int32_t header = headers[tile * kWidth + i];
                     const float sum = static_cast<float>(totals[i] - (header & kCodeMask) * summary.sum);
-                    row[tile * kWidth + i] = sum * summary.step * bit_cast<float>(header & ~kCodeMask);
+                    row[tile * kWidth + i] = sum * summary.scale * bit_cast<float>(header & ~kCodeMask);
                 }
             }
-            write_outputs<kMaxStripOutputs>(m_, task.first_token + token, task.first_tile * kWidth,
+            write_outputs<kMaxBlockOutputs>(m_, task.first_token + token, task.first_tile * kWidth,
                                             task.tiles * kWidth, row);
         }
     }
@@ -124,11 +124,11 @@ private:
 
 // Of codes [count], a whole number of usual runs.
 template <class Isa>
-TokenSummary summarize(const int8_t* codes, int64_t count, int64_t bits, float step) {
+TokenSummary summarize(const int8_t* codes, int64_t count, int64_t bits, float scale) {
     int32_t sum = 0;
     for (int64_t i = 0; i < count; ++i) sum += codes[i];
     const int64_t run = Isa::kShortDots ? run_for_any(bits) : count;
-    return {step, sum, run < kUsualRun && fits_usual_run(codes, count) ? kUsualRun : run};
+    return {scale, sum, run < kUsualRun && fits_usual_run(codes, count) ? kUsualRun : run};
 }
 
 template <class Isa>
@@ -146,9 +146,9 @@ Status integer_matmul(const IntegerMatmul& a, int threads) {
     const Kronecker<Isa> transform(a.factors, a.sizes);
     const Status status = transform.for_each_token(a.x, a.dtype, a.tokens, threads, [&](int64_t token, float* values) {
         int8_t* const row = x.codes + token * stride;
-        const float step = round_token(values, inputs, a.clip, a.bits, row);
+        const float scale = round_token(values, inputs, a.clip, a.bits, row);
         std::memset(row + inputs, 0, padded_inputs - inputs);
-        x.summaries[token] = summarize<Isa>(row, padded_inputs, a.bits, step);
+        x.summaries[token] = summarize<Isa>(row, padded_inputs, a.bits, scale);
     });
     if (status != Status::kOk) return status;
     const Matmul m{a.x, a.weight, a.bias, a.y, a.tokens, a.outputs, inputs, inputs, a.dtype};

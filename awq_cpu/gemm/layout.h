@@ -2,8 +2,18 @@
 //
 // It is int32 [panels, groups, 1 + lines of codes, 16]. A panel is 16 outputs, and a line, 64 bytes, holds one word
 // for each. So a panel is read front to back, and each lane of a vector keeps to one output: no sum crosses lanes.
-//   - A group's first line holds fp32 scales. A 16-bit scale leaves their low 4 bits free for the zero point.
-//   - Each further line holds 8 inputs: byte b of a word has input b in its low nibble and input 4 + b in its high one.
+//
+//                               output 0     output 1    ...    output 15
+//                            +------------+------------+-----+------------+
+//   panel 0   group 0  line  | scale|zero | scale|zero | ... | scale|zero |
+//                      line  | inputs 0-7 | inputs 0-7 | ... | inputs 0-7 |
+//                      line  |    8-15    |    8-15    | ... |    8-15    |
+//                       ...  +------------+------------+-----+------------+
+//             group 1  line  | scale|zero | ...
+//
+//   scale|zero   an fp32 scale. A 16-bit scale leaves its low 4 bits free for the zero point.
+//   inputs 0-7   eight codes. From the lowest nibble up they are inputs 0 4 1 5 2 6 3 7, so one mask gives four bytes.
+//
 // Outputs are padded to a whole panel, and a per-channel weight's inputs to a whole chunk.
 #pragma once
 

@@ -1,6 +1,6 @@
 // The kernel for many tokens, where the aim is to keep the FMA units busy.
 //
-// It is a blocked fp32 matmul that dequantizes where a dense one would copy. A task is a block of tokens by a strip of
+// It is a blocked fp32 matmul that dequantizes where a dense one would copy. A task is a block of tokens by a block of
 // outputs. For each slice of the inputs, the tokens' activations wait in L2, one tile of weights after another is
 // dequantized into L1, and a few tokens at a time are multiplied with it in registers. Tasks share nothing.
 #pragma once
@@ -35,7 +35,7 @@ private:
 
     Tiled(const Matmul& m, int threads) : m_(m), layout_(m), tiling_(m, kRows, kWidth, threads) {}
 
-    int64_t scratch_floats() const { return kTileFloats + tiling_.block_tokens * (kDepth + tiling_.strip_outputs); }
+    int64_t scratch_floats() const { return kTileFloats + tiling_.block_tokens * (kDepth + tiling_.block_outputs); }
 
     void run_task(int64_t task, float* scratch) const {
         const auto [first_token, tokens, first_tile, tiles] = tiling_.task(task);
@@ -57,11 +57,11 @@ private:
         }
 
         for (int64_t token = 0; token < tokens; ++token) {
-            float row[kMaxStripOutputs];
+            float row[kMaxBlockOutputs];
             for (int64_t tile = 0; tile < tiles; ++tile) {
                 std::memcpy(row + tile * kWidth, sums + (tile * tokens + token) * kWidth, kWidth * sizeof(float));
             }
-            write_outputs<kMaxStripOutputs>(m_, first_token + token, first_tile * kWidth, tiles * kWidth, row);
+            write_outputs<kMaxBlockOutputs>(m_, first_token + token, first_tile * kWidth, tiles * kWidth, row);
         }
     }
 

@@ -20,7 +20,7 @@ constexpr int kStreams = 4;  // distant rows at a time: a core fetches several r
 
 // Each row of the copy is its codes, followed by this. awq/ops/head/cpu.py knows the sizes.
 struct RowBounds {
-    float step;   // s
+    float scale;   // s
     float error;  // over |dw|, by enough for all rounding; infinite if the row has no codes
     float norm;   // over |s c|
     float unused;
@@ -42,14 +42,14 @@ float norm_of(const float* x, int64_t count) {
     return square_root(dot<Isa>(x, x, count)) * (1 + rounding_share(count));
 }
 
-// Rounds `x` to multiples of the step, and leaves the remainders in it.
+// Rounds `x` to multiples of the scale, and leaves the remainders in it.
 template <class Code>
-void take_codes(float* __restrict x, int64_t count, float step, Code* __restrict codes) {
-    const float inverse_step = 1 / step;
+void take_codes(float* __restrict x, int64_t count, float scale, Code* __restrict codes) {
+    const float inverse_scale = 1 / scale;
     for (int64_t i = 0; i < count; ++i) {
-        const int32_t code = nearest_integer(x[i] * inverse_step);
+        const int32_t code = nearest_integer(x[i] * inverse_scale);
         codes[i] = static_cast<Code>(code);
-        x[i] -= static_cast<float>(code) * step;
+        x[i] -= static_cast<float>(code) * scale;
     }
 }
 
@@ -63,8 +63,8 @@ Status build_screen(const Screen& s, int threads) {
         RowBounds bounds{};
         if (is_moderate(largest)) {
             const float norm = norm_of<Isa>(w, padded);
-            bounds.step = bit_cast<float>(largest) / kMaxScreenCode;
-            take_codes(w, padded, bounds.step, codes);
+            bounds.scale = bit_cast<float>(largest) / kMaxScreenCode;
+            take_codes(w, padded, bounds.scale, codes);
             const float error = norm_of<Isa>(w, padded);
             bounds.norm = norm + error;
             bounds.error = error + rounding_share(padded) * bounds.norm;
@@ -77,7 +77,7 @@ Status build_screen(const Screen& s, int threads) {
 }
 
 struct TokenBounds {
-    float step;   // t
+    float scale;   // t
     float norm;   // over |x|; infinite if the token has no codes
     float error;  // over |dx|
 };
@@ -92,10 +92,10 @@ TokenBounds encode_token(float* x, int64_t padded, int16_t* codes) {
     }
     // Rounding at most doubles a value, so the sum of |p| stays under 2^24, and c . p under 2^31.
     const float norm = norm_of<Isa>(x, padded);
-    const float step = larger(bit_cast<float>(largest) / INT16_MAX,
+    const float scale = larger(bit_cast<float>(largest) / INT16_MAX,
                               norm * square_root(static_cast<float>(padded)) * 0x1p-23f);
-    take_codes(x, padded, step, codes);
-    return {step, norm, norm_of<Isa>(x, padded)};
+    take_codes(x, padded, scale, codes);
+    return {scale, norm, norm_of<Isa>(x, padded)};
 }
 
 struct Interval {
@@ -122,7 +122,7 @@ AWQ_INLINE void bound_logits(const int8_t* const (&rows)[kStreams], const int16_
     for (int stream = 0; stream < kStreams; ++stream) {
         RowBounds bounds;
         std::memcpy(&bounds, rows[stream] + padded, sizeof(bounds));
-        const float estimate = Isa::sum(Isa::to_floats(sums[stream])) * bounds.step * token.step;
+        const float estimate = Isa::sum(Isa::to_floats(sums[stream])) * bounds.scale * token.scale;
         const float margin = bounds.error * token.norm + bounds.norm * token.error;
         logits[stream] = {estimate - margin, estimate + margin};
     }

@@ -12,7 +12,7 @@ constexpr int kRunBytes = 2 * kUnits;
 constexpr DType grid_type(DType dtype) { return dtype == DType::kFloat16 ? dtype : DType::kBFloat16; }
 
 struct Grid {
-    float step;
+    float scale;
     float centre;
 };
 
@@ -37,7 +37,7 @@ struct Codes {
                 AWQ_VECTORIZE
                 for (int unit = 0; unit < kUnits; ++unit) {
                     const int32_t code = int32_t{units[unit]} >> (field * Bits) & kLast;
-                    row[field * kUnits + unit] = static_cast<float>(code - kMiddle) * grid.step + grid.centre;
+                    row[field * kUnits + unit] = static_cast<float>(code - kMiddle) * grid.scale + grid.centre;
                 }
             }
         }
@@ -45,7 +45,7 @@ struct Codes {
 
     static void write(DType dtype, const float* row, int64_t size, uint8_t* codes, uint16_t* stored_grid) {
         const Grid exact = fit(row, size);
-        const float pair[] = {exact.step, exact.centre};
+        const float pair[] = {exact.scale, exact.centre};
         write_floats(grid_type(dtype), stored_grid, 0, 2, pair);
         const Grid grid = read_grid(dtype, stored_grid);
         for (const float* end = row + size; row != end; codes += kRunBytes, row += kRunValues) {
@@ -65,13 +65,13 @@ private:
         float least = row[0], most = row[0];
         for (int64_t i = 1; i < size; ++i) least = smaller(row[i], least), most = larger(row[i], most);
         const int32_t largest = largest_magnitude_bits(row, size);
-        const float step = largest > kInfinity ? bit_cast<float>(largest) : (most - least) / kLast;
-        return {step, least + kMiddle * step};
+        const float scale = largest > kInfinity ? bit_cast<float>(largest) : (most - least) / kLast;
+        return {scale, least + kMiddle * scale};
     }
 
     static AWQ_INLINE int32_t nearest(float value, Grid grid) {
-        const float steps = select(grid.step > 0, (value - grid.centre) / grid.step, 0.f);
-        return nearest_integer(smaller(larger(steps, -kMiddle), kLast - kMiddle)) + kMiddle;
+        const float level = select(grid.scale > 0, (value - grid.centre) / grid.scale, 0.f);
+        return nearest_integer(smaller(larger(level, -kMiddle), kLast - kMiddle)) + kMiddle;
     }
 };
 

@@ -1,8 +1,8 @@
 // A layer's 4-bit experts, in two parallel passes however many are in use. Each task runs the dense matmul by itself.
 //
-// The tokens' choices are sorted by expert, and cut into blocks. In the first pass a task is one block by a strip of
-// gate and up, with the activation. In the second it is a strip of y for every block in turn: so no two tasks add to
-// the same output, and the order of each sum doesn't depend on the threads.
+// The tokens' choices are sorted by expert, and cut into blocks. In the first pass a task is one of those by a block
+// of gate and up's outputs, with the activation. In the second it is a block of y's outputs, for all tokens in turn: so
+// no two tasks add to the same output, and the order of each sum doesn't depend on the threads.
 #pragma once
 
 #include "elementwise/activation.h"
@@ -68,27 +68,30 @@ private:
     bool is_whole_ = false;
 };
 
-// The experts' matrices of one kind, each cut into strips of outputs, enough to give all threads as many tasks.
-class Strips {
+// The experts' matrices of one kind, each cut into blocks of outputs, enough to give all threads as many tasks.
+class OutputBlocks {
 public:
-    Strips(const int32_t* stack, int64_t outputs, int64_t inputs, int64_t group_size, DType dtype,
-           int64_t tasks_per_strip, int threads)
+    OutputBlocks(const int32_t* stack, int64_t outputs, int64_t inputs, int64_t group_size, DType dtype,
+                 int64_t tasks_per_block, int threads)
         : whole_{nullptr, stack, nullptr, nullptr, 0, outputs, inputs, group_size, dtype},
           layout_(whole_),
           units_(ceil_div(outputs, kUnit)) {
-        const int64_t tasks = round_up(tasks_per_strip * ceil_div(outputs, kMaxStripOutputs), threads);
-        count = lesser(units_, ceil_div(tasks, tasks_per_strip));
+        const int64_t tasks = round_up(tasks_per_block * ceil_div(outputs, kMaxBlockOutputs), threads);
+        count = lesser(units_, ceil_div(tasks, tasks_per_block));
         widest = ceil_div(units_, count) * kUnit;
     }
 
-    int64_t first_output(int64_t strip) const { return lesser(units_ * strip / count * kUnit, whole_.outputs); }
-    int64_t width(int64_t strip) const { return first_output(strip + 1) - first_output(strip); }
+    int64_t first_output(int64_t output_block) const {
+        return lesser(units_ * output_block / count * kUnit, whole_.outputs);
+    }
+    int64_t width(int64_t output_block) const { return first_output(output_block + 1) - first_output(output_block); }
 
-    // From x [block.count, inputs] to y [block.count, the strip's width].
-    Matmul matmul(const ExpertBlock& block, int64_t strip, const void* x, void* y) const {
-        const int64_t panel = block.expert * layout_.panels + first_output(strip) / kPanel;
+    // From x [block.count, inputs] to y [block.count, the output block's width].
+    Matmul matmul(const ExpertBlock& block, int64_t output_block, const void* x, void* y) const {
+        const int64_t panel = block.expert * layout_.panels + first_output(output_block) / kPanel;
         const int32_t* weight = whole_.weight + panel * layout_.panel_words;
-        return {x, weight, nullptr, y, block.count, width(strip), whole_.inputs, whole_.group_size, whole_.dtype};
+        const int64_t outputs = width(output_block);
+        return {x, weight, nullptr, y, block.count, outputs, whole_.inputs, whole_.group_size, whole_.dtype};
     }
 
     int64_t count;
@@ -116,25 +119,27 @@ Status try_each(int64_t count, int threads, int64_t scratch_floats, const Body& 
 // Fills `inner` [known choices, intermediate], in their sorted order.
 template <class Isa>
 Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, int threads) {
-    const Strips strips(e.gate_up, 2 * e.intermediate, e.hidden, e.gate_up_group, e.dtype, sorted.block_count, threads);
-    const int64_t x_floats = sorted.longest_block * e.hidden, y_floats = sorted.longest_block * strips.widest;
+    const OutputBlocks output_blocks(e.gate_up, 2 * e.intermediate, e.hidden, e.gate_up_group, e.dtype,
+                                     sorted.block_count, threads);
+    const int64_t x_floats = sorted.longest_block * e.hidden, y_floats = sorted.longest_block * output_blocks.widest;
     const int64_t token_bytes = e.hidden * size_of(e.dtype);
-    return try_each(sorted.block_count * strips.count, threads, x_floats + y_floats, [&](int64_t task, float* scratch) {
-        const ExpertBlock& block = sorted.block(task / strips.count);
-        const int64_t strip = task % strips.count, width = strips.width(strip);
+    const int64_t tasks = sorted.block_count * output_blocks.count;
+    return try_each(tasks, threads, x_floats + y_floats, [&](int64_t task, float* scratch) {
+        const ExpertBlock& block = sorted.block(task / output_blocks.count);
+        const int64_t output_block = task % output_blocks.count, width = output_blocks.width(output_block);
         char *const x = reinterpret_cast<char*>(scratch), *const y = reinterpret_cast<char*>(scratch + x_floats);
         for (int64_t row = 0; row < block.count; ++row) {
             const int64_t token = sorted.choices_of(block)[row] / e.top_k;
             std::memcpy(x + row * token_bytes, static_cast<const char*>(e.x) + token * token_bytes, token_bytes);
         }
-        const Status status = w4a16<Isa>(strips.matmul(block, strip, x, y), 1);
+        const Status status = w4a16<Isa>(output_blocks.matmul(block, output_block, x, y), 1);
         if (status != Status::kOk) return status;
 
         for (int64_t row = 0; row < block.count; ++row) {
-            float buffer[kMaxStripOutputs], products[kMaxStripOutputs / 2];
+            float buffer[kMaxBlockOutputs], products[kMaxBlockOutputs / 2];
             const float* pairs = view_floats(e.dtype, y, row * width, width, width, buffer);
             activate<2>(e.activation, pairs, pairs + 1, width / 2, products);
-            const int64_t offset = (block.first + row) * e.intermediate + strips.first_output(strip) / 2;
+            const int64_t offset = (block.first + row) * e.intermediate + output_blocks.first_output(output_block) / 2;
             write_floats(e.dtype, inner, offset, width / 2, products);
         }
         return Status::kOk;
@@ -143,19 +148,19 @@ Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, i
 
 template <class Isa>
 Status down_and_sum(const Experts& e, const SortedChoices& sorted, const char* inner, int threads) {
-    const Strips strips(e.down, e.hidden, e.intermediate, e.down_group, e.dtype, 1, threads);
-    const int64_t scratch_floats = (e.tokens + sorted.longest_block) * strips.widest;
-    return try_each(strips.count, threads, scratch_floats, [&](int64_t strip, float* sums) {
-        const int64_t width = strips.width(strip);
+    const OutputBlocks output_blocks(e.down, e.hidden, e.intermediate, e.down_group, e.dtype, 1, threads);
+    const int64_t scratch_floats = (e.tokens + sorted.longest_block) * output_blocks.widest;
+    return try_each(output_blocks.count, threads, scratch_floats, [&](int64_t output_block, float* sums) {
+        const int64_t width = output_blocks.width(output_block);
         void* const y = sums + e.tokens * width;
         std::memset(sums, 0, e.tokens * width * sizeof(float));
         for (int64_t index = 0; index < sorted.block_count; ++index) {
             const ExpertBlock& block = sorted.block(index);
             const char* x = inner + block.first * e.intermediate * size_of(e.dtype);
-            const Status status = w4a16<Isa>(strips.matmul(block, strip, x, y), 1);
+            const Status status = w4a16<Isa>(output_blocks.matmul(block, output_block, x, y), 1);
             if (status != Status::kOk) return status;
             for (int64_t row = 0; row < block.count; ++row) {
-                float buffer[kMaxStripOutputs];
+                float buffer[kMaxBlockOutputs];
                 const int64_t choice = sorted.choices_of(block)[row];
                 const float weight = e.weights[choice];
                 const float* output = view_floats(e.dtype, y, row * width, width, width, buffer);
@@ -164,7 +169,8 @@ Status down_and_sum(const Experts& e, const SortedChoices& sorted, const char* i
             }
         }
         for (int64_t token = 0; token < e.tokens; ++token) {
-            write_floats(e.dtype, e.y, token * e.hidden + strips.first_output(strip), width, sums + token * width);
+            const int64_t offset = token * e.hidden + output_blocks.first_output(output_block);
+            write_floats(e.dtype, e.y, offset, width, sums + token * width);
         }
         return Status::kOk;
     });

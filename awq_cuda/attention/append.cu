@@ -52,15 +52,15 @@ __device__ __forceinline__ void quantize(const Head& head, int size, int bits, u
     if (i * kWarpSize < size) most = fmaxf(most, head[i]), least = fminf(least, head[i]), spoilt |= isnan(head[i]);
   }
   most = __any_sync(kAllLanes, spoilt) ? nanf("") : warp_max(most), least = -warp_max(-least);
-  const float top = (1 << bits) - 1, middle = 1 << (bits - 1), exact_step = (most - least) / top;
-  const float step = rounded<T>(exact_step), centre = rounded<T>(least + middle * exact_step);
-  if (lane() == 0) *grid = round_pair<T>(step, centre);
+  const float top = (1 << bits) - 1, middle = 1 << (bits - 1), exact_scale = (most - least) / top;
+  const float scale = rounded<T>(exact_scale), centre = rounded<T>(least + middle * exact_scale);
+  if (lane() == 0) *grid = round_pair<T>(scale, centre);
 
   const int field = lane() / kVectorValues % (16 / bits);
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
     if (i * kWarpSize >= size) break;
-    const float level = step > 0 ? rintf((head[i] - centre) / step) : 0.f;
+    const float level = scale > 0 ? rintf((head[i] - centre) / scale) : 0.f;
     uint32_t unit = uint32_t(fminf(fmaxf(level + middle, 0.f), top)) << field * bits;
     unit |= __shfl_xor_sync(kAllLanes, unit, kVectorValues);
     if (bits == 4) unit |= __shfl_xor_sync(kAllLanes, unit, 2 * kVectorValues);

@@ -36,7 +36,7 @@ Kernel choose_kernel(const Problem& problem, const Device& device) {
 }
 
 // A second key head saves a block's start, but a small grid would end on its longer blocks with the card half idle.
-Grid lay_out(const Problem& problem, const Kernel& kernel, const Device& device, int splits) {
+LaunchGrid lay_out(const Problem& problem, const Kernel& kernel, const Device& device, int splits) {
   constexpr int kManyRounds = 6;
   const int row_blocks = kernel.for_few_rows
                              ? ceil_div(problem.max_queries * problem.group(), kernel.rows)

@@ -5,9 +5,9 @@
 
 namespace awq::attention {
 
-// The steps and centres of a register's two values, each as a pair of T.
+// The scales and centres of a register's two values, each as a pair of T.
 struct Grids {
-  uint32_t steps, centres;
+  uint32_t scales, centres;
 };
 
 __device__ __forceinline__ Grids join_grids(uint32_t low, uint32_t high) {
@@ -38,7 +38,7 @@ __device__ __forceinline__ uint32_t dequantize(uint32_t units, int field, Grids 
     } else {
       centred = __hsub2(biased(kBits * field, kBits == 8 ? 0x00FF00FF : kNibbles), twice(kBias + kMiddle));
     }
-    return bit_cast<uint32_t>(__hfma2(centred, bit_cast<Values>(grids.steps), bit_cast<Values>(grids.centres)));
+    return bit_cast<uint32_t>(__hfma2(centred, bit_cast<Values>(grids.scales), bit_cast<Values>(grids.centres)));
   }
 }
 

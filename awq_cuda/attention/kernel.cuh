@@ -7,7 +7,7 @@
 namespace awq::attention {
 
 // The grid's x is [block of rows][run of key heads], and its y the split.
-struct Grid {
+struct LaunchGrid {
   dim3 blocks;
   int row_blocks;  // for few rows, of each sequence; otherwise of all together
   int head_runs, block_heads;
@@ -19,7 +19,7 @@ struct Kernel {
   int blocks_per_sm;  // that fill the card
   bool for_few_rows;  // if so, blocks can divide a sequence's keys
   bool takes_several_heads;
-  cudaError_t (*launch)(const Problem&, const Grid&, const Device&, cudaStream_t);
+  cudaError_t (*launch)(const Problem&, const LaunchGrid&, const Device&, cudaStream_t);
 };
 
 constexpr int kMaxWgmmaHeadSize = 128;
@@ -38,14 +38,14 @@ AWQ_HOST_DEVICE inline int first_row_block(int first_query, int sequence, int gr
 
 struct Place {
   // For few rows, every sequence has the same number of blocks.
-  __device__ __forceinline__ explicit Place(const Grid& grid)
+  __device__ __forceinline__ explicit Place(const LaunchGrid& grid)
       : key_head(blockIdx.x % grid.head_runs * grid.block_heads),
         row_block(blockIdx.x / grid.head_runs % grid.row_blocks),
         sequence(blockIdx.x / grid.head_runs / grid.row_blocks), row_blocks(grid.row_blocks) {}
 
   // For many, each has what it needs, and a block searches for its own.
   template <bool kFewRows, int kRows>
-  static __device__ __forceinline__ Place of(const Problem& problem, const Grid& grid) {
+  static __device__ __forceinline__ Place of(const Problem& problem, const LaunchGrid& grid) {
     Place place(grid);
     if constexpr (!kFewRows) place.choose_sequence<kRows>(problem, place.narrow_down<kRows>(problem));
     return place;

@@ -92,9 +92,9 @@ cudaError_t known_device(int index, const Device*& device) {
 cudaError_t describe(TensorMap* map, const void* data, int rank, const cuuint64_t* shape, const cuuint64_t* strides,
                      int box_rows, CUtensorMapL2promotion promotion) {
   constexpr cuuint32_t kBoxColumns = 64;
-  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1}, element_strides[] = {1, 1, 1};
   const CUresult result = driver().encode_tensor_map(
-      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), shape, strides, box, steps,
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), shape, strides, box, element_strides,
       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -116,12 +116,13 @@ DeviceScope::~DeviceScope() {
   }
 }
 
-cudaError_t describe_matrix(TensorMap* map, const void* matrix, int rows, int columns, int box_rows) {
+cudaError_t make_tensor_map(TensorMap* map, const void* matrix, int rows, int columns, int box_rows) {
   const cuuint64_t shape[] = {cuuint64_t(columns), cuuint64_t(rows)}, strides[] = {cuuint64_t(columns) * kValueBytes};
   return describe(map, matrix, 2, shape, strides, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
-cudaError_t describe_cache(TensorMap* map, const Cache& cache, int slots, int heads, int head_size, int box_rows) {
+cudaError_t make_cache_tensor_map(TensorMap* map, const Cache& cache, int slots, int heads, int head_size,
+                                  int box_rows) {
   const cuuint64_t shape[] = {cuuint64_t(head_size), cuuint64_t(slots), cuuint64_t(heads)};
   const cuuint64_t strides[] = {cuuint64_t(cache.slot_stride) * kValueBytes,
                                 cuuint64_t(cache.head_stride) * kValueBytes};

@@ -57,15 +57,16 @@ class DeviceScope {
   bool entered_ = false;
 };
 
-// The copy engine needs a map aligned to 64 bytes. cuda.h asks for that only if `__cplusplus` says C++11, and MSVC's
+// TMA needs a map aligned to 64 bytes. cuda.h asks for that only if `__cplusplus` says C++11, and MSVC's
 // doesn't. /Zc:__cplusplus is no cure: CUDA 13 then asks for 128, which MSVC refuses for a parameter (C2719).
 struct alignas(alignof(CUtensorMap) > 64 ? alignof(CUtensorMap) : 64) TensorMap : CUtensorMap {};
 
-// Describes a row-major matrix of 16-bit values to the copy engine, which then moves boxes of
-// `box_rows` x 64 values with the 128-byte swizzle, and reads zeros for whatever lies outside the matrix.
-cudaError_t describe_matrix(TensorMap* map, const void* matrix, int rows, int columns, int box_rows);
+// Describes a row-major matrix of 16-bit values to TMA, which then moves tiles (its "boxes") of `box_rows` x 64 values
+// with the 128-byte swizzle, and reads zeros for whatever lies outside the matrix.
+cudaError_t make_tensor_map(TensorMap* map, const void* matrix, int rows, int columns, int box_rows);
 
 // The same for a cache, as one matrix of slots for each head.
-cudaError_t describe_cache(TensorMap* map, const Cache& cache, int slots, int heads, int head_size, int box_rows);
+cudaError_t make_cache_tensor_map(TensorMap* map, const Cache& cache, int slots, int heads, int head_size,
+                                  int box_rows);
 
 }  // namespace awq

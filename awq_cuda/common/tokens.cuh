@@ -11,8 +11,8 @@
 
 namespace awq {
 
-struct alignas(8) TokenGrid {
-  float step;
+struct alignas(8) TokenScale {
+  float scale;
   int code_sum;  // a weight's zero point enters a product through this
 };
 

@@ -43,10 +43,10 @@ __device__ __forceinline__ void pin(Element (&array)[kCount]) {
 constexpr int kTransposedB = 1, kOverwrite = 2;
 
 // B as rows of 128 swizzled bytes, from a 1024-byte boundary: N rows or, if transposed, 16 rows in each of N / 64
-// boxes that start `box_bytes` apart.
-__device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start, uint64_t box_bytes = 1024) {
+// blocks that start `leading_bytes` apart.
+__device__ __forceinline__ uint64_t swizzled_operand(SharedAddress start, uint64_t leading_bytes = 1024) {
   constexpr uint64_t kUnitBytes = 16, kEightRows = 1024 / kUnitBytes, kAddressMask = 0x3FFFF, kSwizzle128 = 1;
-  return (start & kAddressMask) / kUnitBytes | box_bytes / kUnitBytes << 16 | kEightRows << 32 | kSwizzle128 << 62;
+  return (start & kAddressMask) / kUnitBytes | leading_bytes / kUnitBytes << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 // The address is in the low word, and never carries out of it.

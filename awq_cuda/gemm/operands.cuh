@@ -6,13 +6,13 @@
 
 namespace awq::gemm {
 
-// A lane's words of codes for one half of a strip.
+// A lane's words of codes for one half of a subpanel.
 struct Codes {
   uint32_t step[kHalfSteps];
 };
 
-__device__ __forceinline__ Codes load_codes(SharedAddress strip, int half, int lane) {
-  const uint4 words = load_shared_uint4(strip + half * kHalfCodeBytes + lane * kVectorBytes);
+__device__ __forceinline__ Codes load_codes(SharedAddress subpanel, int half, int lane) {
+  const uint4 words = load_shared_uint4(subpanel + half * kHalfCodeBytes + lane * kVectorBytes);
   return {{words.x, words.y, words.z, words.w}};
 }
 
@@ -20,12 +20,13 @@ __device__ __forceinline__ Codes load_codes(SharedAddress strip, int half, int l
 //
 // A code dropped into the mantissa of a constant is that constant plus the code, so no conversion is needed.
 template <typename T>
-class Scaling {
+class Dequantizer {
  public:
-  Scaling() = default;
+  Dequantizer() = default;
 
-  __device__ __forceinline__ Scaling(SharedAddress strip, int group_index, int lane) {
-    const uint2 words = load_shared_uint2(strip + kStripCodeBytes + group_index * kGroupScaleBytes + lane / 4 * 8);
+  __device__ __forceinline__ Dequantizer(SharedAddress subpanel, int group_index, int lane) {
+    const uint2 words =
+        load_shared_uint2(subpanel + kSubpanelCodeBytes + group_index * kGroupScaleBytes + lane / 4 * 8);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
@@ -33,12 +34,12 @@ class Scaling {
       scale_[row] = Pair<T>::round(wide_scale_[row], wide_scale_[row]);
       offset_[row] = bit_cast<Values>(__byte_perm(word, kBias, kZeroUnderBiasTwice));
     }
-    // See `centre`: (1024 + 16 q) / 16 + 960 - (1024 + zero) = q - zero.
+    // See `subtract_zero`: (1024 + 16 q) / 16 + 960 - (1024 + zero) = q - zero.
     if constexpr (kIsHalf<T>) offset_[1] = __hsub2(Pair<T>::round(960.f, 960.f), offset_[1]);
   }
 
   // The fragment q - zero, which is exact. Its sums then go through `add_scaled`.
-  __device__ __forceinline__ void centre(uint32_t (&fragment)[4], uint32_t codes) const {
+  __device__ __forceinline__ void subtract_zero(uint32_t (&fragment)[4], uint32_t codes) const {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const int row = r % 2;
@@ -60,7 +61,7 @@ class Scaling {
 
   // The fragment (q - zero) * scale, rounded to T.
   __device__ __forceinline__ void dequantize(uint32_t (&fragment)[4], uint32_t codes) const {
-    centre(fragment, codes);
+    subtract_zero(fragment, codes);
 #pragma unroll
     for (int r = 0; r < 4; ++r) fragment[r] = bit_cast<uint32_t>(__hmul2(bit_cast<Values>(fragment[r]), scale_[r % 2]));
   }
@@ -75,17 +76,18 @@ class Scaling {
   Values scale_[2], offset_[2];
 };
 
-// Where one of a token's vectors lies within a box.
-__device__ __forceinline__ int box_offset(int token, int vector) {
-  return token * kBoxRowBytes + (vector ^ token % 8) * kVectorBytes;
+// Where one of a token's vectors lies within an x tile.
+__device__ __forceinline__ int swizzled_offset(int token, int vector) {
+  return token * kSwizzleBytes + (vector ^ token % 8) * kVectorBytes;
 }
 
 constexpr int kMatrixSteps = 2;  // the steps that one ldmatrix brings
 
-// The B fragments of one block of tokens, for `first_step` of a box and the step after it.
-__device__ __forceinline__ void load_activations(uint32_t (&fragments)[2 * kMatrixSteps], SharedAddress box, int block,
-                                                 int first_step, int lane) {
-  load_matrices(fragments, box + block * kBlockTokens * kBoxRowBytes + box_offset(lane % 8, 2 * first_step + lane / 8));
+// The B fragments of one block of tokens, for `first_step` of an x tile and the next.
+__device__ __forceinline__ void load_activations(uint32_t (&fragments)[2 * kMatrixSteps], SharedAddress x_tile,
+                                                 int block, int first_step, int lane) {
+  load_matrices(fragments,
+                x_tile + block * kBlockTokens * kSwizzleBytes + swizzled_offset(lane % 8, 2 * first_step + lane / 8));
 }
 
 }  // namespace awq::gemm

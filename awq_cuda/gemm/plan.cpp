@@ -11,24 +11,24 @@ namespace {
 
 constexpr int kEnoughStages = 3;  // one being read, one about to be, and one on its way
 
-int64_t patches(const Problem& problem, const Kernel& kernel) {
+int64_t cta_tiles(const Problem& problem, const Kernel& kernel) {
   return int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
 }
 
 Plan mma_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
-  const int blocks = int(patches(problem, kernel));
+  const int blocks = int(cta_tiles(problem, kernel));
   const int budget = device.shared_budget(blocks > device.sm_count ? kernel.blocks_per_sm : 1);
-  const int stage_bytes = kernel.stage_tiles * problem.tile_bytes(kernel.rows, kernel.tokens);
+  const int stage_bytes = kernel.stage_k_tiles * problem.k_tile_bytes(kernel.rows, kernel.tokens);
   const int stages = std::clamp(budget / stage_bytes, kMinStages, kMaxMmaStages);
-  return {&kernel, blocks, 1, stages, kernel.stage_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
+  return {&kernel, blocks, 1, stages, kernel.stage_k_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
 }
 
-// The largest patch that is not mostly padding and still gives most SMs one, or else the smallest.
+// The largest CTA tile that is not mostly padding and still gives most SMs one, or else the smallest.
 Plan choose_mma_plan(const Problem& problem, const Device& device) {
   constexpr double kBusyShare = 0.7;
   for (const Kernel& kernel : mma_kernels()) {
     const bool snug = kernel.tokens < 2 * problem.tokens || kernel.tokens == kBlockTokens;
-    if (snug && patches(problem, kernel) >= kBusyShare * device.sm_count) return mma_plan(problem, device, kernel);
+    if (snug && cta_tiles(problem, kernel) >= kBusyShare * device.sm_count) return mma_plan(problem, device, kernel);
   }
   return mma_plan(problem, device, mma_kernels().back());
 }
@@ -36,37 +36,38 @@ Plan choose_mma_plan(const Problem& problem, const Device& device) {
 // The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
 // the next kernel, if the warps can still divide the inputs; or else an even number of times.
 Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
-  const int cover = device.cluster_capacity[kDecodeSplits], most_bands = kernel.consumer_warps;
+  const int cover = device.cluster_capacity[kDecodeSplits], most_panels = kernel.consumer_warps;
   const int covers =
-      2 * problem.bands() <= cover * most_bands ? 1 : 2 * ceil_div(problem.bands(), 2 * cover * most_bands);
-  const int bands = ceil_div(problem.bands(), covers * cover);
+      2 * problem.panels() <= cover * most_panels ? 1 : 2 * ceil_div(problem.panels(), 2 * cover * most_panels);
+  const int panels = ceil_div(problem.panels(), covers * cover);
   const int budget = device.shared_budget(kernel.blocks_per_sm) - kRoomForSmallKernels;
-  const auto stages = [&](int stage_tiles) {
-    const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * bands * stage_tiles;
-    const int stage_bytes = stage_tiles * problem.tile_bytes(bands * kBandRows, kernel.tokens);
-    return std::min((budget - kBarrierBytes - inbox_bytes) / stage_bytes, kMaxRingStages);
+  const auto stages = [&](int stage_k_tiles) {
+    const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * panels * stage_k_tiles;
+    const int stage_bytes = stage_k_tiles * problem.k_tile_bytes(panels * kPanelRows, kernel.tokens);
+    return std::min((budget - kBarrierBytes - inbox_bytes) / stage_bytes, kMaxPipelineStages);
   };
-  int stage_tiles = std::min(kernel.stage_tiles, most_bands / bands);
-  while (stage_tiles > 1 && stages(stage_tiles) < kEnoughStages) stage_tiles /= 2;
-  return {&kernel, covers * cover, kDecodeSplits, stages(stage_tiles), stage_tiles, budget, false};
+  int stage_k_tiles = std::min(kernel.stage_k_tiles, most_panels / panels);
+  while (stage_k_tiles > 1 && stages(stage_k_tiles) < kEnoughStages) stage_k_tiles /= 2;
+  return {&kernel, covers * cover, kDecodeSplits, stages(stage_k_tiles), stage_k_tiles, budget, false};
 }
 
 // Calls `visit(plan, blocks_per_sm)` for each way to run a wgmma kernel.
 template <typename Visit>
 void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
-  constexpr int kMinSplitTiles = 2;
-  const int64_t all_patches = patches(problem, kernel);
-  const int stage_bytes = problem.tile_bytes(kernel.rows, kernel.tokens);
+  constexpr int kMinSplitKTiles = 2;
+  const int64_t all_cta_tiles = cta_tiles(problem, kernel);
+  const int stage_bytes = problem.k_tile_bytes(kernel.rows, kernel.tokens);
   const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
   for (int blocks_per_sm = 1; blocks_per_sm <= kernel.blocks_per_sm; ++blocks_per_sm) {
-    const int budget = device.shared_budget(blocks_per_sm), ring_bytes = budget - kBarrierBytes;
+    const int budget = device.shared_budget(blocks_per_sm), pipeline_bytes = budget - kBarrierBytes;
     for (int splits = 1; splits <= kMaxClusterSize; ++splits) {
-      const int clusters = int(std::min<int64_t>(all_patches, device.cluster_capacity[splits] * blocks_per_sm));
-      const bool persistent = clusters < all_patches;
-      if (splits > 1 && (persistent || problem.tiles() < kMinSplitTiles * splits || kernel.sum_bytes > ring_bytes))
+      const int clusters = int(std::min<int64_t>(all_cta_tiles, device.cluster_capacity[splits] * blocks_per_sm));
+      const bool persistent = clusters < all_cta_tiles;
+      if (splits > 1 &&
+          (persistent || problem.k_tiles() < kMinSplitKTiles * splits || kernel.sum_bytes > pipeline_bytes))
         break;
-      const bool staged = persistent && ring_bytes - output_bytes >= kEnoughStages * stage_bytes;
-      const int stages = std::min((ring_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxRingStages);
+      const bool staged = persistent && pipeline_bytes - output_bytes >= kEnoughStages * stage_bytes;
+      const int stages = std::min((pipeline_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxPipelineStages);
       visit(Plan{&kernel, clusters, splits, stages, 1, budget, staged}, blocks_per_sm);
     }
   }
@@ -78,26 +79,27 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan, 
   constexpr double kStart = 1.51, kOverlappedStart = 1.36;
   // One wgmma, on the tensor cores; and to dequantize and issue it, with a latency that more warps hide.
   constexpr double kTensorPerToken = 0.285e-3, kIssue = 12.9e-3, kIssuePerToken = 0.16e-3, kLatencyByWarps = 30e-3;
-  constexpr double kPatch = 0.24, kStorePerSum = 0.049e-3, kStagePerSum = 0.01e-3;
+  constexpr double kCtaTile = 0.24, kStorePerSum = 0.049e-3, kStagePerSum = 0.01e-3;
   constexpr double kSplit = 0.88, kSplitPerSum = 0.083e-3;
-  constexpr double kShallowRingSlowdown = 1.03;
+  constexpr double kShallowPipelineSlowdown = 1.03;
   constexpr double kFirstReadPerByte = 0.092e-6, kCopyPerByte = 0.048e-6;
   constexpr double kWgmmaRows = 64;
 
   const Kernel& kernel = *plan.kernel;
-  const int64_t all_patches = patches(problem, kernel);
-  const double per_sm = double(ceil_div<int64_t>(all_patches, device.cluster_capacity[plan.splits]));
+  const int64_t all_cta_tiles = cta_tiles(problem, kernel);
+  const double per_sm = double(ceil_div<int64_t>(all_cta_tiles, device.cluster_capacity[plan.splits]));
   const double at_once = std::min<double>(per_sm, blocks_per_sm), sums = kernel.rows * kernel.tokens;
 
-  const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.tiles(), plan.splits) * kTileSteps;
+  const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.k_tiles(), plan.splits) * kTileSteps;
   const double issue = kIssue + kIssuePerToken * kernel.tokens + kLatencyByWarps / (kernel.consumer_warps * at_once);
-  const double slowdown = plan.stages <= kEnoughStages ? kShallowRingSlowdown : 1;
-  const double patch = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) * slowdown + kPatch / at_once;
+  const double slowdown = plan.stages <= kEnoughStages ? kShallowPipelineSlowdown : 1;
+  const double cta_tile = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) * slowdown + kCtaTile / at_once;
   const double stores = sums * (kStorePerSum + (per_sm - 1) * (plan.staged_output ? kStagePerSum : kStorePerSum));
-  const double compute = per_sm * patch + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
+  const double compute = per_sm * cta_tile + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
 
-  const double weight_bytes = double(problem.bands()) * problem.tiles() * band_bytes(problem.group);
-  const double copied_bytes = double(all_patches) * problem.tiles() * problem.tile_bytes(kernel.rows, kernel.tokens);
+  const double weight_bytes = double(problem.panels()) * problem.k_tiles() * panel_bytes(problem.group);
+  const double copied_bytes =
+      double(all_cta_tiles) * problem.k_tiles() * problem.k_tile_bytes(kernel.rows, kernel.tokens);
   const double memory = kFirstReadPerByte * weight_bytes + kCopyPerByte * copied_bytes;
   return (blocks_per_sm > 1 ? kOverlappedStart : kStart) + std::hypot(compute, memory);
 }

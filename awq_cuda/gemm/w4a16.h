@@ -23,12 +23,12 @@ struct Problem {
   int group;    // 32, 64 or 128
   bool bfloat16;
 
-  AWQ_HOST_DEVICE int tiles() const { return ceil_div(inputs, kTileInputs); }
-  AWQ_HOST_DEVICE int bands() const { return ceil_div(outputs, kBandRows); }
+  AWQ_HOST_DEVICE int k_tiles() const { return ceil_div(inputs, kTileInputs); }
+  AWQ_HOST_DEVICE int panels() const { return ceil_div(outputs, kPanelRows); }
 
-  // Shared memory for one tile of inputs of a patch.
-  AWQ_HOST_DEVICE int tile_bytes(int patch_rows, int patch_tokens) const {
-    return patch_rows / kBandRows * band_bytes(group) + patch_tokens * kTileInputs * kValueBytes;
+  // Shared memory for one K tile of a CTA tile: its weights and its activations.
+  AWQ_HOST_DEVICE int k_tile_bytes(int cta_rows, int cta_tokens) const {
+    return cta_rows / kPanelRows * panel_bytes(group) + cta_tokens * kTileInputs * kValueBytes;
   }
 };
 
@@ -37,20 +37,20 @@ struct Kernel;
 struct Plan {
   const Kernel* kernel;
   int clusters;
-  int splits;  // blocks in a cluster; they divide the inputs
+  int splits;  // blocks in a cluster, which split K
   int stages;  // depth of the pipeline through shared memory
-  int stage_tiles;
+  int stage_k_tiles;
   int shared_bytes;
-  bool staged_output;  // whether y leaves through shared memory, while the next patch is computed
+  bool staged_output;  // whether TMA stores y from shared memory, while the next CTA tile is computed
 };
 
-// A compiled kernel. Its blocks compute patches of y, of up to `rows` outputs by `tokens` tokens.
+// A compiled kernel. Its blocks compute CTA tiles of y, of up to `rows` outputs by `tokens` tokens.
 struct Kernel {
   const char* family;
   int rows;
   int tokens;
   int consumer_warps;
-  int stage_tiles;    // the most that a stage may hold
+  int stage_k_tiles;  // the most that a stage may hold
   int sum_bytes;      // shared memory for adding up partial sums
   int blocks_per_sm;  // as its registers allow
   cudaError_t (*launch)(const Problem&, const Plan&, const Device&, cudaStream_t);
@@ -58,7 +58,7 @@ struct Kernel {
 
 constexpr int kMinStages = 2;
 constexpr int kMaxMmaStages = 4;
-constexpr int kMaxRingStages = 32;
+constexpr int kMaxPipelineStages = 32;
 constexpr int kBarrierBytes = 1024;  // at the start of a Hopper kernel's shared memory
 constexpr int kDecodeSplits = 2;
 constexpr int kRoomForSmallKernels = 3 * 1024;  // shared memory for the likes of a norm, waiting between two matmuls

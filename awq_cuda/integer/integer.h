@@ -1,6 +1,6 @@
 // y = x * w' + bias, for 4-bit weights with one scale and zero point a row, and tokens of 8-bit or 4-bit codes.
 //
-// The codes are multiplied as they are, into exact int32 sums. Zero points, scales and steps come in at the end.
+// The codes are multiplied as they are, into exact int32 sums. Zero points and scales come in with the epilogue.
 #pragma once
 
 #include "gemm/w4a16.h"
@@ -9,20 +9,20 @@ namespace awq::integer {
 
 constexpr int kMaxInputs = 1 << 16;        // so that sums of products of codes stay well inside int32
 constexpr int kInputsMultiple = 32;        // so that a row of nibbles is whole vectors
-constexpr int kGroup = gemm::kTileInputs;  // a row's one scale is repeated in each tile
-constexpr int kSpareGrids = 256;
-constexpr int kBandBytes = gemm::band_bytes(kGroup), kStripBytes = gemm::strip_bytes(kGroup);
+constexpr int kGroup = gemm::kTileInputs;  // a row's one scale is repeated in each K tile
+constexpr int kSpareTokenScales = 256;
+constexpr int kPanelBytes = gemm::panel_bytes(kGroup), kSubpanelBytes = gemm::subpanel_bytes(kGroup);
 
 // From Hopper on, int4 instructions are emulated.
 AWQ_HOST_DEVICE constexpr bool has_int4_tensor_cores(int architecture) { return architecture < 90; }
 
-// `x` and `grids` are laid out as common/tokens.cuh says.
+// `x` and `token_scales` are laid out as common/tokens.cuh says.
 struct Problem : gemm::Problem {
-  const void* grids;  // 16-byte aligned, with room for kSpareGrids more, which reach only sums that are dropped
-  bool nibbles;       // only for code that has int4 tensor cores
+  const void* token_scales;  // 16-byte aligned, with room for kSpareTokenScales more, read for dropped sums
+  bool nibbles;              // only for code that has int4 tensor cores
 };
 
-// A compiled kernel. Its blocks compute patches of y, of up to `rows` outputs by `tokens` tokens.
+// A compiled kernel. Its blocks compute CTA tiles of y, of up to `rows` outputs by `tokens` tokens.
 struct Kernel {
   const char* family;
   int rows;

@@ -31,15 +31,15 @@ struct Nibbles {
   }
 };
 
-// The scales and zero points of a lane's two rows, in the strip that starts at output `first_row`.
-class RowGrids {
+// The scales and zero points of a lane's two rows, in the subpanel that starts at output `first_row`.
+class RowScales {
  public:
-  __device__ __forceinline__ RowGrids(const Problem& problem, int first_row, int lane) {
+  __device__ __forceinline__ RowScales(const Problem& problem, int first_row, int lane) {
     constexpr uint32_t kZeroPoint = 0xFF;
-    const int band = min(first_row / gemm::kBandRows, problem.bands() - 1);  // any will do for sums that are dropped
-    const char* strip = static_cast<const char*>(problem.weight) + int64_t(band) * problem.tiles() * kBandBytes +
-                        first_row / gemm::kStripRows % gemm::kBandStrips * kStripBytes;
-    const uint2 words = reinterpret_cast<const uint2*>(strip + gemm::kStripCodeBytes)[lane / 4];
+    const int panel = min(first_row / gemm::kPanelRows, problem.panels() - 1);  // any will do for sums that are dropped
+    const char* subpanel = static_cast<const char*>(problem.weight) + int64_t(panel) * problem.k_tiles() * kPanelBytes +
+                           first_row / gemm::kSubpanelRows % gemm::kSubpanelsPerPanel * kSubpanelBytes;
+    const uint2 words = reinterpret_cast<const uint2*>(subpanel + gemm::kSubpanelCodeBytes)[lane / 4];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
@@ -48,27 +48,27 @@ class RowGrids {
     }
   }
 
-  // A strip's sums, whose tokens' grids start at `tokens`. The product is rounded before any bias joins it, so that
+  // A subpanel's sums, whose tokens' scales start at `tokens`. The product is rounded before any bias joins it, so that
   // every kernel gives the same bits.
   template <int kBlocks>
   __device__ __forceinline__ void apply(float (&values)[kBlocks][4], const int (&sums)[kBlocks][4],
-                                        const TokenGrid* tokens, int lane) const {
+                                        const TokenScale* tokens, int lane) const {
     const TokenPair* pairs = reinterpret_cast<const TokenPair*>(tokens) + lane % 4;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const TokenPair pair = pairs[block * gemm::kBlockTokens / 2];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const TokenGrid& token = pair.tokens[i % 2];
+        const TokenScale& token = pair.tokens[i % 2];
         const int sum = sums[block][i] - zero_[i / 2] * token.code_sum;
-        values[block][i] = __fmul_rn(float(sum) * token.step, scale_[i / 2]);
+        values[block][i] = __fmul_rn(float(sum) * token.scale, scale_[i / 2]);
       }
     }
   }
 
  private:
   struct alignas(kVectorBytes) TokenPair {
-    TokenGrid tokens[2];
+    TokenScale tokens[2];
   };
 
   int zero_[2];

@@ -6,13 +6,13 @@
 namespace awq::integer {
 namespace {
 
-// The clocks that the busiest SM spends on each tile of inputs: on the tensor cores, or waiting for L2.
+// The clocks that the busiest SM spends on each K tile of inputs: on the tensor cores, or waiting for L2.
 double estimate(const Problem& problem, const Device& device, const Kernel& kernel) {
   constexpr double kProductsPerClock = 4096, kBytesPerClock = 47;  // of one SM, as measured on an H100
-  const int64_t patches = int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
+  const int64_t cta_tiles = int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
   const double products = double(kernel.rows) * kernel.tokens * gemm::kTileInputs;
-  const double bytes = kernel.rows / gemm::kBandRows * kBandBytes + kernel.tokens * gemm::kTileInputs;
-  const double rounds = double(ceil_div<int64_t>(patches, device.sm_count));
+  const double bytes = kernel.rows / gemm::kPanelRows * kPanelBytes + kernel.tokens * gemm::kTileInputs;
+  const double rounds = double(ceil_div<int64_t>(cta_tiles, device.sm_count));
   return rounds * std::max(products / kProductsPerClock, bytes / kBytesPerClock);
 }
 

@@ -1,4 +1,4 @@
-// What the steps of a layer of experts hand each other.
+// What the kernels of a layer of experts hand each other.
 //
 // The slots are sorted by expert, and each expert's are cut into runs. A run is then the tokens of a dense matmul.
 #pragma once
@@ -12,7 +12,7 @@
 namespace awq::moe {
 
 AWQ_HOST_DEVICE inline int64_t weight_bytes(int outputs, int inputs, int group) {
-  return int64_t(ceil_div(outputs, gemm::kBandRows)) * ceil_div(inputs, gemm::kTileInputs) * gemm::band_bytes(group);
+  return int64_t(ceil_div(outputs, gemm::kPanelRows)) * ceil_div(inputs, gemm::kTileInputs) * gemm::panel_bytes(group);
 }
 
 struct alignas(kVectorBytes) Run {
@@ -75,12 +75,12 @@ struct Matmul {
   }
 };
 
-// Stores a lane's sums of the strip that starts at output `first_row`. Its two outputs are neighbours, so in the first
-// matmul they are a gate and its up.
+// Stores a lane's sums of the subpanel that starts at output `first_row`. Its two outputs are neighbours, so in the
+// first matmul they are a gate and its up.
 template <typename T>
-class Output {
+class Epilogue {
  public:
-  __device__ __forceinline__ Output(const Matmul& matmul, const Run& run, int first_row, int lane)
+  __device__ __forceinline__ Epilogue(const Matmul& matmul, const Run& run, int first_row, int lane)
       : matmul_(matmul), stride_(matmul.all.outputs >> matmul.gated) {
     const int row = first_row + lane / 4 * 2, token = lane % 4 * 2;
     tokens_left_ = row < matmul.all.outputs ? run.tokens - token : 0;

@@ -8,7 +8,7 @@ namespace awq::moe {
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxChosen = kWarpSize;
 constexpr int kMaxLogitTokens = 65535;
-// Within these two, the numbers of patches and bands are ints.
+// Within these two, the numbers of CTA tiles and panels are ints.
 constexpr int kMaxSlots = 1 << 22;
 constexpr int kMaxFeatures = 1 << 17;
 

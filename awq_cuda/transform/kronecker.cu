@@ -4,9 +4,9 @@
 // tokens of their own, with a warp for each 16 rows. While one team multiplies, another rounds or waits for memory.
 #include <algorithm>
 
-#include "common/hopper.cuh"
 #include "common/launch.cuh"
-#include "transform/strip.cuh"
+#include "common/sm90.cuh"
+#include "transform/epilogue.cuh"
 
 namespace awq::transform {
 namespace {
@@ -31,15 +31,15 @@ struct Plan {
   int shared_bytes() const { return peaks_start + kMaxWarps * kPeakBytes; }
 };
 
-// A block is (lane, strip, team).
+// A block is (lane, warp tile, team).
 __device__ __forceinline__ unsigned lane() { return threadIdx.x; }
 __device__ __forceinline__ int teams() { return blockDim.z; }
 __device__ __forceinline__ int team_warps() { return blockDim.y; }
 
 // All of a block's threads share this. `source_row` maps a row in shared memory to the factor's own.
 template <int kWidth, typename SourceRow>
-__device__ __forceinline__ void copy_factor(Boxes<kWidth> to, const uint4* from, SourceRow source_row) {
-  constexpr unsigned kRowVectors = Boxes<kWidth>::kRowVectors;
+__device__ __forceinline__ void copy_factor(SwizzledMatrix<kWidth> to, const uint4* from, SourceRow source_row) {
+  constexpr unsigned kRowVectors = SwizzledMatrix<kWidth>::kRowVectors;
   const unsigned thread = (threadIdx.z * team_warps() + threadIdx.y) * kWarpSize + lane();
   const unsigned threads = teams() * team_warps() * kWarpSize, vectors = unsigned(to.rows) / kVectorValues;
 #pragma unroll 1
@@ -56,10 +56,11 @@ template <typename T, int kColumns>
 class Team {
  public:
   __device__ __forceinline__ Team(const Problem& problem, const Plan& plan, SharedAddress shared)
-      : problem_(problem), plan_(plan), shared_(shared), team_(uniform(threadIdx.z)), strip_(uniform(threadIdx.y)) {}
+      : problem_(problem), plan_(plan), shared_(shared), team_(uniform(threadIdx.z)), warp_tile_(uniform(threadIdx.y)) {
+  }
 
   __device__ __forceinline__ void run() const {
-    const Products products = {copy_factors(), unsigned(strip_), lane()};
+    const Products products = {copy_factors(), unsigned(warp_tile_), lane()};
     const int first_token = team_ * gridDim.x + blockIdx.x, stride = teams() * gridDim.x;
     wait_for_previous_kernel();
     copy_token(first_token, 0);
@@ -79,7 +80,7 @@ class Team {
       copy_token(next, slot);
       Sums<kColumns> sums = {};
       products.mix_columns(sums, mixed);
-      store(Strip<kColumns>(sums, problem_.y, first_row(token), rows_left(), lane()), token);
+      store(Epilogue<kColumns>(sums, problem_.y, first_row(token), rows_left(), lane()), token);
     }
   }
 
@@ -88,11 +89,13 @@ class Team {
   using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<T, kColumns>, WarpProducts<T, kColumns>>;
 
   __device__ __forceinline__ void sync() const { sync_warps(1 + team_, team_warps()); }
-  __device__ __forceinline__ int rows_left() const { return problem_.rows - strip_ * kTile; }  // from this strip on
+  __device__ __forceinline__ int rows_left() const {
+    return problem_.rows - warp_tile_ * kTile;
+  }  // from this warp tile on
   __device__ __forceinline__ int64_t first_row(int token) const {
-    return int64_t(token) * problem_.rows + strip_ * kTile;
+    return int64_t(token) * problem_.rows + warp_tile_ * kTile;
   }
-  __device__ __forceinline__ Boxes<kColumns> stage(int slot) const {
+  __device__ __forceinline__ SwizzledMatrix<kColumns> stage(int slot) const {
     return {shared_ + plan_.stages_start + (team_ * plan_.stages + slot) * plan_.stage_bytes, plan_.tiled_rows};
   }
 
@@ -103,7 +106,7 @@ class Team {
         {shared_, plan_.tiled_rows}, {shared_ + plan_.right_start, kColumns}, holds_left ? nullptr : left};
     if (holds_left) copy_factor(factors.left, left, [](int row) { return row; });
     copy_factor(factors.right, left + plan_.tiled_rows * plan_.tiled_rows / kVectorValues,
-                [&](int row) { return Strip<kColumns>::column_of(row, problem_.result); });
+                [&](int row) { return Epilogue<kColumns>::column_of(row, problem_.result); });
     commit_copies();
     return factors;
   }
@@ -116,7 +119,7 @@ class Team {
       const int lane_row = lane() / kRowVectors, end = rows_left() - lane_row;
 #pragma unroll
       for (int row = 0; row < kTile; row += kWarpSize / kRowVectors) {
-        const Boxes<kColumns> part = stage(slot).from(strip_ * kTile + row / 8 * 8);
+        const SwizzledMatrix<kColumns> part = stage(slot).from(warp_tile_ * kTile + row / 8 * 8);
         copy_async(part.at(row % 8 + lane_row, lane() % kRowVectors), from + row * kRowVectors, row < end);
       }
     }
@@ -124,7 +127,7 @@ class Team {
   }
 
   __device__ __forceinline__ void prefetch_token(int token) const {
-    if (token >= problem_.tokens || strip_ > 0 || lane() > 0) return;
+    if (token >= problem_.tokens || warp_tile_ > 0 || lane() > 0) return;
     prefetch_bulk(static_cast<const T*>(problem_.x) + first_row(token) * kColumns,
                   problem_.rows * kColumns * sizeof(T));
   }
@@ -133,31 +136,32 @@ class Team {
   template <int kTokens>
   __device__ __forceinline__ void wait_for_tokens() const {
     plan_.stages == 2 ? wait_for_copies<2 - kTokens>() : wait_for_copies<1 - kTokens>();
-    if constexpr (kUsesWgmma) publish_to_copy_engine();
+    if constexpr (kUsesWgmma) fence_proxy_async();
   }
 
-  __device__ __forceinline__ void store(const Strip<kColumns>& strip, int token) const {
+  __device__ __forceinline__ void store(const Epilogue<kColumns>& epilogue, int token) const {
     const Result result = problem_.result;
-    if (result == Result::kValues) return strip.template store_values<T>([&](float x) { return x * problem_.scale; });
+    if (result == Result::kValues)
+      return epilogue.template store_values<T>([&](float x) { return x * problem_.scale; });
 
     // Each warp adds its codes to the token's sum, once a barrier has followed this.
-    TokenGrid* grid = static_cast<TokenGrid*>(problem_.grids) + token;
-    const bool writes_grid = result != Result::kRoundedValues && strip_ == 0 && lane() == 0;
-    if (writes_grid) grid->code_sum = 0;
-    const float step = team_peak(strip.peak()) * problem_.scale;
-    if (writes_grid) grid->step = step;
+    TokenScale* stored = static_cast<TokenScale*>(problem_.token_scales) + token;
+    const bool writes_scale = result != Result::kRoundedValues && warp_tile_ == 0 && lane() == 0;
+    if (writes_scale) stored->code_sum = 0;
+    const float token_scale = team_peak(epilogue.peak()) * problem_.scale;
+    if (writes_scale) stored->scale = token_scale;
 
-    const Rounding rounding(step, problem_.highest_code);
+    const Rounding rounding(token_scale, problem_.highest_code);
     if (result == Result::kRoundedValues) {
-      return strip.template store_values<T>([&](float x) { return rounding.value(x); });
+      return epilogue.template store_values<T>([&](float x) { return rounding.value(x); });
     }
-    const int code_sum = strip.store_codes(rounding, result == Result::kNibbles);
-    if (lane() == 0) atomicAdd(&grid->code_sum, code_sum);
+    const int code_sum = epilogue.store_codes(rounding, result == Result::kNibbles);
+    if (lane() == 0) atomicAdd(&stored->code_sum, code_sum);
   }
 
   __device__ __forceinline__ float team_peak(uint32_t warp_peak) const {
     const SharedAddress peaks = shared_ + plan_.peaks_start + team_ * team_warps() * kPeakBytes;
-    if (lane() == 0) store_shared(peaks + strip_ * kPeakBytes, warp_peak);
+    if (lane() == 0) store_shared(peaks + warp_tile_ * kPeakBytes, warp_peak);
     sync();
     return __uint_as_float(
         warp_max_unsigned(load_shared_word(peaks + min(int(lane()), team_warps() - 1) * kPeakBytes)));
@@ -166,7 +170,7 @@ class Team {
   const Problem& problem_;
   const Plan& plan_;
   const SharedAddress shared_;
-  const int team_, strip_;
+  const int team_, warp_tile_;
 };
 
 template <typename T, int kColumns>

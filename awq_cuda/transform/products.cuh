@@ -1,8 +1,8 @@
-// The two products of a transform, for one warp's strip of 16 rows: left * X, and that times right'.
+// The two products of a transform, for a warp tile of 16 rows: left * X, and that times right'.
 #pragma once
 
 #include "common/wgmma.cuh"
-#include "transform/boxes.cuh"
+#include "transform/swizzle.cuh"
 
 namespace awq::transform {
 
@@ -14,8 +14,8 @@ using Fragments = uint32_t[kColumns / kTile][4];
 
 template <int kColumns>
 struct Factors {
-  LeftBoxes left;
-  Boxes<kColumns> right;
+  LeftMatrix left;
+  SwizzledMatrix<kColumns> right;
   const void* unheld_left;  // in global memory, if shared memory has no room for it
 };
 
@@ -38,9 +38,9 @@ struct WarpProducts {
   static constexpr int kTiles = kColumns / kTile;
 
   const Factors<kColumns> factors;
-  const unsigned strip, lane;
+  const unsigned warp_tile, lane;
 
-  __device__ __forceinline__ void mix_rows(Fragments<kColumns>& mixed, Boxes<kColumns> token) const {
+  __device__ __forceinline__ void mix_rows(Fragments<kColumns>& mixed, SwizzledMatrix<kColumns> token) const {
     Sums<kColumns> sums = {};
 #pragma unroll 1
     for (unsigned row = 0; row < token.rows; row += kTile) {
@@ -71,10 +71,12 @@ struct WarpProducts {
 
   __device__ __forceinline__ void load_left(uint32_t (&a)[4], unsigned column) const {
     if (!factors.unheld_left) {
-      return load_matrices(a, factors.left.from(strip * kTile).at(lane % kTile, column / kVectorValues + lane / kTile));
+      return load_matrices(
+          a, factors.left.from(warp_tile * kTile).at(lane % kTile, column / kVectorValues + lane / kTile));
     }
     const int row_words = factors.left.rows / 2;
-    const uint32_t* from = static_cast<const uint32_t*>(factors.unheld_left) + (strip * kTile + lane / 4) * row_words;
+    const uint32_t* from =
+        static_cast<const uint32_t*>(factors.unheld_left) + (warp_tile * kTile + lane / 4) * row_words;
 #pragma unroll
     for (int r = 0; r < 4; ++r) a[r] = from[r % 2 * 8 * row_words + column / 2 + r / 2 * 4 + lane % 4];
   }
@@ -83,15 +85,15 @@ struct WarpProducts {
 // On wgmma, whose four warps share those reads. A warp past the last row multiplies whatever follows the left factor.
 template <typename T, int kColumns>
 struct WarpgroupProducts {
-  static constexpr int kTileBytes = kTile * kValueBytes, kBoxTiles = kLineValues / kTile;
+  static constexpr int kTileBytes = kTile * kValueBytes, kBlockTiles = kLineValues / kTile;
 
   const Factors<kColumns> factors;
-  const unsigned strip, lane;
+  const unsigned warp_tile, lane;
 
-  __device__ __forceinline__ void mix_rows(Fragments<kColumns>& mixed, Boxes<kColumns> token) const {
-    const int first_row = strip / kWarpgroupWarps * kWarpgroupWarps * kTile;
+  __device__ __forceinline__ void mix_rows(Fragments<kColumns>& mixed, SwizzledMatrix<kColumns> token) const {
+    const int first_row = warp_tile / kWarpgroupWarps * kWarpgroupWarps * kTile;
     const uint64_t left = swizzled_operand(factors.left.from(first_row).start);
-    const uint64_t rows = swizzled_operand(token.start, token.box_bytes());
+    const uint64_t rows = swizzled_operand(token.start, token.block_bytes());
     Sums<kColumns> sums;
     wgmma_fence();
     wgmma<T, kTransposedB | kOverwrite>(sums, left, rows);
@@ -99,7 +101,7 @@ struct WarpgroupProducts {
 #pragma unroll 1
     for (int step = 1; step * kTile < token.rows; ++step) {
       wgmma_fence();
-      wgmma<T, kTransposedB>(sums, at_step(left, step, factors.left.box_bytes()),
+      wgmma<T, kTransposedB>(sums, at_step(left, step, factors.left.block_bytes()),
                              advance_operand(rows, step * kTile * kLineBytes));
       wgmma_commit();
     }
@@ -115,15 +117,15 @@ struct WarpgroupProducts {
     wgmma<T, kOverwrite>(sums, mixed[0], right);
 #pragma unroll
     for (int step = 1; step < kColumns / kTile; ++step) {
-      wgmma<T>(sums, mixed[step], at_step(right, step, factors.right.box_bytes()));
+      wgmma<T>(sums, mixed[step], at_step(right, step, factors.right.block_bytes()));
     }
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
   }
 
-  static __device__ __forceinline__ uint64_t at_step(uint64_t factor, unsigned step, int box_bytes) {
-    return advance_operand(factor, step / kBoxTiles * box_bytes + step % kBoxTiles * kTileBytes);
+  static __device__ __forceinline__ uint64_t at_step(uint64_t factor, unsigned step, int block_bytes) {
+    return advance_operand(factor, step / kBlockTiles * block_bytes + step % kBlockTiles * kTileBytes);
   }
 };
 

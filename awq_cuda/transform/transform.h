@@ -13,8 +13,8 @@ constexpr int kMaxColumns = 128;
 
 enum class Result {
   kValues,         // 16-bit, times `scale`
-  kRoundedValues,  // 16-bit: each code times its token's step
-  kBytes,          // codes and grids, as common/tokens.cuh lays them out
+  kRoundedValues,  // 16-bit: each code times its token's scale
+  kBytes,          // codes and scales, as common/tokens.cuh lays them out
   kNibbles,        // the same at two codes a byte, for a multiple of 32 features
 };
 
@@ -22,12 +22,12 @@ struct Problem {
   const void* x;        // [tokens][rows][columns], 16-byte aligned
   const void* factors;  // left, then right, in x's type, with zeros up to whole tiles; constants, as weights are
   void* y;              // 16-byte aligned
-  void* grids;          // with codes only
+  void* token_scales;   // with codes only
   int tokens;
   int rows;
   int columns;  // 16, 32, 64 or 128
   Result result;
-  float scale;  // when rounding, a token's step over its largest magnitude
+  float scale;  // when rounding, a token's scale over its largest magnitude
   int highest_code;
   bool bfloat16;
 };

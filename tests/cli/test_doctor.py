@@ -44,7 +44,7 @@ def test_a_missing_extension_is_named_with_its_fix(monkeypatch, capsys):
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "kernel", lambda *shape: lambda x, *rest: x.new_ones(len(x), shape[2]))
+    monkeypatch.setattr(cpu, "kernel", lambda *form: lambda x, *rest: x.new_ones(len(x), form[-1].outputs))
     status, report = doctor(capsys)
     assert status == 1
     assert "is off by" in report["problems"][0]

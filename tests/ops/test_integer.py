@@ -11,12 +11,15 @@ from awq.formats.plain import QuantizedWeight
 from awq.ops import integer, kronecker, w4a16
 from awq.ops.integer import reference
 from awq.ops.w4a16.reference import TOLERANCE, relative_error
+from awq.quant.spec import Shape
+
+PACKED = w4a16.pack(QuantizedWeight.random(8, 64, 64))
 
 on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def linear(x, weight, factors, columns, clip=1.0, bits=8, bias=None):
-    return integer.linear(x, w4a16.pack(weight), bias, factors, *weight.q.shape, columns, clip, bits)
+    return integer.linear(x, w4a16.pack(weight), bias, factors, columns, clip, bits)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -69,16 +72,17 @@ def test_no_tokens():
     [
         ({"x": torch.ones(2, 32)}, "takes 64 inputs"),
         ({"x": torch.ones(2, 64, dtype=torch.int8)}, "must be floats"),
-        ({"out_features": 80}, "wasn't packed"),
-        ({"in_features": 1 << 17}, "up to 65536"),
+        ({"weight": PACKED._replace(shape=Shape(80, 64))}, "wasn't packed"),
+        ({"weight": PACKED._replace(shape=Shape(8, 1 << 17))}, "up to 65536"),
+        ({"weight": w4a16.pack(QuantizedWeight.random(8, 64, 32))}, "one group a row"),
         ({"bias": torch.ones(3)}, "The bias must be"),
         ({"columns": 32}, "`factors` must be"),
         ({"clip": 0.0}, "clip"),
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    operands = {"packed": w4a16.pack(QuantizedWeight.random(8, 64, 64)), "factors": dense_factors(4, 16, "cpu")}
-    sizes = {"out_features": 8, "in_features": 64, "columns": 16, "clip": 1.0, "bits": 8}
+    operands = {"weight": PACKED, "factors": dense_factors(4, 16, "cpu")}
+    sizes = {"columns": 16, "clip": 1.0, "bits": 8}
     with pytest.raises(InputError, match=message):
         integer.linear(**{"x": normal(2, 64), "bias": None} | operands | sizes | change)
 
@@ -95,5 +99,5 @@ def test_every_plan_on_any_shape(bits, dtype, device):
 @on_gpu
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("shape", [(2500, 4104, 13, 32), (300, 520, 112, 128)])
-def test_every_plan_with_many_patches_or_tiles(shape, bits, dtype, device):
+def test_every_plan_with_many_cta_tiles_or_k_tiles(shape, bits, dtype, device):
     check_gpu_plans(*shape, bits, dtype, gpu())

@@ -20,8 +20,8 @@ def test_the_reference_is_the_kronecker_product():
 
 
 def test_the_reference_rounds_and_clips():
-    codes, steps = reference.round_tokens(torch.tensor([[14, -14, 2.5, 3.5, -0.4], [0, 0, 0, 0, 0]]), 0.5, 4)
-    assert codes.tolist() == [[7, -8, 2, 4, 0], [0] * 5] and steps.tolist() == [1, 0]
+    codes, scales = reference.round_tokens(torch.tensor([[14, -14, 2.5, 3.5, -0.4], [0, 0, 0, 0, 0]]), 0.5, 4)
+    assert codes.tolist() == [[7, -8, 2, 4, 0], [0] * 5] and scales.tolist() == [1, 0]
 
 
 def test_the_layout_loses_nothing():
@@ -79,9 +79,9 @@ def test_a_token_that_is_not_finite_shows_and_spoils_no_other(value, columns, dt
     x[0] = 0
     clean = kronecker.quantize(x, factors, columns, 1.0, 8)
     x[1, 7] = value
-    codes, steps = kronecker.quantize(x, factors, columns, 1.0, 8)
-    assert not steps[1].isfinite() and steps[0] == 0 and not codes[0].any()
-    assert torch.equal(codes[2], clean.codes[2]) and steps[2] == clean.steps[2]
+    codes, scales = kronecker.quantize(x, factors, columns, 1.0, 8)
+    assert not scales[1].isfinite() and scales[0] == 0 and not codes[0].any()
+    assert torch.equal(codes[2], clean.codes[2]) and scales[2] == clean.scales[2]
 
 
 def test_no_tokens_and_strided_tokens(dtype, device):

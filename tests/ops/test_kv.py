@@ -137,7 +137,7 @@ def test_one_graph_serves_every_length(bits):
     for lengths in ([1, 3000], [65, 0], [2999, 1024]):
         case[7].copy_(torch.tensor(lengths))
         graph.replay()
-        expected = reference.quantized_attention(case[0].float(), *case[1:], True, 0, 128**-0.5, 0)
+        expected = cases.reference_attention(case[0].float(), *case[1:], True, 0, 128**-0.5, 0)
         assert_near(out, expected, torch.float16)
 
 

@@ -30,6 +30,7 @@ from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
 from awq.ops import dispatch, moe
 from awq.ops.moe import dense, reference
+from awq.quant.spec import Shape, WeightSpec
 
 INT32 = torch.iinfo(torch.int32)
 SHAPES = [  # experts, top k, hidden, intermediate, group
@@ -77,7 +78,7 @@ def test_the_reference_is_the_definition():
         gate, up, down = (weight.dequantize() for weight in experts[indices[token, choice]])
         expected[token] += weights[token, choice] * down @ (functional.silu(gate @ x[token]) * (up @ x[token]))
     stack = moe.pack(experts, 3)
-    found = reference.quantized_experts(x, indices, weights, stack.gate_up, stack.down, 64, 32, 32, "silu")
+    found = reference.quantized_experts(x, indices, weights, stack, "silu")
     torch.testing.assert_close(found, expected)
 
 
@@ -252,7 +253,7 @@ def test_the_ops_are_registered_correctly(layer):
     leaves = x.clone().requires_grad_(), indices, weights.clone().requires_grad_()
     calls = {
         "route": (x, x.clone(), 2, True),
-        "quantized_experts": (*leaves, layer.stack.gate_up, layer.stack.down, 384, 128, 128, "silu"),
+        "quantized_experts": (*leaves, "silu", *layer.stack.gate_up.flatten(), *layer.stack.down.flatten()),
         "dense_experts": (x, indices, weights, *(tensor.half() for tensor in layer.dense), "silu"),
         "add_shared_expert": (x, x[:1].clone(), x.clone(), x.clone()),
         "norm_queries_and_keys": (x, x[0, :128].float(), x[1, :64].float(), 1e-5, 1.0),
@@ -295,6 +296,10 @@ def test_bad_arguments_never_reach_a_kernel():
     (gate, up, down), stack = experts[0], layer.stack
     x, indices, weights = inputs = layer.inputs(3, 2, torch.float32)
     reordered = QuantizedWeight(gate.q, gate.zeros, gate.scales, torch.arange(64, dtype=torch.int32).flip(0))
+
+    def changed(name, **fields):
+        return stack._replace(**{name: getattr(stack, name)._replace(**fields)})
+
     calls = {
         "was given 2": lambda: moe.pack(experts, 3),
         "was given more": lambda: moe.pack(experts, 1),
@@ -308,10 +313,10 @@ def test_bad_arguments_never_reach_a_kernel():
         "`indices` must be torch": lambda: moe.experts(x, indices[:2], weights[:2], stack),
         "`weights` must be": lambda: moe.experts(x, indices, indices, stack),
         "'relu'": lambda: moe.experts(*inputs, stack, "relu"),
-        "Move one": lambda: moe.experts(*inputs, stack._replace(gate_up=stack.gate_up.to("meta"))),
-        "sizes that they claim": lambda: moe.experts(*inputs, stack._replace(intermediate=64)),
-        "Use `pack`": lambda: moe.experts(*inputs, stack._replace(down=stack.down[:1])),
-        "in groups of 0": lambda: moe.experts(*inputs, stack._replace(down_group=0)),
+        "Move one": lambda: moe.experts(*inputs, changed("gate_up", words=stack.gate_up.words.to("meta"))),
+        "sizes that they claim": lambda: moe.experts(*inputs, changed("down", shape=Shape(64, 64))),
+        "Use `pack`": lambda: moe.experts(*inputs, changed("down", words=stack.down.words[:1])),
+        "in groups of 0": lambda: moe.experts(*inputs, changed("down", spec=WeightSpec(0))),
         "pair of tensors": lambda: moe.experts(*inputs, layer.dense[0]),
         "`gate_up` must be": lambda: moe.experts(*inputs, (layer.dense[0][:1], layer.dense[1])),
         "`down` must be": lambda: moe.experts(*inputs, [tensor.half() for tensor in layer.dense]),

@@ -76,7 +76,7 @@ def test_the_reference_is_torchs_attention():
     behind = torch.arange(9)[:, None] - torch.arange(9)
     expected = functional.scaled_dot_product_attention(*heads, (behind >= 0) & (behind < 4)).transpose(0, 1)
     indices = [cases.ints(numbers, "cpu") for numbers in ([0, 3], [0], [9])]
-    found = attention.reference.cached_attention(q[6:], k, v, *indices, 3, True, 4, 32**-0.5, 0)
+    found = cases.reference_attention(q[6:], k, v, *indices, 3, True, 4, 32**-0.5, 0)
     assert torch.allclose(found, expected[6:], atol=1e-5)
 
 
@@ -85,7 +85,7 @@ def test_attention_on_host_lengths(lengths, dtype, device):
     q, keys, values = (normal(sum(lengths), h, 64, dtype=dtype, device=device, seed=s) for s, h in enumerate((2, 1, 1)))
     starts = [0, *torch.tensor(lengths).cumsum(0).tolist()]
     indices = [cases.ints(numbers, device) for numbers in (starts, starts[:-1], lengths)]
-    expected = attention.reference.cached_attention(q.float(), keys, values, *indices, 1024, True, 0, 0.125, 0)
+    expected = cases.reference_attention(q.float(), keys, values, *indices, 1024, True, 0, 0.125, 0)
     cases.assert_near(attention.attention(q, keys, values, lengths), expected, dtype)
 
 
@@ -105,7 +105,7 @@ def test_one_graph_serves_every_length():
     for lengths in ([1, 3000], [65, 0], [2999, 1024]):
         case[5].copy_(torch.tensor(lengths))
         graph.replay()
-        expected = attention.reference.cached_attention(case[0].float(), *case[1:], True, 0, 128**-0.5, 0)
+        expected = cases.reference_attention(case[0].float(), *case[1:], True, 0, 128**-0.5, 0)
         cases.assert_near(out, expected, torch.float16)
 
 

@@ -34,7 +34,7 @@ class Block:
         self.length.fill_(position + 1)
 
     def step(self):
-        qkv = w4a16.linear(rms_norm(self.x, self.weight, 1e-6), self.packed, None, 128, 64, 32)
+        qkv = w4a16.linear(rms_norm(self.x, self.weight, 1e-6), self.packed)
         q = rotate_and_cache(qkv, self.position, self.position, self.cos_sin, self.keys, self.values)
         mixed = cached_attention(q, self.keys, self.values, self.starts, self.starts[:1], self.length, 1)
         return gated_activation(add_rms_norm(mixed.flatten(1), self.x, self.weight, 1e-6), "silu")

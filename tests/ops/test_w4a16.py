@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from awq import _native
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
 from awq.ops import cuda_support, dispatch, w4a16
+from awq.quant.spec import Shape, WeightSpec
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +22,7 @@ def first_call():
     """Kernels and warnings are remembered, and each test should meet them anew."""
     w4a16._select.cache_clear()
     cuda_support.extension.cache_clear()
+    cuda_support.launcher.cache_clear()
     dispatch.warn_once.cache_clear()
     yield
     w4a16._select.cache_clear()
@@ -32,12 +35,8 @@ def dtype(request, device):
     return request.param
 
 
-def arguments(weight, bias=None):
-    return w4a16.pack(weight), bias, weight.out_features, weight.in_features, weight.group_size
-
-
 def linear(x, weight, bias=None):
-    return w4a16.linear(x, *arguments(weight, bias))
+    return w4a16.linear(x, w4a16.pack(weight), bias)
 
 
 def test_any_shape_matches_the_reference(device, dtype, caplog):
@@ -59,8 +58,33 @@ def test_odd_groups_are_padded_with_one_warning(device, group_size, caplog):
     for tokens in (2, 30):
         x = normal(tokens, 96, dtype=torch.float16, device=device)
         assert_close(linear(x, weight), x, weight)
-    assert_same_weight(w4a16.unpack(w4a16.pack(weight), 24, 96, group_size), weight)
+    assert_same_weight(w4a16.unpack(w4a16.pack(weight)), weight)
     assert [f"Groups of {group_size}" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_packed_weight_keeps_its_spec_and_shape(device, scale_dtype):
+    weight = QuantizedWeight.random(24, 96, 48, device)
+    weight = replace(
+        weight, zeros=torch.full_like(weight.zeros, 8), scales=weight.scales.to(scale_dtype), symmetric=True
+    )
+    packed = w4a16.pack(weight)
+    assert (packed.spec, packed.shape) == (weight.spec, (24, 96))
+    assert w4a16.unpack(packed).spec == weight.spec
+    assert_same_weight(w4a16.unpack(packed), weight)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_repacking_gives_what_packing_there_would(device, stacked):
+    weights = [QuantizedWeight.random(24, 96, 48, seed=seed) for seed in range(2)]
+
+    def packed_on(device):
+        first, second = (w4a16.pack(weight.to(device)) for weight in weights)
+        return first._replace(words=torch.stack([first.words, second.words])) if stacked else first
+
+    for source, target in [("cpu", device), (device, "cpu")]:
+        found, expected = w4a16.repack(packed_on(source), torch.device(source), torch.device(target)), packed_on(target)
+        assert torch.equal(found.words, expected.words) and found[1:] == expected[1:]
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0, 64)])
@@ -126,23 +150,24 @@ def test_a_cpu_wheel_on_a_gpu_falls_back_with_one_warning(monkeypatch, caplog):
 def test_bad_arguments_never_reach_a_kernel(device):
     x, weight = normal(2, 128, dtype=torch.float16, device=device), QuantizedWeight.random(32, 128, 64, device)
     packed = w4a16.pack(weight)
+    words, changed = packed.words, packed._replace
     cases = [
-        ("takes 128 inputs", (x[:, :64], packed, None, 32, 128, 64)),
-        ("takes 128 inputs", (x[0, 0], packed, None, 32, 128, 64)),
-        ("floating-point", (x.int(), packed, None, 32, 128, 64)),
-        ("wasn't packed", (x, packed, None, 4096, 128, 64)),
-        ("wasn't packed", (x, packed[:-1], None, 32, 128, 64)),
-        ("wasn't packed", (x, packed.float(), None, 32, 128, 64)),
-        ("wasn't packed", (x, packed.repeat(2)[::2], None, 32, 128, 64)),
-        ("wasn't packed", (x, packed.repeat(2)[1 : len(packed) + 1], None, 32, 128, 64)),
-        ("in groups of 48", (x, packed, None, 32, 128, 48)),
-        ("in groups of 0", (x, packed, None, 32, 128, 0)),
-        ("bias must be", (x, packed, x[0], 32, 128, 64)),
+        ("takes 128 inputs", (x[:, :64], packed)),
+        ("takes 128 inputs", (x[0, 0], packed)),
+        ("floating-point", (x.int(), packed)),
+        ("wasn't packed", (x, changed(shape=Shape(4096, 128)))),
+        ("wasn't packed", (x, changed(words=words[:-1]))),
+        ("wasn't packed", (x, changed(words=words.float()))),
+        ("wasn't packed", (x, changed(words=words.repeat(2)[::2]))),
+        ("wasn't packed", (x, changed(words=words.repeat(2)[1 : len(words) + 1]))),
+        ("in groups of 48", (x, changed(spec=WeightSpec(48)))),
+        ("in groups of 0", (x, changed(spec=WeightSpec(0)))),
+        ("bias must be", (x, packed, x[0])),
     ]
     if device == "cuda":
         cases += [
-            ("Move one", (x, packed.cpu(), None, 32, 128, 64)),
-            ("bias", (x, packed, torch.ones(32), 32, 128, 64)),
+            ("Move one", (x, changed(words=words.cpu()))),
+            ("bias", (x, packed, torch.ones(32))),
         ]
     for message, bad in cases:
         with pytest.raises(InputError, match=message):
@@ -165,17 +190,18 @@ def test_gradients_match_a_dense_layer(device):
 def test_the_op_is_registered_correctly(device):
     weight = QuantizedWeight.random(32, 128, 64, device)
     x, bias = normal(5, 128, dtype=torch.float16, device=device), normal(32, dtype=torch.float16, device=device)
-    results = torch.library.opcheck(torch.ops.awq.w4a16_linear.default, (x.requires_grad_(), *arguments(weight, bias)))
+    arguments = x.requires_grad_(), bias, *w4a16.pack(weight).flatten()
+    results = torch.library.opcheck(torch.ops.awq.w4a16_linear.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 
 @needs_compile
 def test_torch_compile_keeps_it_in_one_graph(device):
     weight = QuantizedWeight.random(32, 128, 64, device)
-    rest = arguments(weight)
+    packed = w4a16.pack(weight)
 
     def block(x):
-        return w4a16.linear(x * 2, *rest) * 0.5
+        return w4a16.linear(x * 2, packed) * 0.5
 
     # On a CPU, inductor would spend most of a minute in the C++ compiler.
     compiled = torch.compile(

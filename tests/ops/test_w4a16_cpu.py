@@ -14,8 +14,10 @@ from support.matmuls import normal
 from awq import _native
 from awq.errors import KernelError
 from awq.formats.plain import QuantizedWeight
+from awq.ops.cpu_structs import CpuMatmul
 from awq.ops.cpu_support import launcher
-from awq.ops.w4a16 import cpu
+from awq.ops.w4a16 import PackedWeight, cpu
+from awq.quant.spec import Shape, WeightSpec
 
 native = _native.load("cpu")
 
@@ -88,16 +90,16 @@ def test_unpack_undoes_pack(outputs, groups, dtype, transposed):
     weight = QuantizedWeight(*(part.T.contiguous().T if transposed else part for part in parts))
 
     packed = cpu.pack(weight)
-    restored = cpu.unpack(packed, *shape)
+    restored = cpu.unpack(PackedWeight(packed, weight.spec, weight.shape))
 
-    assert (packed.dtype, packed.shape) == (torch.int32, (cpu.packed_size(*shape),))
+    assert (packed.dtype, packed.shape) == (torch.int32, (cpu.packed_size(weight.spec, weight.shape),))
     assert_same((restored.q, restored.zeros, restored.scales), (weight.q, weight.zeros, weight.scales.float()))
 
 
 def test_a_weight_of_several_slabs_packs_into_its_share_of_bits():
     weight = QuantizedWeight.random(1000, 4096, 128)
-    assert_same(cpu.unpack(cpu.pack(weight), 1000, 4096, 128).q, weight.q)
-    assert cpu.packed_size(4096, 4096, 128) * 32 / 4096**2 == 4.25
+    assert_same(cpu.unpack(PackedWeight(cpu.pack(weight), weight.spec, weight.shape)).q, weight.q)
+    assert cpu.packed_size(WeightSpec(128), Shape(4096, 4096)) * 32 / 4096**2 == 4.25
 
 
 def test_another_dtype_is_refused():
@@ -105,15 +107,18 @@ def test_another_dtype_is_refused():
         kernel_for(QuantizedWeight.random(16, 32, 32), torch.float64)
 
 
-@pytest.mark.parametrize("change", [{"tokens": 0}, {"inputs": -64}, {"group": 0}, {"group": 16}, {"dtype": 3}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"tokens": 0}, {"inputs": -64}, {"group_size": 0}, {"group_size": 16}, {"dtype": 3}], ids=str
+)
 def test_the_extension_refuses_bad_arguments(change):
-    launch, tensors = launcher("w4a16"), (torch.ones(64), cpu.pack(QuantizedWeight.random(16, 64, 32)), None)
-    numbers = {"tokens": 1, "outputs": 16, "inputs": 64, "group": 32, "dtype": 0}
-    launch((*tensors, torch.empty(16)), *numbers.values())
+    launch, words = launcher(CpuMatmul), cpu.pack(QuantizedWeight.random(16, 64, 32))
+    fields = {"x": torch.ones(64), "weight": words, "bias": None, "y": torch.empty(16)}
+    fields |= {"tokens": 1, "outputs": 16, "inputs": 64, "group_size": 32, "dtype": 0}
+    launch(**fields)
     with pytest.raises(ValueError, match="doesn't take"):
-        launch((*tensors, torch.empty(16)), *(numbers | change).values())
+        launch(**fields | change)
     with pytest.raises(ValueError, match="null address"):
-        launch((*tensors, None), *numbers.values())
+        launch(**fields | {"y": None})
 
 
 def test_the_extension_refuses_what_is_no_launch():
@@ -128,7 +133,7 @@ def test_running_out_of_memory_is_an_error(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2**31 - 1)
     x = torch.ones(1)  # never read: the working memory, over a petabyte, is asked for first
     with pytest.raises(MemoryError, match="working memory"):
-        launcher("w4a16")((x, x, None, x), 192, 2**40, 32, 32, 0)
+        launcher(CpuMatmul)(x=x, weight=x, bias=None, y=x, tokens=192, outputs=2**40, inputs=32, group_size=32, dtype=0)
 
 
 def test_the_instruction_sets_are_known_and_in_order():
@@ -151,9 +156,10 @@ def test_an_unknown_cap_is_an_error_and_not_a_slow_path():
     code = """
 import torch
 from awq.errors import InputError
+from awq.formats.plain import QuantizedWeight
 from awq.ops import w4a16
 try:
-    w4a16.linear(torch.ones(1, 32), torch.zeros(80, dtype=torch.int32), None, 16, 32, 32)
+    w4a16.linear(torch.ones(1, 32), w4a16.pack(QuantizedWeight.random(16, 32, 32)))
 except InputError as error:
     print(error)
 """
@@ -181,10 +187,10 @@ from awq.ops import w4a16
 
 torch.set_num_threads(1)
 packed, x = w4a16.pack(QuantizedWeight.random(512, 512, 128)), torch.randn(1, 512)
-alone = w4a16.linear(x, packed, None, 512, 512, 128)
+alone = w4a16.linear(x, packed)
 torch.set_num_threads(3)
 at_start = set(os.listdir("/proc/self/task"))
-threaded = w4a16.linear(x, packed, None, 512, 512, 128)
+threaded = w4a16.linear(x, packed)
 after_kernel = set(os.listdir("/proc/self/task"))
 torch.ones(1 << 20).add_(1)
 print(len(after_kernel - at_start), set(os.listdir("/proc/self/task")) == after_kernel, torch.equal(threaded, alone))
@@ -210,7 +216,7 @@ logging.basicConfig(stream=sys.stdout, format="%(message)s")
 torch.set_num_threads(2)
 for outputs in (512, 528):
     weight, x = QuantizedWeight.random(outputs, 512, 128), torch.randn(1, 512)
-    y = w4a16.linear(x, w4a16.pack(weight), None, outputs, 512, 128)
+    y = w4a16.linear(x, w4a16.pack(weight))
     torch.testing.assert_close(y, w4a16.reference.linear(x, weight))
 """
     (warning,) = run_python(code)

@@ -10,7 +10,8 @@ from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
-from awq.ops.w4a16 import cuda, reference
+from awq.ops.w4a16 import PackedWeight, cuda, reference
+from awq.quant.spec import Shape, WeightSpec
 
 FAMILIES = (1, 16, 40, 700)  # token counts that reach each kind of kernel
 
@@ -38,12 +39,12 @@ def test_the_layout_loses_nothing(scale_dtype):
         scales[0, 0], scales[-1, -1] = -6e-8, 65000
         weight = QuantizedWeight(weight.q, weight.zeros, scales)
         packed = cuda.pack(weight)
-        assert packed.numel() == cuda.packed_size(*shape)
-        assert_same_weight(cuda.unpack(packed, *shape), weight)
+        assert packed.numel() == cuda.packed_size(weight.spec, weight.shape)
+        assert_same_weight(cuda.unpack(PackedWeight(packed, weight.spec, weight.shape)), weight)
 
 
 def test_a_weight_takes_four_and_a_quarter_bits():
-    assert cuda.packed_size(4096, 14336, 128) * 32 == 4096 * 14336 * 4.25
+    assert cuda.packed_size(WeightSpec(128), Shape(4096, 14336)) * 32 == 4096 * 14336 * 4.25
 
 
 @pytest.mark.gpu
@@ -59,7 +60,7 @@ def test_every_plan(tokens, group_size, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3, 40008, 704, 64), (16, 19000, 4224, 128), (2500, 4104, 416, 32)])
-def test_every_plan_with_more_patches_than_blocks(shape, dtype):
+def test_every_plan_with_more_cta_tiles_than_blocks(shape, dtype):
     ran = check_plans(*shape, dtype)
     assert any("staged" in name for name in ran) == (cuda_support.device_code(gpu()) == "90a")
 
@@ -106,10 +107,10 @@ def test_a_weight_of_more_than_two_to_the_32_bytes():
     rows, inputs, repeats = 96, 16_384, 5200
     for tokens in (1, 40):
         x, weight, _ = exact_case(tokens, rows, inputs, 128, torch.float16, gpu())
-        packed = cuda.pack(weight).repeat(repeats)  # whole bands follow one another
+        packed = cuda.pack(weight).repeat(repeats)  # whole panels follow one another
         torch.cuda.synchronize()
         assert packed.nbytes > 2**32
-        y = cuda.kernel(gpu(), torch.float16, rows * repeats, inputs, 128)(x, packed, None)
+        y = cuda.kernel(gpu(), torch.float16, weight.spec, Shape(rows * repeats, inputs))(x, packed, None)
         assert is_rounded(y, reference.linear(x, weight).repeat(1, repeats))
         del packed
     torch.cuda.empty_cache()

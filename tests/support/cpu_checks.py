@@ -50,7 +50,7 @@ def poisoned_outputs():
 
 
 def kernel_for(weight, dtype):
-    return cpu.kernel(torch.device("cpu"), dtype, weight.out_features, weight.in_features, weight.group_size)
+    return cpu.kernel(torch.device("cpu"), dtype, weight.spec, weight.shape)
 
 
 def matmul(x, weight, bias=None, threads=1):
@@ -103,7 +103,7 @@ def every_token_count_of_a_register_tile():
 
 
 @check
-def several_blocks_strips_and_slices():
+def several_blocks_of_tokens_outputs_and_inputs():
     for tokens, outputs, inputs in [(401, 20, 288), (14, 1090, 288), (195, 530, 32), (2, 20, 70_016)]:
         assert_matches(normal(tokens, inputs), QuantizedWeight.random(outputs, inputs, 32), normal(outputs))
 

@@ -8,10 +8,12 @@ from support import kv_cases
 from support.cpu_checks import assert_same, torch_threads
 from support.experts import PER_CHANNEL, Layer, check_route
 from support.matmuls import normal
+from support.step_cases import reference_attention
 
 from awq.ops import activation, attention, kv, moe, norm, qk_norm, rotary, shared_expert
 from awq.ops.cpu_support import DTYPES
 from awq.ops.head import Head
+from awq.ops.kv_cache import KVCache
 
 CHECKS = []
 INT32 = torch.iinfo(torch.int32)
@@ -114,16 +116,15 @@ def rotations_with_any_indices():
         slots = ints(*rng.sample([*range(-3, 93), INT32.min, INT32.max], k=tokens))
         cos_sin = normal(11, 2 * rng.choice([size // 2, rng.randint(1, size // 2)]), seed=seed)
         settings = (rng.random() < 0.5, *(rng.choice([None, normal(size, seed=i)]) for i in (1, 2)), 1e-3)
-        results = []
-        for function in (rotary.rotate_and_cache, rotary.reference.rotate_and_cache):
-            caches = [cache(90, key_heads, size, dtype, seed + i) for i in (0, 1)]
-            results.append((function(qkv, positions, slots, cos_sin, *caches, *settings), *caches))
-        for actual, expected in zip(*results, strict=True):
+        found, wanted = ([cache(90, key_heads, size, dtype, seed + i) for i in (0, 1)] for _ in range(2))
+        found_q = rotary.rotate_and_cache(qkv, positions, slots, cos_sin, *found, *settings)
+        wanted_q = rotary.reference.rotate_and_cache(qkv, positions, slots, cos_sin, KVCache(*wanted), *settings)
+        for actual, expected in zip((found_q, *found), (wanted_q, *wanted), strict=True):
             assert_close(actual, expected)
 
 
 def assert_attends(*arguments):
-    assert_close(attention.cached_attention(*arguments), attention.reference.cached_attention(*arguments))
+    assert_close(attention.cached_attention(*arguments), reference_attention(*arguments))
 
 
 @check
@@ -231,7 +232,7 @@ def the_screen_keeps_a_winner_that_rounding_hides():
     weight[:] = -0.499 * x
     weight[:, 1:63] += x[0, 1:63]  # the codes put these 62 ahead
     weight[37] = 0.499 * x
-    weight[:, 0] = 127  # so the step is 1
+    weight[:, 0] = 127  # so the scale is 1
     assert Head(weight)(x, top=1).argmax() == Head(weight)(x).argmax() == 37
 
 

@@ -15,7 +15,7 @@ from awq.ops.integer import cpu as integer
 from awq.ops.integer.reference import multiply
 from awq.ops.kronecker import cpu as kronecker
 from awq.ops.kronecker import layout, reference
-from awq.ops.w4a16.cpu import pack
+from awq.ops.w4a16 import pack
 
 MAX_CODE = 15
 CHECKS = []
@@ -46,9 +46,9 @@ def assert_transforms_exactly(left, right, dtype=torch.float32, tokens=2):
 
 
 def linear(x, weight, factors, bits, clip=1.0, bias=None, threads=1):
-    words = pack(weight)
+    packed_weight = pack(weight)
     with torch_threads(threads):
-        return integer.linear(x, words, bias, factors[0], weight.out_features, factors[1], clip, bits)
+        return integer.linear(x, packed_weight, bias, *factors, clip, bits)
 
 
 def assert_multiplies_exactly(x, weight, factors, bits, clip=1.0, bias=None, threads=1):
@@ -97,7 +97,7 @@ def rotations_of_real_values():
 @check
 def tokens_round_as_in_torch():
     x = normal(7, 80) * torch.tensor([1, 1e-30, 1e30, 1e-40, 0, 1, 1])[:, None]
-    x[5], x[6] = torch.arange(175, 255) / -2, torch.arange(80) % 15 / 2  # with a step of 1, ties
+    x[5], x[6] = torch.arange(175, 255) / -2, torch.arange(80) % 15 / 2  # with a scale of 1, ties
     for dtype in (torch.float32, torch.bfloat16):
         for bits in (8, 4):
             for clip in (1.0, 0.84, 0.01):
@@ -120,7 +120,7 @@ def integer_matmuls_of_random_shapes():
 
 
 @check
-def integer_matmuls_of_several_blocks_strips_and_slices():
+def integer_matmuls_of_several_blocks_of_tokens_outputs_and_inputs():
     for tokens, outputs, rows, bits in [(401, 20, 3, 8), (11, 1090, 2, 4), (10, 40, 133, 8), (10, 40, 133, 4)]:
         weight = QuantizedWeight.random(outputs, rows * 16, rows * 16)
         assert_multiplies_exactly(normal(tokens, rows * 16), weight, identity(rows, 16), bits, 0.9, normal(outputs))
@@ -176,4 +176,4 @@ def a_token_that_is_not_finite_spoils_only_itself_and_zeros_give_the_bias():
             assert_same(y[2:-1], clean[2:-1])
             assert y[[1, -1]].isnan().all()
             assert not kronecker.transform(x, *factors, 1.0)[1].isfinite().any()
-            assert not kronecker.quantize(x, *factors, 1.0, 4).steps[1].isfinite()
+            assert not kronecker.quantize(x, *factors, 1.0, 4).scales[1].isfinite()

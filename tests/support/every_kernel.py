@@ -11,7 +11,7 @@ from awq.ops import kronecker
 
 def main():
     half, last = torch.float16, gpu_dtypes()[-1]
-    # Alone and in clusters; wrapping the ring; working through several patches.
+    # Alone and in clusters; wrapping the pipeline; working through several CTA tiles.
     check_plans(5, 72, 1696, 32, half, lambda name: " of 1," in name or " of 3," in name or "decode" in name)
     check_plans(13, 40, 8256, 64, last, lambda name: name.startswith(("decode", "wgmma 64x32, 1 clusters of 1")))
     check_plans(129, 17288, 136, 136, last, lambda name: "staged" in name and "x128" in name)

@@ -19,10 +19,10 @@ def check_plans(tokens, outputs, inputs, group_size, dtype, wanted=lambda name: 
     """Returns the names of the plans that ran."""
     x, weight, bias = exact_case(tokens, outputs, inputs, group_size, dtype, gpu())
     expected, packed = reference.linear(x, weight, bias), cuda.pack(weight)
-    plans = [(cuda.FASTEST, "fastest"), *enumerate(cuda.plans(gpu(), tokens, outputs, inputs, group_size))]
+    plans = [(cuda.FASTEST, "fastest"), *enumerate(cuda.plans(gpu(), tokens, weight.spec, weight.shape))]
     plans = [(plan, name) for plan, name in plans if wanted(name)]
     for plan, name in plans:
         torch.full_like(expected, torch.nan, dtype=dtype)  # freed at once, so the output gets this memory
-        y = cuda.kernel(gpu(), dtype, outputs, inputs, group_size, plan)(x, packed, bias)
+        y = cuda.kernel(gpu(), dtype, weight.spec, weight.shape, plan)(x, packed, bias)
         assert is_rounded(y, expected), f"{name}: {tokens} x {inputs} x {outputs}, group {group_size}, {dtype}"
     return [name for _, name in plans]

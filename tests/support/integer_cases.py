@@ -4,7 +4,7 @@ import torch
 from support.matmuls import normal
 
 from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight
-from awq.ops import kronecker
+from awq.ops import kronecker, w4a16
 from awq.ops.integer import cuda as integer_cuda
 from awq.ops.integer import reference as integer_reference
 from awq.ops.kronecker import cuda as kronecker_cuda
@@ -50,15 +50,15 @@ def check_rounding(quantize, tokens, rows, columns, bits, dtype, device):
     """A value near a tie may go either way, so each is held to half a step and the transform's own error."""
     x, factors = normal(tokens, rows * columns, dtype=dtype).to(device), dense_factors(rows, columns, device)
     exact, top = reference.transform(x.float(), factors, columns, 1.0), reference.highest_code(bits)
-    codes, steps = quantize(x, factors, columns, 0.8, bits)
+    codes, scales = quantize(x, factors, columns, 0.8, bits)
     slack = 2 * TOLERANCE[dtype]
-    torch.testing.assert_close(steps, exact.abs().amax(1) * 0.8 / top, rtol=slack, atol=0)
-    assert (codes - (exact / steps[:, None]).clamp(-top - 1, top)).abs().max() <= 0.5 + slack * top
+    torch.testing.assert_close(scales, exact.abs().amax(1) * 0.8 / top, rtol=slack, atol=0)
+    assert (codes - (exact / scales[:, None]).clamp(-top - 1, top)).abs().max() <= 0.5 + slack * top
 
     x, factors = whole_tokens(tokens, rows * columns, bits, dtype, device), shuffling_factors(rows, columns, device)
     found, expected = quantize(x, factors, columns, 1.0, bits), reference.quantize(x, factors, columns, 1.0, bits)
     assert torch.equal(found.codes, expected.codes)
-    torch.testing.assert_close(found.steps, expected.steps, rtol=1e-6, atol=0)
+    torch.testing.assert_close(found.scales, expected.scales, rtol=1e-6, atol=0)
 
 
 def check_gpu_plans(tokens, outputs, rows, columns, bits, dtype, device):
@@ -66,7 +66,7 @@ def check_gpu_plans(tokens, outputs, rows, columns, bits, dtype, device):
     inputs = rows * columns
     x, factors = normal(tokens, inputs, dtype=dtype).to(device), dense_factors(rows, columns, device)
     weight = QuantizedWeight.random(outputs, inputs, inputs, device)
-    packed, bias = w4a16_cuda.pack(weight), normal(outputs, dtype=dtype).to(device)
+    packed, bias = w4a16.pack(weight), normal(outputs, dtype=dtype).to(device)
     plain = kronecker_cuda.quantize(x, factors, columns, 0.8, bits)
     rounded = kronecker_cuda.packed_tokens(x, factors, columns, 0.8, bits, integer_cuda.takes_nibbles(device, bits))
     assert torch.equal(
@@ -75,5 +75,5 @@ def check_gpu_plans(tokens, outputs, rows, columns, bits, dtype, device):
     expected = integer_reference.multiply(plain, weight, bias).to(dtype)
     for plan, name in [(w4a16_cuda.FASTEST, "fastest"), *enumerate(integer_cuda.plans(device))]:
         torch.full_like(expected, torch.nan)  # freed at once, so the output gets this memory
-        y = integer_cuda.multiply(rounded, packed, bias, outputs, dtype, plan)
+        y = integer_cuda.multiply(rounded, packed, bias, dtype, plan)
         assert torch.equal(y, expected), f"{name}: {tokens} x {inputs} x {outputs}, {bits} bits, {dtype}"

@@ -5,7 +5,9 @@ from support.matmuls import normal
 from support.step_cases import assert_near, attention_case, ints
 
 from awq.ops import kv
+from awq.ops.attention.reference import AttentionParams
 from awq.ops.kv import reference
+from awq.ops.kv_cache import KVCache
 
 UNWRITTEN = 85  # in every code and grid of a new cache
 
@@ -15,6 +17,15 @@ def new_cache(slots, key_heads, head_size, bits, dtype, device):
     kinds = [(head_size * bits // 8, torch.uint8), (2, kv.grid_dtype(dtype))]
     keys = [torch.full((key_heads, slots, n), UNWRITTEN, dtype=t, device=device).transpose(0, 1) for n, t in kinds]
     return [*keys, *(torch.full((slots, key_heads, n), UNWRITTEN, dtype=t, device=device) for n, t in kinds)]
+
+
+def as_cache(key_codes, key_grids, value_codes, value_grids):
+    return KVCache(key_codes, value_codes, key_grids, value_grids)
+
+
+def reference_attention(q, *rest):
+    """The reference, on the op's arguments."""
+    return reference.quantized_attention(q, as_cache(*rest[:4]), AttentionParams(*rest[4:]))
 
 
 def append_case(tokens, group, key_heads, head_size, dtype, device):
@@ -34,7 +45,7 @@ def check_append(case, bits):
     """A code may differ from the reference's, at a tie or on a grid one rounding away. The error may not."""
     q, k, v, slots, offsets, scales = case
     found, expected = (new_cache(*k.shape, bits, q.dtype, q.device) for _ in range(2))
-    queries = reference.quantize_and_cache(q.float(), *case[1:], *expected)
+    queries = reference.quantize_and_cache(q.float(), *case[1:], as_cache(*expected))
     assert_near(kv.quantize_and_cache(*case, *found), queries, q.dtype)
 
     cached = (slots >= 0) & (slots < len(k))
@@ -64,5 +75,5 @@ def check_attention(case, causal=True, window=0, softcap=0.0):
     q, *rest = case
     settings = (causal, window, 0.9 * q.shape[2] ** -0.5, softcap)
     out = kv.quantized_attention(*case, *settings)
-    assert_near(out, reference.quantized_attention(q.float(), *rest, *settings), q.dtype)
+    assert_near(out, reference_attention(q.float(), *rest, *settings), q.dtype)
     return out

@@ -55,8 +55,8 @@ def quantized_inputs(model: nn.Module) -> dict[str, int]:
         if isinstance(module, QuantLinear):
             inputs[name] = module.in_features
         elif isinstance(module, QuantExperts):
-            stack = module.stack
-            layers = dict(zip(module.names, (stack.hidden, stack.hidden, stack.intermediate), strict=True))
+            hidden, intermediate = module.stack.down.shape
+            layers = dict(zip(module.names, (hidden, hidden, intermediate), strict=True))
             inputs |= {f"{name}.{n}.{layer}": layers[layer] for n in range(module.num_experts) for layer in layers}
     return inputs
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from awq.errors import InputError
 from awq.ops.attention import cudnn, reference
+from awq.ops.attention.reference import AttentionParams
 from awq.ops.dispatch import Function, check_floats, check_tensor, register, run_kernel
+from awq.ops.kv_cache import KVCache
 
 
 def attention(
@@ -96,41 +98,29 @@ def _check_settings(window: int, scale: float, softcap: float) -> None:
         raise InputError(f"The window and softcap can't be negative, nor the scale 0: {window}, {softcap}, {scale}.")
 
 
-def run_on_sequences(
-    function: Function,
-    q: Tensor,
-    cache: Sequence[Tensor],
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_lengths: Tensor,
-    max_queries: int,
-    causal: bool,
-    window: int,
-    scale: float,
-    softcap: float,
-) -> Tensor:
-    """Checks the sequences, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
+def run_on_sequences(function: Function, q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+    """Checks the params, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
+    query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap = params
     _check_settings(window, scale, softcap)
-    sequences = key_starts.numel()
-    check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, q.device)
-    check_tensor("key_starts", key_starts, [sequences], torch.int32, q.device)
-    check_tensor("key_lengths", key_lengths, [sequences], torch.int32, q.device)
-    if sequences * max_queries < len(q):
+    tokens, slots, sequences, device = q.shape[0], cache.keys.shape[0], key_starts.numel(), q.device
+    check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, device)
+    check_tensor("key_starts", key_starts, [sequences], torch.int32, device)
+    check_tensor("key_lengths", key_lengths, [sequences], torch.int32, device)
+    if sequences * max_queries < tokens:
         raise InputError(
-            f"{sequences} sequences of up to {max_queries} queries can't make {len(q)}. Raise max_queries."
+            f"{sequences} sequences of up to {max_queries} queries can't make {tokens}. Raise max_queries."
         )
-    slots = len(cache[0])
-    if len(q) == 0 or slots == 0:
+    if tokens == 0 or slots == 0:
         return q.new_zeros(q.shape)
-    indices = (index.contiguous() for index in (query_starts, key_starts, key_lengths))
-    settings = (min(max_queries, len(q)), causal, min(window, slots + len(q)), scale, softcap)
-    return run_kernel(function, q.contiguous(), *cache, *indices, *settings)
+    indices = query_starts.contiguous(), key_starts.contiguous(), key_lengths.contiguous()
+    params = AttentionParams(*indices, min(max_queries, tokens), causal, min(window, slots + tokens), scale, softcap)
+    return run_kernel(function, q.contiguous(), cache, params)
 
 
-def _run(q: Tensor, keys: Tensor, values: Tensor, *sequences_and_settings: Any) -> Tensor:
+def _run(q: Tensor, keys: Tensor, values: Tensor, *params: Any) -> Tensor:
     _check_heads(q, keys, values)
-    cache = [half if half.stride(2) == 1 else half.contiguous() for half in (keys, values)]
-    return run_on_sequences(reference.cached_attention, q, cache, *sequences_and_settings)
+    cache = KVCache(*[half if half.stride(2) == 1 else half.contiguous() for half in (keys, values)])
+    return run_on_sequences(reference.cached_attention, q, cache, AttentionParams(*params))
 
 
 _cached_attention = register(

@@ -1,38 +1,37 @@
-"""Attention on the CPU."""
-
-from typing import Any
+"""Attention on the CPU, over a plain cache or a quantized one."""
 
 from torch import Tensor
 
-from awq.ops.cpu_support import dtype_number, heads, launcher
+from awq.ops.attention.reference import AttentionParams
+from awq.ops.cpu_structs import CpuAttention
+from awq.ops.cpu_support import dtype_number, launcher
+from awq.ops.kv_cache import KVCache, cpu_grids, cpu_heads
 
-_launch = launcher("cached_attention")
-_NO_GRIDS = (0,) * 5
-
-
-def cached_attention(q: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    return attend(q, keys, None, values, None, _NO_GRIDS, *rest)
+_launch = launcher(CpuAttention)
 
 
-def attend(
-    q: Tensor,
-    keys: Tensor,
-    key_grids: Tensor | None,
-    values: Tensor,
-    value_grids: Tensor | None,
-    grids: tuple[int, ...],
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_lengths: Tensor,
-    max_queries: int,
-    causal: bool,
-    window: int,
-    scale: float,
-    softcap: float,
-) -> Tensor:
-    """On a plain cache or a quantized one. `grids` is the struct Grids."""
-    y = q.new_empty(q.shape)
-    tensors = (q, keys, key_grids, values, value_grids, query_starts, key_starts, key_lengths, y)
-    sizes = (len(q), *heads(q, keys, values), *grids, len(key_starts), max_queries)
-    _launch(tensors, *sizes, causal, window, dtype_number(q.dtype), scale, softcap)
+def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+    tokens, heads, head_size = q.shape
+    y = q.new_empty(tokens, heads, head_size)
+    _launch(
+        q=q,
+        keys=cache.keys,
+        key_grids=cache.key_grids,
+        values=cache.values,
+        value_grids=cache.value_grids,
+        query_starts=params.query_starts,
+        key_starts=params.key_starts,
+        key_lengths=params.key_lengths,
+        y=y,
+        tokens=tokens,
+        heads=cpu_heads(cache, heads, head_size),
+        grids=cpu_grids(cache, head_size),
+        sequences=params.key_starts.numel(),
+        max_queries=params.max_queries,
+        causal=params.causal,
+        window=params.window,
+        dtype=dtype_number(q.dtype),
+        scale=params.scale,
+        softcap=params.softcap,
+    )
     return y

@@ -1,52 +1,57 @@
-from collections.abc import Sequence
+"""Attention on a GPU."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from awq.ops.cuda_support import addresses, aligned, declined, extension, launch
+from awq.errors import AWQError
+from awq.ops.attention.reference import AttentionParams
+from awq.ops.cuda_structs import CudaAttention
+from awq.ops.cuda_support import aligned, declined, launcher
+from awq.ops.kv_cache import KVCache, cuda_cache
 
-UNIT_BYTES = 2
-NO_GRIDS = (0,) * 6
-
-
-def cached_attention(q: Tensor, keys: Tensor, values: Tensor, *sequences_and_settings: Any) -> Tensor:
-    caches = (*describe(aligned(keys), aligned(values)), *NO_GRIDS)
-    return attend(q, caches, keys.shape, 16, *sequences_and_settings)
+PLAIN_BITS = 16
 
 
-def describe(*caches: Tensor) -> list[Tensor | int]:
-    """Each as the kernels take it: its address, and its strides in 16-bit units."""
-    fields: list[Tensor | int] = []
-    for cache in caches:
-        fields += [cache, *(stride * cache.element_size() // UNIT_BYTES for stride in cache.stride()[:2])]
-    return fields
+def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+    return attend(q, KVCache(aligned(cache.keys), aligned(cache.values)), params, PLAIN_BITS)
 
 
-def attend(
-    q: Tensor,
-    caches: Sequence[Tensor | int],
-    cache_shape: Sequence[int],
-    bits: int,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_lengths: Tensor,
-    max_queries: int,
-    causal: bool,
-    window: int,
-    scale: float,
-    softcap: float,
-) -> Tensor:
-    native = extension(q.device, q.dtype)
-    q, out = aligned(q), q.new_empty(q.shape)
-    (tokens, heads, head_size), (slots, key_heads, _) = q.shape, cache_shape
-    sizes = (tokens, len(key_starts), heads, key_heads, head_size, slots, bits, max_queries, window)
-    settings = (scale, softcap, causal, q.dtype is torch.bfloat16)
-    problem: tuple[Tensor | float, ...] = (out, *caches, query_starts, key_starts, key_lengths, *sizes, *settings)
-    try:
-        splits = native.attention_splits(*addresses(q, *problem), q.get_device())
-    except ValueError as error:
-        raise declined("cached_attention", error) from None
+def attend(q: Tensor, cache: KVCache, params: AttentionParams, bits: int) -> Tensor:
+    """Attention over an aligned cache, plain or quantized."""
+    (tokens, heads, head_size), (slots, key_heads, _), device, dtype = q.shape, cache.keys.shape, q.device, q.dtype
+    choose_splits = launcher("attention_splits", CudaAttention, device, dtype, refusal=_declined)
+    out = q.new_empty(tokens, heads, head_size)
+    problem: dict[str, Any] = {
+        "q": aligned(q),
+        "out": out,
+        "keys": cuda_cache(cache.keys),
+        "values": cuda_cache(cache.values),
+        "key_grids": cuda_cache(cache.key_grids),
+        "value_grids": cuda_cache(cache.value_grids),
+        "query_starts": params.query_starts,
+        "key_starts": params.key_starts,
+        "key_lengths": params.key_lengths,
+        "tokens": tokens,
+        "sequences": params.key_starts.numel(),
+        "heads": heads,
+        "key_heads": key_heads,
+        "head_size": head_size,
+        "cache_slots": slots,
+        "bits": bits,
+        "max_queries": params.max_queries,
+        "window": params.window,
+        "scale": params.scale,
+        "softcap": params.softcap,
+        "causal": params.causal,
+        "bfloat16": dtype is torch.bfloat16,
+    }
+    splits = choose_splits(**problem, splits=1, partial=None)
     partial = q.new_empty(tokens * heads * splits * (head_size + 1), dtype=torch.float32) if splits > 1 else None
-    launch("cached_attention", q, *problem, splits, partial)
+    launcher("cached_attention", CudaAttention, device, dtype)(**problem, splits=splits, partial=partial)
     return out
+
+
+def _declined(_: str, error: Exception) -> AWQError:
+    return declined("cached_attention", error)

@@ -8,7 +8,7 @@ HEAD_SIZES = (64, 128)
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, sequences: int, causal: bool, scale: float | None) -> Tensor | None:
-    """For sequences that all have the same number of queries and of keys. None where it is slower or can't be had."""
+    """Attention for sequences that all have one length, or None where cuDNN is slower or can't be had."""
     if not q.is_cuda or len(q) < sequences * MIN_LENGTH or q.shape[2] not in HEAD_SIZES:
         return None
     # It was measured and tested on Hopper, where cuDNN has wgmma, and from this torch on.

@@ -1,37 +1,43 @@
 """Attention in plain PyTorch, one sequence at a time."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from awq.ops.kv_cache import KVCache
 
 QUERIES_AT_ONCE = 512  # bounds the memory of the scores
 
 
-def cached_attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_lengths: Tensor,
-    max_queries: int,
-    causal: bool,
-    window: int,
-    scale: float,
-    softcap: float,
-) -> Tensor:
+class AttentionParams(NamedTuple):
+    """Which keys each query sees, and how it scores them. `awq.ops.attention.cached_attention` describes the fields."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    key_lengths: Tensor
+    max_queries: int
+    causal: bool
+    window: int
+    scale: float
+    softcap: float
+
+
+def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+    keys, values, window, softcap = cache.keys, cache.values, params.window, params.softcap
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
-    bounds = query_starts.clamp(0, len(q)).tolist()
+    bounds = params.query_starts.clamp(0, len(q)).tolist()
     for start, end, first_key, length in zip(
-        bounds, bounds[1:], key_starts.tolist(), key_lengths.tolist(), strict=False
+        bounds, bounds[1:], params.key_starts.tolist(), params.key_lengths.tolist(), strict=False
     ):
         first_key = min(max(first_key, 0), len(keys))
-        k, v = (cache[first_key : first_key + max(length, 0)].float() for cache in (keys, values))
+        k, v = (half[first_key : first_key + max(length, 0)].float() for half in (keys, values))
         key_positions = torch.arange(len(k), device=q.device)
         for first in range(start, end, QUERIES_AT_ONCE):
             rows = slice(first, min(first + QUERIES_AT_ONCE, end))
             behind = (torch.arange(rows.start, rows.stop, device=q.device) + len(k) - end)[:, None] - key_positions
-            visible = ((behind >= 0) | (not causal)) & ((behind.abs() < window) | (window == 0))
-            scores = torch.einsum("qhgd,khd->hgqk", q[rows].float().unflatten(1, (k.shape[1], -1)), k) * scale
+            visible = ((behind >= 0) | (not params.causal)) & ((behind.abs() < window) | (window == 0))
+            scores = torch.einsum("qhgd,khd->hgqk", q[rows].float().unflatten(1, (k.shape[1], -1)), k) * params.scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)

@@ -2,18 +2,30 @@
 
 from torch import Tensor
 
+from awq.ops.cpu_structs import CpuIntegerMatmul
 from awq.ops.cpu_support import dtype_number, launcher
 from awq.ops.kronecker.cpu import factor_sizes
+from awq.ops.w4a16.weight import PackedWeight
 
-_launch = launcher("integer_matmul")
+_launch = launcher(CpuIntegerMatmul)
 
 
 def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, factors: Tensor, outputs: int, columns: int, clip: float, bits: int
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, factors: Tensor, columns: int, clip: float, bits: int
 ) -> Tensor:
-    tokens = x.shape[0]
+    tokens, outputs = x.shape[0], weight.shape.outputs
     y = x.new_empty(tokens, outputs)
     _launch(
-        (x, factors, packed, bias, y), tokens, outputs, *factor_sizes(x, columns), bits, dtype_number(x.dtype), clip
+        x=x,
+        factors=factors,
+        weight=weight.words,
+        bias=bias,
+        y=y,
+        tokens=tokens,
+        outputs=outputs,
+        sizes=factor_sizes(x, columns),
+        bits=bits,
+        dtype=dtype_number(x.dtype),
+        clip=clip,
     )
     return y

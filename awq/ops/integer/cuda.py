@@ -1,6 +1,7 @@
 """The integer matmul on a GPU: one kernel transforms and rounds the tokens, and a second multiplies."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,47 +9,58 @@ from torch.nn import functional
 
 from awq.errors import KernelError
 from awq.ops import cuda_support
+from awq.ops.cuda_structs import CudaIntegerMatmul
 from awq.ops.cuda_support import VECTOR_VALUES
 from awq.ops.integer import INPUTS_MULTIPLE
 from awq.ops.kronecker import cuda as kronecker
 from awq.ops.w4a16 import cuda as w4a16
+from awq.ops.w4a16.weight import PackedWeight, kernel_spec
+from awq.quant.spec import Shape
 
 INT4_ARCHITECTURES = range(75, 90)
 
-_w4a16_kernel = functools.cache(w4a16.kernel)
-
 
 def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, factors: Tensor, outputs: int, columns: int, clip: float, bits: int
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, factors: Tensor, columns: int, clip: float, bits: int
 ) -> Tensor:
     tokens, inputs = x.shape
     if inputs % INPUTS_MULTIPLE:
         raise KernelError(f"The integer matmul takes a multiple of {INPUTS_MULTIPLE} inputs, not {inputs}. Pad them.")
     if tokens <= few_tokens(x.device):
-        matmul = _w4a16_kernel(x.device, x.dtype, outputs, inputs, inputs)
-        return matmul(kronecker.rounded_values(x, factors, columns, clip, bits), packed, bias)
+        matmul = _w4a16_kernel(x.device, x.dtype, weight.shape)
+        return matmul(kronecker.rounded_values(x, factors, columns, clip, bits), weight.words, bias)
     rounded = kronecker.packed_tokens(x, factors, columns, clip, bits, takes_nibbles(x.device, bits))
-    return multiply(rounded, packed, bias, outputs, x.dtype)
+    return multiply(rounded, weight, bias, x.dtype)
 
 
 def multiply(
     tokens: kronecker.PackedTokens,
-    packed: Tensor,
+    weight: PackedWeight,
     bias: Tensor | None,
-    outputs: int,
     dtype: torch.dtype,
     plan: int = w4a16.FASTEST,
 ) -> Tensor:
-    if padding := -outputs % VECTOR_VALUES:  # the packed weight has whole bands
+    outputs, inputs = weight.shape
+    if padding := -outputs % VECTOR_VALUES:  # the packed weight has whole panels
         bias = None if bias is None else functional.pad(bias, (0, padding))
-        return multiply(tokens, packed, bias, outputs + padding, dtype, plan)[:, :outputs].contiguous()
-    codes, grids, nibbles = tokens
-    count, row_bytes = codes.shape
+        padded = weight._replace(shape=Shape(outputs + padding, inputs))
+        return multiply(tokens, padded, bias, dtype, plan)[:, :outputs].contiguous()
+    codes, scales, nibbles = tokens
+    count = codes.shape[0]
     y = codes.new_empty(count, outputs, dtype=dtype)
-    addresses = (codes.data_ptr(), packed.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr())
-    sizes = (count, outputs, row_bytes * (2 if nibbles else 1))
-    start = cuda_support.launcher("integer_matmul", codes.device, dtype)
-    start(*addresses, *sizes, dtype is torch.bfloat16, grids.data_ptr(), nibbles, plan)
+    cuda_support.launcher("integer_matmul", CudaIntegerMatmul, codes.device, dtype, plan)(
+        x=codes,
+        weight=weight.words,
+        bias=bias,
+        y=y,
+        tokens=count,
+        outputs=outputs,
+        inputs=inputs,
+        group=w4a16.TILE_INPUTS,
+        bfloat16=dtype is torch.bfloat16,
+        token_scales=scales,
+        nibbles=nibbles,
+    )
     return y
 
 
@@ -59,10 +71,15 @@ def plans(device: torch.device) -> tuple[str, ...]:
 
 @functools.cache
 def few_tokens(device: torch.device) -> int:
-    """Up to so many go through the W4A16 kernels, which spread a small matmul over the whole card."""
+    """The most tokens that go through the W4A16 kernels, which spread a small matmul over the whole card."""
     return 32 if cuda_support.device_code(device) == "90a" else 64
 
 
 @functools.cache
 def takes_nibbles(device: torch.device, bits: int) -> bool:
     return bits == 4 and int(cuda_support.device_code(device).removesuffix("a")) in INT4_ARCHITECTURES
+
+
+@functools.cache
+def _w4a16_kernel(device: torch.device, dtype: torch.dtype, shape: Shape) -> Callable[..., Tensor]:
+    return w4a16.kernel(device, dtype, kernel_spec(shape.inputs), shape)

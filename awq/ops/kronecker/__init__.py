@@ -19,7 +19,7 @@ __all__ = ["Tokens", "check_factors", "check_rounding", "pack", "packed_size", "
 
 
 def pack(left: Tensor, right: Tensor) -> Tensor:
-    """From square bf16 factors. A copy to a GPU must be followed by `settle`, as that of a weight is."""
+    """Both square bf16 factors as one tensor. A copy to a GPU must be followed by `settle`, as that of a weight is."""
     return settle(layout.pack(left, right))
 
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from awq.errors import KernelError
+from awq.ops.cuda_structs import CudaTransform
 from awq.ops.cuda_support import VECTOR_BYTES, launcher
 from awq.ops.kronecker import layout
 from awq.ops.kronecker.reference import Tokens, highest_code
 
-SPARE_GRIDS = 256  # a matmul reads those of a whole patch
+SPARE_SCALES = 256  # a matmul reads those of a whole CTA tile
 
 
 class _Outputs(enum.IntEnum):
@@ -25,7 +26,7 @@ class PackedTokens(NamedTuple):
     """Rounded tokens as the integer matmuls read them."""
 
     codes: Tensor  # int8 [T, K], or [T, K / 2] as nibbles
-    grids: Tensor  # int32 [T + SPARE_GRIDS, 2]: the bits of the step, and the sum of the codes
+    scales: Tensor  # int32 [T + SPARE_SCALES, 2]: the bits of the fp32 scale, and the sum of the codes
     nibbles: bool
 
     def unpack(self) -> Tokens:
@@ -33,12 +34,12 @@ class PackedTokens(NamedTuple):
         if self.nibbles:
             vectors = torch.cat([vectors << 4, vectors], dim=2) >> 4
         codes = vectors.unflatten(3, (8, 2)).transpose(3, 4).flatten(1)
-        return Tokens(codes, self.grids[: len(codes), 0].view(torch.float32).contiguous())
+        return Tokens(codes, self.scales[: len(codes), 0].view(torch.float32).contiguous())
 
 
 def transform(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
     y = torch.empty_like(x)
-    _launch(x, factors, y, 0, columns, _Outputs.VALUES, scale, 0)
+    _launch(x, factors, y, None, columns, _Outputs.VALUES, scale, 0)
     return y
 
 
@@ -49,16 +50,16 @@ def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -
 def packed_tokens(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int, nibbles: bool) -> PackedTokens:
     tokens, features = x.shape
     codes = x.new_empty(tokens, features // 2 if nibbles else features, dtype=torch.int8)
-    grids = x.new_empty(tokens + SPARE_GRIDS, 2, dtype=torch.int32)
+    scales = x.new_empty(tokens + SPARE_SCALES, 2, dtype=torch.int32)
     result = _Outputs.NIBBLES if nibbles else _Outputs.BYTES
-    _launch(x, factors, codes, grids.data_ptr(), columns, result, *_grid(clip, bits))
-    return PackedTokens(codes, grids, nibbles)
+    _launch(x, factors, codes, scales, columns, result, *_grid(clip, bits))
+    return PackedTokens(codes, scales, nibbles)
 
 
 def rounded_values(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -> Tensor:
-    """Each code times its token's step, in x's dtype."""
+    """Each code times its token's scale, in x's dtype."""
     y = torch.empty_like(x)
-    _launch(x, factors, y, 0, columns, _Outputs.ROUNDED_VALUES, *_grid(clip, bits))
+    _launch(x, factors, y, None, columns, _Outputs.ROUNDED_VALUES, *_grid(clip, bits))
     return y
 
 
@@ -68,9 +69,8 @@ def _grid(clip: float, bits: int) -> tuple[float, int]:
 
 
 def _launch(
-    x: Tensor, factors: Tensor, y: Tensor, grids_address: int, columns: int, result: _Outputs, scale: float, top: int
+    x: Tensor, factors: Tensor, y: Tensor, scales: Tensor | None, columns: int, result: _Outputs, scale: float, top: int
 ) -> None:
-    """`x` is contiguous, so its address settles its alignment. `aligned` and `launch` cost the host more."""
     (tokens, features), dtype = x.shape, x.dtype
     rows = features // columns
     if not layout.has_kernel(rows, columns):
@@ -78,9 +78,20 @@ def _launch(
             f"There is no CUDA transform for factors of {rows} and {columns}. "
             f"Use a size that is at most {layout.MAX_ROWS} times one of {layout.COLUMNS}."
         )
-    start = launcher("kronecker", x.device, dtype)
-    if x.data_ptr() % VECTOR_BYTES:
+    start = launcher("kronecker", CudaTransform, x.device, dtype)
+    if x.data_ptr() % VECTOR_BYTES:  # x is contiguous, so this is all that `aligned` would find, and cheaper
         x = x.clone()
     own_factors = factors.data_ptr() + layout.DTYPES.index(dtype) * factors.nbytes // len(layout.DTYPES)
-    addresses = (x.data_ptr(), own_factors, y.data_ptr(), grids_address)
-    start(*addresses, tokens, rows, columns, result, scale, top, dtype is torch.bfloat16)
+    start(
+        x=x,
+        factors=own_factors,
+        y=y,
+        token_scales=scales,
+        tokens=tokens,
+        rows=rows,
+        columns=columns,
+        result=result,
+        scale=scale,
+        highest_code=top,
+        bfloat16=dtype is torch.bfloat16,
+    )

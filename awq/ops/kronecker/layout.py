@@ -24,7 +24,7 @@ def pack(left: Tensor, right: Tensor) -> Tensor:
 
 
 def packed_size(rows: int, columns: int) -> int:
-    """In words, which is also the number of values of one dtype."""
+    """The factors' size in words, which is also their number of values in one dtype."""
     return _values(rows) + _values(columns)
 
 

@@ -10,13 +10,13 @@ from awq.ops.kronecker import layout
 
 
 class Tokens(NamedTuple):
-    """Rounded tokens: `codes * steps[:, None]`."""
+    """Rounded tokens: `codes * scales[:, None]`."""
 
     codes: Tensor  # int8 [T, K]
-    steps: Tensor  # fp32 [T]; not finite if the token wasn't
+    scales: Tensor  # fp32 [T]; not finite if the token wasn't
 
     def dequantize(self) -> Tensor:
-        return self.codes * self.steps[:, None]
+        return self.codes * self.scales[:, None]
 
 
 def transform(x: Tensor, factors: Tensor, columns: int, scale: float) -> Tensor:
@@ -29,8 +29,8 @@ def quantize(x: Tensor, factors: Tensor, columns: int, clip: float, bits: int) -
 
 def round_tokens(x: Tensor, clip: float, bits: int) -> Tokens:
     top = highest_code(bits)
-    steps = x.abs().amax(1) * (clip / top)
-    return Tokens((x / steps[:, None]).nan_to_num_(0).round_().clamp_(-top - 1, top).to(torch.int8), steps)
+    scales = x.abs().amax(1) * (clip / top)
+    return Tokens((x / scales[:, None]).nan_to_num_(0).round_().clamp_(-top - 1, top).to(torch.int8), scales)
 
 
 def highest_code(bits: int) -> int:

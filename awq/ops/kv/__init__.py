@@ -3,9 +3,9 @@
 Keys and values each have two tensors, with any strides but the last:
 
     codes  uint8 [slots, key heads, D * bits / 8]
-    grids  [slots, key heads, 2], a step and a centre, of the type that `grid_dtype` gives
+    grids  [slots, key heads, 2], a scale and a centre, of the type that `grid_dtype` gives
 
-A value is (code - 2^(bits - 1)) * step + centre. In each 16 bytes of codes, the little-endian 16-bit unit u holds in
+A value is (code - 2^(bits - 1)) * scale + centre. In each 16 bytes of codes, the little-endian 16-bit unit u holds in
 its n-th field, from the low bits, the code of value 8 n + u. So one shift and one mask give eight neighbours.
 """
 
@@ -16,15 +16,17 @@ from torch import Tensor
 
 from awq.errors import InputError
 from awq.ops.attention import run_on_sequences
+from awq.ops.attention.reference import AttentionParams
 from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
 from awq.ops.kv import reference
+from awq.ops.kv_cache import KVCache
 
 BITS = (8, 4)
 HEAD_SIZES = range(32, 257, 32)
 
 
 def grid_dtype(dtype: torch.dtype) -> torch.dtype:
-    """For activations of this type."""
+    """The type of a cache's grids, for activations of this type."""
     return torch.float16 if dtype is torch.float16 else torch.bfloat16
 
 
@@ -73,7 +75,9 @@ def quantized_attention(
     return _quantized_attention(q, *cache, *indices, max_queries, causal, window, scale, softcap)
 
 
-def _check_cache(q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor) -> None:
+def _checked_cache(
+    q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor
+) -> KVCache:
     check_floats("q", q, "tokens, heads, head size")
     _, heads, size = q.shape
     if size not in HEAD_SIZES:
@@ -89,30 +93,30 @@ def _check_cache(q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: T
         check_tensor(f"{half}_grids", grids, (slots, key_heads, 2), grid_dtype(q.dtype), q.device)
         if codes.stride(2) != 1 or grids.stride(2) != 1:
             raise InputError(f"The last axis of `{half}_codes` and of `{half}_grids` must be contiguous.")
+    return KVCache(key_codes, value_codes, key_grids, value_grids)
 
 
 def _append(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, *cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, *tensors: Tensor
 ) -> Tensor:
-    _check_cache(q, *cache)
-    key_shape = (cache[0].shape[1], q.shape[2])
+    cache = _checked_cache(q, *tensors)
+    tokens, key_shape = q.shape[0], (cache.keys.shape[1], q.shape[2])
     for name, rows in (("k", k), ("v", v)):
-        check_tensor(name, rows, (len(q), *key_shape), q.dtype, q.device)
+        check_tensor(name, rows, (tokens, *key_shape), q.dtype, q.device)
     for name, factors in (("key_offsets", key_offsets), ("key_scales", key_scales)):
         check_tensor(name, factors, key_shape, torch.float32, q.device)
     check_tensor("slots", slots, q.shape[:1], torch.int32, q.device)
-    if len(q) == 0:
+    if tokens == 0:
         return q.new_empty(q.shape)
     inputs = (tensor.contiguous() for tensor in (q, k, v, slots, key_offsets, key_scales))
-    return run_kernel(reference.quantize_and_cache, *inputs, *cache)
+    return run_kernel(reference.quantize_and_cache, *inputs, cache)
 
 
 def _attend(
-    q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor, *rest: Any
+    q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor, *params: Any
 ) -> Tensor:
-    cache = (key_codes, key_grids, value_codes, value_grids)
-    _check_cache(q, *cache)
-    return run_on_sequences(reference.quantized_attention, q, cache, *rest)
+    cache = _checked_cache(q, key_codes, key_grids, value_codes, value_grids)
+    return run_on_sequences(reference.quantized_attention, q, cache, AttentionParams(*params))
 
 
 _quantize_and_cache = register(

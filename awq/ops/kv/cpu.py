@@ -1,34 +1,37 @@
 """The quantized cache on the CPU."""
 
-from typing import Any
-
 from torch import Tensor
 
-from awq.ops.attention.cpu import attend
-from awq.ops.cpu_support import dtype_number, heads, launcher
-from awq.ops.kv.reference import bits_of
+from awq.ops.attention.cpu import cached_attention
+from awq.ops.cpu_structs import CpuAppend
+from awq.ops.cpu_support import dtype_number, launcher
+from awq.ops.kv_cache import KVCache, cpu_grids, cpu_heads
 
-_launch = launcher("quantize_and_cache")
+_launch = launcher(CpuAppend)
+
+quantized_attention = cached_attention  # one kernel reads both kinds of cache
 
 
 def quantize_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, *cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: KVCache
 ) -> Tensor:
-    y = q.new_empty(q.shape)
-    tensors = (q, k, v, slots, key_offsets, key_scales, *cache, y)
-    _launch(tensors, len(q), *heads(q, cache[0], cache[2]), *_grids(q, *cache), dtype_number(q.dtype))
+    tokens, heads, head_size = q.shape
+    y = q.new_empty(tokens, heads, head_size)
+    _launch(
+        q=q,
+        k=k,
+        v=v,
+        slots=slots,
+        key_offsets=key_offsets,
+        key_scales=key_scales,
+        key_codes=cache.keys,
+        key_grids=cache.key_grids,
+        value_codes=cache.values,
+        value_grids=cache.value_grids,
+        y=y,
+        tokens=tokens,
+        heads=cpu_heads(cache, heads, head_size),
+        grids=cpu_grids(cache, head_size),
+        dtype=dtype_number(q.dtype),
+    )
     return y
-
-
-def quantized_attention(
-    q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor, *rest: Any
-) -> Tensor:
-    cache = (key_codes, key_grids, value_codes, value_grids)
-    return attend(q, *cache, _grids(q, *cache), *rest)
-
-
-def _grids(
-    q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor
-) -> tuple[int, ...]:
-    """The struct Grids."""
-    return bits_of(key_codes, q.shape[2]), *key_grids.stride()[:2], *value_grids.stride()[:2]

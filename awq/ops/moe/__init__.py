@@ -10,13 +10,25 @@ from torch import Tensor
 from awq.errors import InputError
 from awq.ops import w4a16
 from awq.ops.activation.reference import KINDS
-from awq.ops.dispatch import check_floats, check_tensor, needs_dispatcher, register, run_kernel, warn_of_slow_path
+from awq.ops.dispatch import (
+    check_floats,
+    check_tensor,
+    needs_dispatcher,
+    needs_gradient,
+    register,
+    run_kernel,
+    warn_of_slow_path,
+)
 from awq.ops.moe import reference
 from awq.ops.moe.dense import dense_experts
 from awq.ops.moe.gradient import gradients
 from awq.ops.moe.stack import Stack, pack, unpack
+from awq.ops.w4a16.weight import kernel_spec, schema, unflatten
+from awq.quant.spec import Shape
 
 __all__ = ["Stack", "experts", "pack", "route", "unpack"]
+
+_MISPACKED = "The experts weren't packed on {} with the sizes that they claim. Use `pack`."
 
 
 def route(x: Tensor, router: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -47,12 +59,10 @@ def experts(
         if not isinstance(stack, tuple | list) or len(stack) != 2 or not all(isinstance(t, Tensor) for t in stack):
             raise InputError("`stack` is what `pack` returns, or a pair of tensors: gate and up together, and down.")
         return _dense(x, indices, weights, *stack, activation)
-    if x.shape[-1:] != (stack.hidden,):
-        raise InputError(f"These experts take {stack.hidden} inputs, and `x` has the shape {list(x.shape)}.")
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-    run = torch.ops.awq.quantized_experts if needs_grad or needs_dispatcher(x) else _run_quantized
-    sizes = stack.intermediate, stack.gate_up_group, stack.down_group
-    return run(x, indices, weights, stack.gate_up, stack.down, *sizes, activation)
+    if needs_gradient(x, weights) or needs_dispatcher(x):
+        flattened = *stack.gate_up.flatten(), *stack.down.flatten()
+        return torch.ops.awq.quantized_experts(x, indices, weights, activation, *flattened)
+    return _run_quantized(x, indices, weights, stack, activation)
 
 
 def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
@@ -67,29 +77,22 @@ def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
     return run_kernel(function, x.contiguous(), router.contiguous(), top_k, normalize)
 
 
-def _run_quantized(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    intermediate: int,
-    gate_up_group: int,
-    down_group: int,
-    activation: str,
-) -> Tensor:
+def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+    gate_up, down = stack
+    if x.shape[-1:] != (gate_up.shape.inputs,):
+        raise InputError(f"These experts take {gate_up.shape.inputs} inputs, and `x` has the shape {list(x.shape)}.")
     _check_tokens(x, indices, weights, activation)
-    device, sizes = x.device, (intermediate, gate_up_group, down_group)
-    if gate_up.device != device:
-        raise InputError(f"The input is on {device} and the experts on {gate_up.device}. Move one with `.to(...)`.")
-    *words, is_padded = _layout(device, x.shape[1], *sizes)
-    for packed, size in zip((gate_up, down), words, strict=True):
-        whole = packed.dtype is torch.int32 and packed.shape == (*gate_up.shape[:1], size) and packed.is_contiguous()
-        if not whole or not len(packed) or packed.device != device or packed.data_ptr() % w4a16.PACKED_ALIGNMENT:
-            raise InputError(f"The experts weren't packed on {device} with the sizes that they claim. Use `pack`.")
+    device, count = x.device, gate_up.words.shape[:1]
+    if (found := gate_up.words.device) != device:
+        raise InputError(f"The input is on {device} and the experts on {found}. Move one with `.to(...)`.")
+    *sizes, is_padded = _layout(device, gate_up.shape, gate_up.spec.group_size, down.shape, down.spec.group_size)
+    for words, size in zip((gate_up.words, down.words), sizes, strict=True):
+        whole = words.dtype is torch.int32 and words.shape == (*count, size) and words.is_contiguous()
+        if not whole or count in ((), (0,)) or words.device != device or words.data_ptr() % w4a16.PACKED_ALIGNMENT:
+            raise InputError(_MISPACKED.format(device))
     if 0 in indices.shape:
         return x.new_zeros(x.shape)
-    arguments = (x.contiguous(), *_narrowed(indices, weights, len(gate_up)), gate_up, down, *sizes, activation)
+    arguments = (x.contiguous(), *_narrowed(indices, weights, count[0]), stack, activation)
     if is_padded:
         warn_of_slow_path(f"The experts' kernels take groups that are multiples of {w4a16.GROUP_MULTIPLE}. Use one.")
         return reference.quantized_experts(*arguments)
@@ -111,7 +114,7 @@ def _check_tokens(x: Tensor, indices: Tensor, weights: Tensor, activation: str) 
     check_floats("x", x, "tokens, features")
     if indices.dim() != 2 or indices.dtype not in (torch.int32, torch.int64):
         raise InputError(f"`indices` must be int32 or int64 [tokens, k], not {indices.dtype} {list(indices.shape)}.")
-    shape = (len(x), indices.shape[1])
+    shape = (x.shape[0], indices.shape[1])
     check_tensor("indices", indices, shape, indices.dtype, x.device)
     check_tensor("weights", weights, shape, weights.dtype if weights.is_floating_point() else torch.float32, x.device)
     if activation not in KINDS:
@@ -126,12 +129,29 @@ def _narrowed(indices: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Ten
 
 @functools.cache
 def _layout(
-    device: torch.device, hidden: int, intermediate: int, gate_up_group: int, down_group: int
+    device: torch.device, gate_up: Shape, gate_up_group: int, down: Shape, down_group: int
 ) -> tuple[int, int, bool]:
     """The words of an expert's two weights, and whether packing has padded the groups of either."""
-    shapes = (2 * intermediate, hidden, gate_up_group), (hidden, intermediate, down_group)
-    first, second = (w4a16.packed_size(device, *shape) for shape in shapes)
-    return first, second, any(group % w4a16.GROUP_MULTIPLE and group != inputs for _, inputs, group in shapes)
+    if gate_up != (2 * down.inputs, down.outputs):
+        raise InputError(_MISPACKED.format(device))
+    forms = (kernel_spec(gate_up_group), gate_up), (kernel_spec(down_group), down)
+    first, second = (w4a16.packed_size(device, *form) for form in forms)
+    return first, second, any(w4a16.group_padding(*form) for form in forms)
+
+
+def _stack_of(flattened: Sequence[Any]) -> Stack:
+    half = len(flattened) // 2
+    return Stack(unflatten(*flattened[:half]), unflatten(*flattened[half:]))
+
+
+def _run_flattened(x: Tensor, indices: Tensor, weights: Tensor, activation: str, *stack: Any) -> Tensor:
+    return _run_quantized(x, indices, weights, _stack_of(stack), activation)
+
+
+def _run_backward(
+    grad: Tensor, x: Tensor, indices: Tensor, weights: Tensor, activation: str, *stack: Any
+) -> tuple[Tensor, Tensor]:
+    return gradients(grad, x, indices, weights, _stack_of(stack), activation)
 
 
 def _fake(x: Tensor, *_: object) -> Tensor:
@@ -143,25 +163,29 @@ def _fake_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
+    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+    ctx.inputs = [None if isinstance(value, Tensor) else value for value in inputs]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x_grad, weights_grad = torch.ops.awq.quantized_experts_backward(grad, *ctx.saved_tensors, *ctx.settings)
-    return x_grad, None, weights_grad, None, None, None, None, None, None
+    tensors = iter(ctx.saved_tensors)
+    inputs = [next(tensors) if value is None else value for value in ctx.inputs]
+    x_grad, weights_grad = torch.ops.awq.quantized_experts_backward(grad, *inputs)
+    return x_grad, None, weights_grad, *[None] * (len(inputs) - 3)
 
 
-_DENSE = "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down"
-_QUANTIZED = f"{_DENSE}, int intermediate, int gate_up_group, int down_group, str activation"
+_ROUTED = "Tensor x, Tensor indices, Tensor weights"
+_QUANTIZED = f"{_ROUTED}, str activation, {schema('gate_up')}, {schema('down')}"
 
 _route = register(
     "route", "(Tensor x, Tensor router, int top_k, bool normalize) -> (Tensor, Tensor)", _run_route, _fake_route
 )
-_dense = register("dense_experts", f"({_DENSE}, str activation) -> Tensor", _run_dense, _fake)
+_dense = register(
+    "dense_experts", f"({_ROUTED}, Tensor gate_up, Tensor down, str activation) -> Tensor", _run_dense, _fake
+)
 
 _op = torch.library.custom_op(
-    "awq::quantized_experts", _run_quantized, mutates_args=(), schema=f"({_QUANTIZED}) -> Tensor"
+    "awq::quantized_experts", _run_flattened, mutates_args=(), schema=f"({_QUANTIZED}) -> Tensor"
 )
 _op.register_fake(_fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)
@@ -169,7 +193,7 @@ _op.register_autograd(_backward, setup_context=_save_for_backward)
 # An op of its own, since a compiler can't trace a loop over the experts that happen to be in use.
 torch.library.custom_op(
     "awq::quantized_experts_backward",
-    gradients,
+    _run_backward,
     mutates_args=(),
     schema=f"(Tensor grad, {_QUANTIZED}) -> (Tensor, Tensor)",
 ).register_fake(lambda grad, x, indices, weights, *_: (_fake(x), _fake(weights)))

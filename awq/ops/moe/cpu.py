@@ -4,30 +4,51 @@ import torch
 from torch import Tensor
 
 from awq.ops.activation.reference import KINDS
+from awq.ops.cpu_structs import CpuExperts, CpuRoute
 from awq.ops.cpu_support import dtype_number, launcher
+from awq.ops.moe.stack import Stack
 
-_launch_route = launcher("route")
-_launch_experts = launcher("quantized_experts")
+_launch_route = launcher(CpuRoute)
+_launch_experts = launcher(CpuExperts)
 
 
 def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    indices, weights = (x.new_empty(len(x), top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    _launch_route((x, router, indices, weights), *x.shape, len(router), top_k, normalize, dtype_number(x.dtype))
+    tokens, hidden = x.shape
+    indices, weights = (x.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    _launch_route(
+        x=x,
+        router=router,
+        indices=indices,
+        weights=weights,
+        tokens=tokens,
+        hidden=hidden,
+        experts=router.shape[0],
+        top_k=top_k,
+        normalize=normalize,
+        dtype=dtype_number(x.dtype),
+    )
     return indices, weights
 
 
-def quantized_experts(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    intermediate: int,
-    gate_up_group: int,
-    down_group: int,
-    activation: str,
-) -> Tensor:
-    y = x.new_empty(x.shape)
-    sizes = (*x.shape, len(gate_up), indices.shape[1], intermediate, gate_up_group, down_group)
-    _launch_experts((x, indices, weights, gate_up, down, y), *sizes, KINDS.index(activation), dtype_number(x.dtype))
+def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+    (tokens, top_k), (gate_up, down) = indices.shape, stack
+    hidden, intermediate = down.shape
+    y = x.new_empty(tokens, hidden)
+    _launch_experts(
+        x=x,
+        indices=indices,
+        weights=weights,
+        gate_up=gate_up.words,
+        down=down.words,
+        y=y,
+        tokens=tokens,
+        hidden=hidden,
+        experts=down.words.shape[0],
+        top_k=top_k,
+        intermediate=intermediate,
+        gate_up_group=gate_up.spec.group_size,
+        down_group=down.spec.group_size,
+        activation=KINDS.index(activation),
+        dtype=dtype_number(x.dtype),
+    )
     return y

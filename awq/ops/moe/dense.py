@@ -26,7 +26,7 @@ def dense_experts(
 
 
 def grouped(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
-    """Never waits for the device."""
+    """The experts on torch's grouped matmul, which never waits for the device."""
     count, top_k = len(down), indices.shape[1]
     known = (indices >= 0) & (indices < count)
     experts, order = indices.where(known, count).flatten().sort(stable=True)  # the unknown come last, in no group

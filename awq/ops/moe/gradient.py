@@ -4,29 +4,20 @@ import torch
 from torch import Tensor
 
 from awq.ops.activation.reference import gated_activation
-from awq.ops.moe.reference import assignments, dequantizer
+from awq.ops.moe.loop import assignments
+from awq.ops.moe.stack import Stack, dequantize
 
 
 def gradients(
-    grad: Tensor,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    intermediate: int,
-    gate_up_group: int,
-    down_group: int,
-    activation: str,
+    grad: Tensor, x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str
 ) -> tuple[Tensor, Tensor]:
-    matrices = dequantizer(gate_up, down, x.shape[1], intermediate, gate_up_group, down_group, x.dtype)
     x_grad, weights_grad = x.new_zeros(x.shape, dtype=torch.float32), weights.new_zeros(weights.shape)
-    for expert, tokens, chosen in assignments(indices, len(gate_up)):
-        first, second = matrices(expert)
+    for expert, tokens, weight, chosen in assignments(indices, weights, len(stack.down.words)):
+        first, second = dequantize(stack, expert, x.dtype)
         both, hidden_grad = (x[tokens] @ first.T).float(), (grad[tokens] @ second).float()
         weight_grad = (hidden_grad * gated_activation(both, activation)).sum(dim=1, keepdim=True)
         weights_grad[tokens] += weight_grad.where(chosen, 0)
-        hidden_grad *= weights[tokens].where(chosen, 0).sum(dim=1, keepdim=True)
+        hidden_grad *= weight
         x_grad[tokens] += _through_activation(hidden_grad, both, activation).to(x.dtype) @ first
     return x_grad.to(x.dtype), weights_grad
 

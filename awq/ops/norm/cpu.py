@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from awq.ops.cpu_structs import CpuNorm
 from awq.ops.cpu_support import dtype_number, launcher
 
-_launch = launcher("rms_norm")
+_launch = launcher(CpuNorm)
 
 
 def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    shape = x.shape
-    y = x.new_empty(shape)
-    _launch((x, residual, weight, y), *shape, dtype_number(x.dtype), eps)
+    tokens, features = x.shape
+    y, dtype = x.new_empty(tokens, features), dtype_number(x.dtype)
+    _launch(x=x, residual=residual, weight=weight, y=y, tokens=tokens, features=features, dtype=dtype, eps=eps)
     return y

@@ -1,4 +1,4 @@
-"""On a GPU it is the plain norm's kernel, twice: a graph makes the few launches cheap."""
+"""The norms over all queries and all keys on a GPU: RMSNorm's kernel twice, whose launches a graph makes cheap."""
 
 import functools
 

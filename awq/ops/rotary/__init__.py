@@ -5,6 +5,7 @@ from torch import Tensor
 
 from awq.errors import InputError
 from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
+from awq.ops.kv_cache import KVCache
 from awq.ops.rotary import reference
 
 
@@ -49,26 +50,27 @@ def _run(
     check_floats("qkv", qkv, "tokens, features")
     check_floats("keys", keys, "slots, key heads, head size")
     check_floats("cos_sin", cos_sin, "positions, rotated values")
-    _, key_heads, head_size = keys.shape
+    (tokens, features), (known_positions, rotated) = qkv.shape, cos_sin.shape
+    _, key_heads, head_size = cache_shape = keys.shape
     for name, cache in (("keys", keys), ("values", values)):
-        check_tensor(name, cache, keys.shape, qkv.dtype, device)
+        check_tensor(name, cache, cache_shape, qkv.dtype, device)
         if cache.stride(2) != 1:
             raise InputError(f"`{name}` is written in place, so its last axis must be contiguous.")
     for name, index in (("positions", positions), ("slots", slots)):
-        check_tensor(name, index, qkv.shape[:1], torch.int32, device)
+        check_tensor(name, index, (tokens,), torch.int32, device)
     for name, norm in (("query_norm", query_norm), ("key_norm", key_norm)):
         if norm is not None:
             check_tensor(name, norm, [head_size], torch.float32, device)
-    check_tensor("cos_sin", cos_sin, cos_sin.shape, torch.float32, device)
-    if len(cos_sin) == 0 or cos_sin.shape[1] % 2 or cos_sin.shape[1] > head_size:
+    check_tensor("cos_sin", cos_sin, (known_positions, rotated), torch.float32, device)
+    if known_positions == 0 or rotated % 2 or rotated > head_size:
         raise InputError(f"`cos_sin` needs rows of an even length up to {head_size}, not {list(cos_sin.shape)}.")
-    if qkv.shape[1] % head_size or qkv.shape[1] <= 2 * key_heads * head_size:
-        raise InputError(f"{qkv.shape[1]} features aren't queries and twice {key_heads} heads of {head_size}.")
-    if len(qkv) == 0:
+    if features % head_size or features <= 2 * key_heads * head_size:
+        raise InputError(f"{features} features aren't queries and twice {key_heads} heads of {head_size}.")
+    if tokens == 0:
         return _fake(qkv, positions, slots, cos_sin, keys)
-    inputs = (tensor.contiguous() for tensor in (qkv, positions, slots, cos_sin))
-    norms = (None if norm is None else norm.contiguous() for norm in (query_norm, key_norm))
-    return run_kernel(reference.rotate_and_cache, *inputs, keys, values, interleaved, *norms, eps)
+    inputs = qkv.contiguous(), positions.contiguous(), slots.contiguous(), cos_sin.contiguous()
+    norms = [None if norm is None else norm.contiguous() for norm in (query_norm, key_norm)]
+    return run_kernel(reference.rotate_and_cache, *inputs, KVCache(keys, values), interleaved, *norms, eps)
 
 
 def _fake(qkv: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor, keys: Tensor, *_: object) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from awq.ops.kv_cache import KVCache
 from awq.ops.norm.reference import rms_norm
 
 
@@ -11,14 +12,13 @@ def rotate_and_cache(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: KVCache,
     interleaved: bool,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    _, key_heads, head_size = keys.shape
+    cache_slots, key_heads, head_size = cache.keys.shape
     heads = qkv.unflatten(1, (-1, head_size))
     q, k, v = heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
     known_positions = positions.clamp(0, len(cos_sin) - 1)
@@ -28,9 +28,9 @@ def rotate_and_cache(
         x = x.float() if norm is None else rms_norm(x.float(), None, norm, eps)
         return turn(x, cos, sin, interleaved).to(qkv.dtype)
 
-    written = (known_positions == positions) & (slots >= 0) & (slots < len(keys))
-    keys[slots[written]] = rotate(k, key_norm)[written]
-    values[slots[written]] = v[written]
+    written = (known_positions == positions) & (slots >= 0) & (slots < cache_slots)
+    cache.keys[slots[written]] = rotate(k, key_norm)[written]
+    cache.values[slots[written]] = v[written]
     return rotate(q, query_norm)
 
 

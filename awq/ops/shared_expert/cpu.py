@@ -2,12 +2,16 @@
 
 from torch import Tensor
 
+from awq.ops.cpu_structs import CpuSharedExpert
 from awq.ops.cpu_support import dtype_number, launcher
 
-_launch = launcher("add_shared_expert")
+_launch = launcher(CpuSharedExpert)
 
 
 def add_shared_expert(x: Tensor, gate: Tensor, shared: Tensor, routed: Tensor) -> Tensor:
-    y = x.new_empty(x.shape)
-    _launch((x, gate, shared, routed, y), *x.shape, dtype_number(x.dtype))
+    tokens, hidden = x.shape
+    y = x.new_empty(tokens, hidden)
+    _launch(
+        x=x, gate=gate, shared=shared, routed=routed, y=y, tokens=tokens, hidden=hidden, dtype=dtype_number(x.dtype)
+    )
     return y

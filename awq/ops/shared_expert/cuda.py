@@ -1,4 +1,4 @@
-"""On a GPU it is torch's three small kernels, which never wait for the host."""
+"""The shared expert's gate on a GPU: torch's three small kernels, which never wait for the host."""
 
 from awq.ops.shared_expert.reference import add_shared_expert
 

@@ -1,11 +1,8 @@
-"""`y = x @ w.T + bias` for 4-bit weights and floating-point activations.
-
-A weight is packed once, into an opaque int32 tensor in the layout of its device's kernels. That layout
-may change between releases, so it is never stored.
-"""
+"""`y = x @ w.T + bias` for 4-bit weights, packed once for their device, and floating-point activations."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -15,34 +12,36 @@ from torch.nn import functional
 
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
+from awq.ops.cpu_support import on_huge_pages
 from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, warn_of_slow_path, warn_once
 from awq.ops.w4a16 import cpu, cuda, reference
+from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
+from awq.quant.spec import Shape, WeightSpec
 
-__all__ = ["linear", "pack", "packed_size", "round_scales", "unpack"]
+__all__ = ["PackedWeight", "linear", "pack", "packed_size", "repack", "round_scales", "unpack"]
 
 GROUP_MULTIPLE = 32  # the kernels change scales only at multiples of this many inputs
 PACKED_ALIGNMENT = 16  # bytes
 
-Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the packed words and the bias
 
 
-def pack(weight: QuantizedWeight) -> Tensor:
+def pack(weight: QuantizedWeight) -> PackedWeight:
     """The weight in the kernel layout of its device. Scales with more than 16 significant bits are refused."""
     weight.require("A kernel's layout")
-    scales = weight.scales
+    spec, shape, scales = weight.spec, weight.shape, weight.scales
     if scales.dtype.itemsize > 2 and (scales.dtype != torch.float32 or not torch.equal(round_scales(scales), scales)):
         raise InputError(f"The kernels take fp16 or bf16 scales, or fp32 from `round_scales`, not {scales.dtype}.")
-    padding = _group_padding(weight.in_features, weight.group_size)
-    if padding:
-        weight = QuantizedWeight(_pad_groups(weight.q, weight.group_size, padding), weight.zeros, weight.scales)
-    return _backend(weight.q.device).pack(weight)
+    if padding := group_padding(spec, shape):
+        weight = replace(weight, q=_pad_groups(weight.q, spec.group_size, padding))
+    return PackedWeight(_backend(weight.q.device).pack(weight), spec, shape)
 
 
-def packed_size(device: torch.device, out_features: int, in_features: int, group_size: int) -> int:
+def packed_size(device: torch.device, spec: WeightSpec, shape: Shape) -> int:
     """The number of int32 words that `pack` gives on this device."""
-    if min(out_features, in_features, group_size) < 1 or in_features % group_size:
-        raise InputError(f"A weight can't be {out_features} x {in_features} in groups of {group_size}.")
-    return _backend(device).packed_size(out_features, *_padded(in_features, group_size))
+    if min(*shape, spec.group_size) < 1 or not spec.divides(shape):
+        raise InputError(f"A weight can't be {shape.outputs} x {shape.inputs} in groups of {spec.group_size}.")
+    return _backend(device).packed_size(*_padded(spec, shape))
 
 
 def round_scales(scales: Tensor) -> Tensor:
@@ -50,76 +49,101 @@ def round_scales(scales: Tensor) -> Tensor:
     return (scales.view(torch.int32) + 0x80 & ~0xFF).view(torch.float32)
 
 
-def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int) -> QuantizedWeight:
-    """The exact inverse of `pack`, with the scales in fp32."""
-    weight = _backend(packed.device).unpack(packed, out_features, *_padded(in_features, group_size))
-    q = weight.q.unflatten(1, (-1, weight.group_size))[..., :group_size].flatten(1)
-    return QuantizedWeight(q, weight.zeros, weight.scales)
+def unpack(weight: PackedWeight) -> QuantizedWeight:
+    """The exact inverse of `pack`."""
+    words, spec, shape = weight
+    padded = _backend(words.device).unpack(PackedWeight(words, *_padded(spec, shape)))
+    q = padded.q.unflatten(1, (-1, padded.group_size))[..., : spec.group_size].flatten(1)
+    return QuantizedWeight(q, padded.zeros, padded.scales.to(spec.scale_dtype), symmetric=spec.symmetric)
 
 
-def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
-) -> Tensor:
-    """Maps x [..., in_features] to [..., out_features] in the same dtype, or in autocast's, accumulating in fp32."""
+def repack(weight: PackedWeight, source: torch.device, target: torch.device) -> PackedWeight:
+    """The weight on `target` and in its layout, from words that lie anywhere and have the layout of `source`.
+
+    Stacked weights are converted one at a time.
+    """
+
+    def converted(words: Tensor) -> Tensor:
+        return pack(unpack(weight._replace(words=words.to(source))).to(target)).words
+
+    if weight.words.dim() == 1:
+        return weight._replace(words=converted(weight.words))
+    size = len(weight.words), packed_size(target, weight.spec, weight.shape)
+    stacked = on_huge_pages(torch.empty(size, dtype=torch.int32, device=target))
+    for index, words in enumerate(weight.words):
+        stacked[index] = converted(words)
+    return weight._replace(words=cuda.settle(stacked))
+
+
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Maps x [..., inputs] to [..., outputs] in the same dtype, or in autocast's, accumulating in fp32."""
     x = autocast(x)
     if needs_gradient(x, bias) or needs_dispatcher(x):
-        return torch.ops.awq.w4a16_linear(x, packed, bias, out_features, in_features, group_size)
-    return _run(x, packed, bias, out_features, in_features, group_size)
+        return torch.ops.awq.w4a16_linear(x, bias, *weight.flatten())
+    return _run(x, weight, bias)
 
 
-def _run(
-    x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
-) -> Tensor:
-    kernel, words = _select(x.device, x.dtype, out_features, in_features, group_size)
-    bias = checked_bias(x, packed, bias, words, out_features, in_features, group_size)
-    if 0 in x.shape:
-        return x.new_empty((*x.shape[:-1], out_features))
-    return kernel(x.contiguous(), packed, bias)
+def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    device = x.device
+    kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size)
+    bias = checked_bias(x, device, weight, bias, size)
+    if not x.numel():
+        return x.new_empty((*x.shape[:-1], weight.shape.outputs))
+    return kernel(x.contiguous(), weight.words, bias)
 
 
 def checked_bias(
-    x: Tensor, packed: Tensor, bias: Tensor | None, words: int, out_features: int, in_features: int, group_size: int
+    x: Tensor, device: torch.device, weight: PackedWeight, bias: Tensor | None, size: int
 ) -> Tensor | None:
-    """Refuses a matmul's operands if they don't fit each other, and returns the bias as a kernel takes it."""
-    device, shape = x.device, x.shape
-    if not shape or shape[-1] != in_features:
-        raise InputError(f"This layer takes {in_features} inputs, and the input has the shape {list(shape)}.")
-    if packed.device != device:
-        raise InputError(f"The input is on {device} and the layer on {packed.device}. Move one with `.to(...)`.")
-    whole = packed.dtype is torch.int32 and packed.numel() == words and packed.is_contiguous()
-    if not whole or packed.data_ptr() % PACKED_ALIGNMENT:
-        raise InputError(f"The weight wasn't packed on {device} as {out_features} x {in_features}, group {group_size}.")
+    """Refuses a matmul's operands if they don't fit each other, and returns the bias as a kernel takes it.
+
+    `device` is x's, and `size` the weight's `packed_size` there.
+    """
+    words, outputs, inputs, shape = weight.words, weight.shape.outputs, weight.shape.inputs, x.shape
+    if not shape or shape[-1] != inputs:
+        raise InputError(f"This layer takes {inputs} inputs, and the input has the shape {list(shape)}.")
+    if words.device != device:
+        raise InputError(f"The input is on {device} and the layer on {words.device}. Move one with `.to(...)`.")
+    whole = words.dtype is torch.int32 and words.numel() == size and words.is_contiguous()
+    if not whole or words.data_ptr() % PACKED_ALIGNMENT:
+        group_size = weight.spec.group_size
+        raise InputError(f"The weight wasn't packed on {device} as {outputs} x {inputs}, group {group_size}.")
     if bias is None:
         return None
-    if bias.shape != (out_features,) or bias.device != device:
-        raise InputError(f"The bias must be [{out_features}] on {device}, not {list(bias.shape)} on {bias.device}.")
+    if bias.shape != (outputs,) or bias.device != device:
+        raise InputError(f"The bias must be [{outputs}] on {device}, not {list(bias.shape)} on {bias.device}.")
     return bias if bias.dtype is x.dtype and bias.is_contiguous() else bias.to(x.dtype).contiguous()
 
 
+def group_padding(spec: WeightSpec, shape: Shape) -> int:
+    """The inputs that packing adds to each group."""
+    return 0 if spec.group_size == shape.inputs else -spec.group_size % GROUP_MULTIPLE
+
+
 @functools.cache
-def _select(
-    device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int
-) -> tuple[Kernel, int]:
-    """The kernel for a kind of call and the size of its packed weight: all that needn't be decided per call."""
+def _select(device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int) -> tuple[Kernel, int]:
+    """The kernel for a kind of call and the size of its packed weight: all that needn't be decided per call.
+
+    The key holds the spec's fields rather than the spec, whose hash would be computed in Python on each call.
+    """
     if not dtype.is_floating_point:
         raise InputError(f"A quantized layer takes floating-point inputs, not {dtype}.")
-    words = packed_size(device, out_features, in_features, group_size)
-    backend = _backend(device)
-    shape = (out_features, *_padded(in_features, group_size))
+    spec, backend = kernel_spec(group_size), _backend(device)
+    size, padded = packed_size(device, spec, shape), _padded(spec, shape)
     try:
-        kernel: Kernel = backend.kernel(device, dtype, *shape)
+        kernel: Kernel = backend.kernel(device, dtype, *padded)
     except KernelError as error:
         reason = str(error)
 
-        def kernel(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        def kernel(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
             warn_of_slow_path(reason)
-            return reference.linear(x, backend.unpack(packed, *shape), bias).to(dtype)
+            return reference.linear(x, backend.unpack(PackedWeight(words, *padded)), bias).to(dtype)
 
-    padding = _group_padding(in_features, group_size)
+    padding = group_padding(spec, shape)
     if not padding:
-        return kernel, words
+        return kernel, size
     warn_once(f"Groups of {group_size} are padded on each call, which is slower. Use a multiple of {GROUP_MULTIPLE}.")
-    return lambda x, *rest: kernel(_pad_groups(x, group_size, padding), *rest), words
+    return lambda x, *rest: kernel(_pad_groups(x, group_size, padding), *rest), size
 
 
 def _backend(device: torch.device) -> ModuleType:
@@ -127,46 +151,43 @@ def _backend(device: torch.device) -> ModuleType:
     return cpu if device.type == "cpu" else cuda
 
 
-def _group_padding(in_features: int, group_size: int) -> int:
-    return 0 if group_size == in_features else -group_size % GROUP_MULTIPLE
-
-
-def _padded(in_features: int, group_size: int) -> tuple[int, int]:
-    """The inputs and group size that the kernels see."""
-    padded_group = group_size + _group_padding(in_features, group_size)
-    return in_features // group_size * padded_group, padded_group
+def _padded(spec: WeightSpec, shape: Shape) -> tuple[WeightSpec, Shape]:
+    """The spec and shape that the kernels see."""
+    group_size = spec.group_size + group_padding(spec, shape)
+    return kernel_spec(group_size), Shape(shape.outputs, spec.groups(shape.inputs) * group_size)
 
 
 def _pad_groups(tensor: Tensor, group_size: int, padding: int) -> Tensor:
     return functional.pad(tensor.unflatten(-1, (-1, group_size)), (0, padding)).flatten(-2)
 
 
-def _fake(
-    x: Tensor, packed: Tensor, bias: Tensor | None, out_features: int, in_features: int, group_size: int
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], out_features))
+def _run_flattened(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return _run(x, unflatten(*weight), bias)
+
+
+def _fake(x: Tensor, bias: Tensor | None, words: Tensor, outputs: int, *_: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], outputs))
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, packed, _, *ctx.weight_shape = inputs
-    ctx.save_for_backward(packed)
+    _, _, words, *ctx.sizes = inputs
+    ctx.save_for_backward(words)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (packed,) = ctx.saved_tensors
     x_grad = bias_grad = None
     if ctx.needs_input_grad[0]:
-        x_grad = grad @ unpack(packed, *ctx.weight_shape).dequantize(grad.dtype)
-    if ctx.needs_input_grad[2]:
+        x_grad = grad @ unpack(unflatten(*ctx.saved_tensors, *ctx.sizes)).dequantize(grad.dtype)
+    if ctx.needs_input_grad[1]:
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0)
-    return x_grad, None, bias_grad, None, None, None
+    return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 _op = torch.library.custom_op(
     "awq::w4a16_linear",
-    _run,
+    _run_flattened,
     mutates_args=(),
-    schema="(Tensor x, Tensor packed, Tensor? bias, int out_features, int in_features, int group_size) -> Tensor",
+    schema=f"(Tensor x, Tensor? bias, {schema('weight')}) -> Tensor",
 )
 _op.register_fake(_fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from awq.formats.plain import QuantizedWeight
+from awq.ops.cpu_structs import CpuMatmul
 from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher, on_huge_pages
+from awq.ops.w4a16.weight import PackedWeight
+from awq.quant.spec import Shape, WeightSpec
 
 __all__ = ["DTYPES", "kernel", "pack", "packed_size", "unpack"]
 
@@ -16,18 +19,17 @@ _LINE_INPUTS = 8  # codes in a word
 _NIBBLE, _NIBBLES = 0xF, 0x0F0F0F0F
 _SLAB_CODES = 1 << 20  # converted at a time, so that the temporaries are small and stay in cache
 
-_launch = launcher("w4a16")
+_launch = launcher(CpuMatmul)
 
 
-def packed_size(out_features: int, in_features: int, group_size: int) -> int:
+def packed_size(spec: WeightSpec, shape: Shape) -> int:
     """The number of int32 words in the packed weight."""
-    return _packed_shape(out_features, in_features, group_size).numel()
+    return _packed_shape(spec, shape).numel()
 
 
 def pack(weight: QuantizedWeight) -> Tensor:
-    """The kernel's form of a weight whose scales are fp16 or bf16."""
-    shape = _packed_shape(weight.out_features, weight.in_features, weight.group_size)
-    packed = on_huge_pages(weight.q.new_empty(shape, dtype=torch.int32))
+    """The packed words of a weight whose scales are fp16 or bf16."""
+    packed = on_huge_pages(weight.q.new_empty(_packed_shape(weight.spec, weight.shape), dtype=torch.int32))
     for rows, slab in _slabs(packed):
         panels, _, groups, lines = slab.shape
         headers = weight.scales[rows].float().view(torch.int32) & ~_NIBBLE | weight.zeros[rows]
@@ -38,38 +40,50 @@ def pack(weight: QuantizedWeight) -> Tensor:
     return packed.view(-1)
 
 
-def unpack(packed: Tensor, out_features: int, in_features: int, group_size: int) -> QuantizedWeight:
+def unpack(weight: PackedWeight) -> QuantizedWeight:
     """The weight that `pack` was given, with its scales in fp32."""
-    packed = packed.view(_packed_shape(out_features, in_features, group_size))
-    q = packed.new_empty((out_features, in_features), dtype=torch.uint8)
+    outputs, inputs = weight.shape
+    packed = weight.words.view(_packed_shape(weight.spec, weight.shape))
+    q = packed.new_empty((outputs, inputs), dtype=torch.uint8)
     for rows, slab in _slabs(packed):
         words = slab[..., 1:].reshape(len(slab) * _PANEL, -1)
         codes = torch.stack((words & _NIBBLES, words >> 4 & _NIBBLES), dim=-1).flatten(1).view(torch.uint8)
-        q[rows] = codes[: out_features - rows.start, :in_features]
-    headers = packed[:, :, 0].transpose(1, 2).flatten(0, 1)[:out_features].contiguous()
+        q[rows] = codes[: outputs - rows.start, :inputs]
+    headers = packed[:, :, 0].transpose(1, 2).flatten(0, 1)[:outputs].contiguous()
     return QuantizedWeight(q, (headers & _NIBBLE).to(torch.uint8), (headers & ~_NIBBLE).view(torch.float32))
 
 
 def kernel(
-    device: torch.device, dtype: torch.dtype, out_features: int, in_features: int, group_size: int
+    device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
-    constants = (out_features, in_features, group_size, dtype_number(dtype))
+    (outputs, inputs), group_size, number = shape, spec.group_size, dtype_number(dtype)
     extension()  # a missing one is reported here, where the caller can still take the slow path
 
-    def run(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    def run(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
         *leading, _ = x.shape
-        y = x.new_empty(*leading, out_features)  # faster than slicing the shape or passing a tuple
-        _launch((x, packed, bias, y), x.numel() // in_features, *constants)
+        y = x.new_empty(*leading, outputs)  # faster than slicing the shape or passing a tuple
+        tokens = x.numel() // inputs
+        _launch(
+            x=x,
+            weight=words,
+            bias=bias,
+            y=y,
+            tokens=tokens,
+            outputs=outputs,
+            inputs=inputs,
+            group_size=group_size,
+            dtype=number,
+        )
         return y
 
     return run
 
 
-def _packed_shape(out_features: int, in_features: int, group_size: int) -> torch.Size:
-    """Panels, groups, lines (one of scales and zeros, then the codes), outputs."""
-    code_lines = -(-group_size // _CHUNK) * _CHUNK // _LINE_INPUTS
-    return torch.Size((-(-out_features // _PANEL), in_features // group_size, 1 + code_lines, _PANEL))
+def _packed_shape(spec: WeightSpec, shape: Shape) -> torch.Size:
+    """The words' axes: panels, groups, lines (one of scales and zeros, then the codes), and a panel's outputs."""
+    code_lines = -(-spec.group_size // _CHUNK) * _CHUNK // _LINE_INPUTS
+    return torch.Size((-(-shape.outputs // _PANEL), spec.groups(shape.inputs), 1 + code_lines, _PANEL))
 
 
 def _slabs(packed: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from awq.formats.plain import QuantizedWeight
 
-# Of `relative_error`. Rounding the scale, the weight and the output to 16 bits costs about half of this.
+# Bounds on `relative_error`. Rounding the scale, the weight and the output to 16 bits costs about half of this.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
 
@@ -16,6 +16,6 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Te
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """NaN if the result holds one, so compare with `<=`."""
+    """The error's norm over the expected one. It is NaN if the result holds one, so compare with `<=`."""
     unit = expected.abs().max().clamp_min(torch.finfo(expected.dtype).tiny)  # squares of large values would overflow
     return (((result - expected) / unit).norm() / (expected / unit).norm().clamp_min(1)).item()

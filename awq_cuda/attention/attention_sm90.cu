@@ -1,18 +1,19 @@
 // Fused attention on Hopper.
 //
-// A block is one warpgroup, with 64 rows of one key head of one sequence and their queries in registers. Keys and
-// values come by turns, as pieces, through a ring that one thread refills with the copy engine while the tensor cores
-// are busy. For decode most rows are padding, which costs nothing beside the wait for memory. In a large prefill, a
-// block goes on to the same rows of a second key head, whose first pieces follow the first head's last in the ring.
+// A block is one warpgroup, with 64 rows of one key head of one sequence and their queries in registers. Tiles of keys
+// and of values, the pieces, take turns in the stages of a pipeline, which one thread refills by TMA while the tensor
+// cores are busy. For decode most rows are padding, which costs nothing beside the wait for memory. In a large prefill,
+// a block goes on to the same rows of a second key head, whose first pieces follow the first head's last.
 #include "attention/kernel.cuh"
-#include "common/hopper.cuh"
+#include "common/sm90.cuh"
 #include "common/wgmma.cuh"
 
 namespace awq::attention {
 namespace {
 
 constexpr int kPieceKeys = 64;
-constexpr int kBoxValues = 64, kBoxRowBytes = kBoxValues * kValueBytes, kBoxBytes = kPieceKeys * kBoxRowBytes;
+constexpr int kTmaBoxValues = 64, kTmaBoxRowBytes = kTmaBoxValues * kValueBytes,
+              kTmaBoxBytes = kPieceKeys * kTmaBoxRowBytes;
 constexpr int kBarrierBytes = 1024;
 
 constexpr int kThreads = kWarpgroupWarps * kWarpSize, kRows = kWarpgroupWarps * kTileRows;
@@ -22,10 +23,10 @@ template <int kHeadSize_, bool kDecode_>
 struct Shape {
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr bool kDecode = kDecode_;
-  static constexpr int kBlocksPerSm = kDecode ? 2 : 3, kRingBytes = (kDecode ? 48 : 64) * 1024;
-  static constexpr int kBoxes = kHeadSize / kBoxValues, kPieceBytes = kBoxes * kBoxBytes;
-  static constexpr int kSlots = kRingBytes / kPieceBytes;
-  static constexpr int kSharedBytes = kBarrierBytes + kSlots * kPieceBytes;
+  static constexpr int kBlocksPerSm = kDecode ? 2 : 3, kPipelineBytes = (kDecode ? 48 : 64) * 1024;
+  static constexpr int kTmaBoxes = kHeadSize / kTmaBoxValues, kPieceBytes = kTmaBoxes * kTmaBoxBytes;
+  static constexpr int kStages = kPipelineBytes / kPieceBytes;
+  static constexpr int kSharedBytes = kBarrierBytes + kStages * kPieceBytes;
 };
 
 struct Maps {
@@ -36,42 +37,44 @@ struct Maps {
 
 // Pieces are numbered from the start of the kernel, across all of the block's rows.
 template <typename S>
-class Ring {
+class Pipeline {
  public:
-  __device__ __forceinline__ explicit Ring(SharedAddress shared) : shared_(shared) {
-    if (threadIdx.x < S::kSlots) {
-      filled(threadIdx.x).init(1);
+  __device__ __forceinline__ explicit Pipeline(SharedAddress shared) : shared_(shared) {
+    if (threadIdx.x < S::kStages) {
+      full_barrier(threadIdx.x).init(1);
       drained(threadIdx.x).init(kThreads);
-      publish_barriers();
+      fence_barrier_init();
     }
     __syncthreads();
   }
 
   __device__ __forceinline__ void fill(uint32_t piece, const TensorMap& map, int head, int first_slot) const {
     drained(piece).wait(lap(piece) ^ 1);
-    filled(piece).arrive_expecting(S::kPieceBytes);
+    full_barrier(piece).arrive_expecting(S::kPieceBytes);
 #pragma unroll
-    for (int box = 0; box < S::kBoxes; ++box) {
-      copy_box(address(piece) + box * kBoxBytes, map, head, first_slot, box * kBoxValues, filled(piece),
+    for (int box = 0; box < S::kTmaBoxes; ++box) {
+      tma_load(address(piece) + box * kTmaBoxBytes, map, head, first_slot, box * kTmaBoxValues, full_barrier(piece),
                cache_policy(S::kDecode));
     }
   }
 
   __device__ __forceinline__ SharedAddress acquire(uint32_t piece) const {
-    filled(piece).wait(lap(piece));
+    full_barrier(piece).wait(lap(piece));
     return address(piece);
   }
 
   __device__ __forceinline__ void release(uint32_t piece) const { drained(piece).arrive(); }
 
  private:
-  static __device__ __forceinline__ uint32_t lap(uint32_t piece) { return piece / S::kSlots % 2; }
-  __device__ __forceinline__ Barrier filled(uint32_t piece) const {
-    return {shared_ + piece % S::kSlots * 2 * Barrier::kBytes};
+  static __device__ __forceinline__ uint32_t lap(uint32_t piece) { return piece / S::kStages % 2; }
+  __device__ __forceinline__ Barrier full_barrier(uint32_t piece) const {
+    return {shared_ + piece % S::kStages * 2 * Barrier::kBytes};
   }
-  __device__ __forceinline__ Barrier drained(uint32_t piece) const { return {filled(piece).address + Barrier::kBytes}; }
+  __device__ __forceinline__ Barrier drained(uint32_t piece) const {
+    return {full_barrier(piece).address + Barrier::kBytes};
+  }
   __device__ __forceinline__ SharedAddress address(uint32_t piece) const {
-    return shared_ + kBarrierBytes + piece % S::kSlots * S::kPieceBytes;
+    return shared_ + kBarrierBytes + piece % S::kStages * S::kPieceBytes;
   }
 
   const SharedAddress shared_;
@@ -81,20 +84,20 @@ template <typename T, typename S>
 class Block {
  public:
   __device__ __forceinline__ Block(const Problem& problem, const Maps& maps, const Sequence& sequence, int first_row,
-                                   const Ring<S>& ring, uint32_t first_piece)
-      : problem_(problem), maps_(maps), sequence_(sequence), ring_(ring), first_piece_(first_piece),
+                                   const Pipeline<S>& pipeline, uint32_t first_piece)
+      : problem_(problem), maps_(maps), sequence_(sequence), pipeline_(pipeline), first_piece_(first_piece),
         warp_(uniform_warp_index()), own_row_(first_row + warp_ * kTileRows + lane() / 4),
         has_rows_(!S::kDecode || first_row + warp_ * kTileRows < sequence.rows()),
         keys_(sequence.keys_of(first_row, kRows, kPieceKeys)),
         pieces_(2 * ceil_div(max(keys_.needed.end - keys_.needed.first, 0), kPieceKeys)) {}
 
-  // Brings the ring's first pieces as far as L2.
+  // Brings the pipeline's first pieces as far as L2.
   __device__ __forceinline__ void prefetch_keys() const {
     if (warp_ > 0 || !elect_one()) return;
-    for (int piece = 0; piece < min(pieces_, S::kSlots); ++piece) {
+    for (int piece = 0; piece < min(pieces_, S::kStages); ++piece) {
 #pragma unroll
-      for (int box = 0; box < S::kBoxes; ++box)
-        prefetch_box(map(piece), sequence_.key_head(), slot(piece), box * kBoxValues);
+      for (int box = 0; box < S::kTmaBoxes; ++box)
+        tma_prefetch(map(piece), sequence_.key_head(), slot(piece), box * kTmaBoxValues);
     }
   }
 
@@ -108,10 +111,10 @@ class Block {
     for (int piece = 0; piece < pieces_; piece += 2) {
       float scores[kKeyBlocks][4];
       uint32_t weights[kKeyBlocks / 2][4] = {};
-      start_scores(scores, ring_.acquire(first_piece_ + piece));
+      start_scores(scores, pipeline_.acquire(first_piece_ + piece));
       finish(piece, scores);
       if (has_rows_) weigh(weights, scores, first_key(piece));
-      const SharedAddress values = ring_.acquire(first_piece_ + piece + 1);
+      const SharedAddress values = pipeline_.acquire(first_piece_ + piece + 1);
       clear_past_the_end(values, sequence_.keys() - first_key(piece));
       start_values(weights, values);
       finish(piece + 1, tile_.weighted);
@@ -122,7 +125,7 @@ class Block {
 
  private:
   static constexpr int kKeyBlocks = kPieceKeys / kBlockColumns, kHeadSteps = S::kHeadSize / kStepDepth;
-  static constexpr int kLead = S::kSlots - 1;
+  static constexpr int kLead = S::kStages - 1;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   __device__ __forceinline__ int first_key(int piece) const { return keys_.needed.first + piece / 2 * kPieceKeys; }
@@ -134,8 +137,8 @@ class Block {
   __device__ __forceinline__ void fill(int piece) const {
     if (warp_ == kWarpgroupWarps - 1 && (piece < pieces_ || leads_in_) && elect_one()) {
       const bool is_next = piece >= pieces_;
-      ring_.fill(first_piece_ + piece, map(piece), sequence_.key_head() + is_next,
-                 slot(is_next ? piece - pieces_ : piece));
+      pipeline_.fill(first_piece_ + piece, map(piece), sequence_.key_head() + is_next,
+                     slot(is_next ? piece - pieces_ : piece));
       if (!leads_in_ && piece == pieces_ - 1) let_next_kernel_start();
     }
   }
@@ -158,25 +161,26 @@ class Block {
   }
 
   __device__ __forceinline__ void start_scores(float (&scores)[kKeyBlocks][4], SharedAddress keys) {
-    constexpr int kBoxSteps = kBoxValues / kStepDepth;
+    constexpr int kTmaBoxSteps = kTmaBoxValues / kStepDepth;
     pin(queries_);
     wgmma_fence();
     wgmma<T, kOverwrite>(scores, queries_[0], swizzled_operand(keys));
 #pragma unroll
     for (int step = 1; step < kHeadSteps; ++step) {
-      const int offset = step / kBoxSteps * kBoxBytes + step % kBoxSteps * kStepDepth * kValueBytes;
+      const int offset = step / kTmaBoxSteps * kTmaBoxBytes + step % kTmaBoxSteps * kStepDepth * kValueBytes;
       wgmma<T>(scores, queries_[step], advance_operand(swizzled_operand(keys), offset));
     }
     wgmma_commit();
   }
 
   __device__ __forceinline__ void start_values(uint32_t (&weights)[kKeyBlocks / 2][4], SharedAddress values) {
-    const uint64_t operand = swizzled_operand(values, kBoxBytes);
+    const uint64_t operand = swizzled_operand(values, kTmaBoxBytes);
     pin(tile_.weighted), pin(weights);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeyBlocks / 2; ++step) {
-      wgmma<T, kTransposedB>(tile_.weighted, weights[step], advance_operand(operand, step * kStepDepth * kBoxRowBytes));
+      wgmma<T, kTransposedB>(tile_.weighted, weights[step],
+                             advance_operand(operand, step * kStepDepth * kTmaBoxRowBytes));
     }
     wgmma_commit();
   }
@@ -186,7 +190,7 @@ class Block {
     fill(piece + kLead);
     wgmma_wait<0>();
     pin(sums);
-    ring_.release(first_piece_ + piece);
+    pipeline_.release(first_piece_ + piece);
   }
 
   __device__ __forceinline__ void weigh(uint32_t (&weights)[kKeyBlocks / 2][4], float (&scores)[kKeyBlocks][4],
@@ -202,12 +206,12 @@ class Block {
   // Whatever the cache holds past the sequence's end may be a NaN, which a weight of zero wouldn't remove.
   __device__ __forceinline__ void clear_past_the_end(SharedAddress values, int keys_left) const {
     if (keys_left >= kPieceKeys) return;
-    for (int offset = keys_left * kBoxRowBytes + threadIdx.x * kVectorBytes; offset < kBoxBytes;
+    for (int offset = keys_left * kTmaBoxRowBytes + threadIdx.x * kVectorBytes; offset < kTmaBoxBytes;
          offset += kThreads * kVectorBytes) {
 #pragma unroll
-      for (int box = 0; box < S::kBoxes; ++box) store_shared(values + box * kBoxBytes + offset, uint4{});
+      for (int box = 0; box < S::kTmaBoxes; ++box) store_shared(values + box * kTmaBoxBytes + offset, uint4{});
     }
-    publish_to_copy_engine();
+    fence_proxy_async();
     __syncthreads();
   }
 
@@ -229,7 +233,7 @@ class Block {
   const Problem& problem_;
   const Maps& maps_;
   const Sequence& sequence_;
-  const Ring<S>& ring_;
+  const Pipeline<S>& pipeline_;
   const uint32_t first_piece_;
   const int warp_, own_row_;
   const bool has_rows_;
@@ -244,16 +248,16 @@ class Block {
 
 template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
-    wgmma_attend(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps, Grid grid) {
+    wgmma_attend(const __grid_constant__ Problem problem, const __grid_constant__ Maps maps, LaunchGrid grid) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_attention_shared[];
-  const Ring<S> ring(shared_address(wgmma_attention_shared));
+  const Pipeline<S> pipeline(shared_address(wgmma_attention_shared));
   if (threadIdx.x == 0) prefetch_tensor_map(maps.keys), prefetch_tensor_map(maps.values);
   if constexpr (S::kDecode) {
     // The lengths may yet change, but a wrong guess is harmless.
     const Place place(grid);
     const Sequence guess(problem, place.sequence, place.key_head);
-    Block<T, S>(problem, maps, guess, 0, ring, 0).prefetch_keys();
+    Block<T, S>(problem, maps, guess, 0, pipeline, 0).prefetch_keys();
   }
   wait_for_previous_kernel();
 
@@ -265,19 +269,19 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       sequence.set_key_head(place.key_head + head);
-      pieces += Block<T, S>(problem, maps, sequence, first_row, ring, pieces).run(head > 0, head + 1 < heads);
+      pieces += Block<T, S>(problem, maps, sequence, first_row, pipeline, pieces).run(head > 0, head + 1 < heads);
     }
   });
 #endif
 }
 
 template <typename S>
-cudaError_t launch(const Problem& problem, const Grid& grid, const Device& device, cudaStream_t stream) {
+cudaError_t launch(const Problem& problem, const LaunchGrid& grid, const Device& device, cudaStream_t stream) {
   Maps maps;
-  AWQ_TRY(
-      describe_cache(&maps.keys, problem.keys, problem.cache_slots, problem.key_heads, problem.head_size, kPieceKeys));
-  AWQ_TRY(describe_cache(&maps.values, problem.values, problem.cache_slots, problem.key_heads, problem.head_size,
-                         kPieceKeys));
+  AWQ_TRY(make_cache_tensor_map(&maps.keys, problem.keys, problem.cache_slots, problem.key_heads, problem.head_size,
+                                kPieceKeys));
+  AWQ_TRY(make_cache_tensor_map(&maps.values, problem.values, problem.cache_slots, problem.key_heads, problem.head_size,
+                                kPieceKeys));
   const Launch launch(device, grid.blocks, kThreads, S::kSharedBytes, stream);
   return with_type(problem.bfloat16,
                    [&](auto type) { return launch.run<wgmma_attend<decltype(type), S>>(problem, maps, grid); });

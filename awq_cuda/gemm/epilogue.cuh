@@ -1,4 +1,4 @@
-// Adds the bias to blocks of sums, rounds them and writes them to y.
+// The epilogue: adds the bias to the accumulators, rounds them, and stores them from registers to y.
 #pragma once
 
 #include "common/warp.cuh"
@@ -6,11 +6,11 @@
 
 namespace awq::gemm {
 
-// One lane's two columns of y, in the strip that starts at output `first_row`. Eight lanes fill a 32-byte sector.
+// One lane's two columns of y, in the subpanel that starts at output `first_row`. Eight lanes fill a 32-byte sector.
 template <typename T>
-class Output {
+class Epilogue {
  public:
-  __device__ __forceinline__ Output(const Problem& problem, int first_row, int first_token, int lane)
+  __device__ __forceinline__ Epilogue(const Problem& problem, int first_row, int first_token, int lane)
       : stride_(problem.outputs) {
     const int row = first_row + lane / 4 * 2, token = first_token + lane % 4 * 2;
     tokens_left_ = row < problem.outputs ? problem.tokens - token : 0;

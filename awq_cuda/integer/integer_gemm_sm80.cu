@@ -1,7 +1,7 @@
-// The integer matmul on mma.sync, for every card from Turing on. A block computes one patch of y, and each of its four
-// warps a quarter of that, from a ring of tiles in shared memory.
+// The integer matmul on mma.sync, for every card from Turing on. A block computes one CTA tile, and each of its four
+// warps a quarter of that, from a cp.async pipeline with one K tile a stage.
 #include "common/launch.cuh"
-#include "gemm/output.cuh"
+#include "gemm/epilogue.cuh"
 #include "integer/operands.cuh"
 
 namespace awq::integer {
@@ -10,21 +10,21 @@ namespace {
 using namespace gemm;
 
 constexpr int kSideWarps = 2, kWarps = kSideWarps * kSideWarps, kThreads = kWarps * kWarpSize;
-constexpr int kWarpStrips = 4, kWarpBlocks = 8;
-constexpr int kRows = kSideWarps * kWarpStrips * kStripRows, kTokens = kSideWarps * kWarpBlocks * kBlockTokens;
-constexpr int kBands = kRows / kBandRows;
+constexpr int kWarpSubpanels = 4, kWarpBlocks = 8;
+constexpr int kRows = kSideWarps * kWarpSubpanels * kSubpanelRows, kTokens = kSideWarps * kWarpBlocks * kBlockTokens;
+constexpr int kPanels = kRows / kPanelRows;
 constexpr int kBlocksPerSm = 2;
-static_assert(kTokens <= kSpareGrids);
+static_assert(kTokens <= kSpareTokenScales);
 
 // Turing has less shared memory, and copies at once.
 AWQ_HOST_DEVICE constexpr int stages_for(int architecture) { return architecture < 80 ? 2 : 3; }
 
-// A stage is one tile: [token][vector], then [strip].
+// A stage is one K tile: [token][vector], then [subpanel].
 template <typename Format>
 struct Stage {
   static constexpr int kTokenVectors = kTileInputs * Format::kBits / 8 / kVectorBytes;
   static constexpr int kTokenBytes = kTokenVectors * kVectorBytes;
-  static constexpr int kWeightOffset = kTokens * kTokenBytes, kBytes = kWeightOffset + kBands * kBandBytes;
+  static constexpr int kWeightOffset = kTokens * kTokenBytes, kBytes = kWeightOffset + kPanels * kPanelBytes;
   static_assert(stages_for(75) * kBytes <= sure_shared_bytes(75) && stages_for(80) * kBytes <= sure_shared_bytes(80));
 
   // Swizzled, so that one vector of eight tokens covers all banks.
@@ -37,19 +37,19 @@ template <typename T, typename Format, int kStages>
 class Block {
  public:
   __device__ __forceinline__ Block(const Problem& problem, SharedAddress shared)
-      : problem_(problem), shared_(shared), first_band_(blockIdx.x / ceil_div(problem.tokens, kTokens) * kBands),
+      : problem_(problem), shared_(shared), first_panel_(blockIdx.x / ceil_div(problem.tokens, kTokens) * kPanels),
         first_token_(blockIdx.x % ceil_div(problem.tokens, kTokens) * kTokens) {}
 
   __device__ __forceinline__ void run() {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    for (int tile = 0; tile < kStages - 1; ++tile) copy(tile);
+    for (int k_tile = 0; k_tile < kStages - 1; ++k_tile) copy(k_tile);
 #pragma unroll 1
-    for (int tile = 0; tile < problem_.tiles(); ++tile) {
+    for (int k_tile = 0; k_tile < problem_.k_tiles(); ++k_tile) {
       wait_for_copies<kStages - 2>();
       __syncthreads();
-      copy(tile + kStages - 1);
-      multiply(stage(tile));
+      copy(k_tile + kStages - 1);
+      multiply(stage(k_tile));
     }
     store();
   }
@@ -59,45 +59,45 @@ class Block {
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
-  static __device__ __forceinline__ int own_strip(int s) { return warp() % kSideWarps * kWarpStrips + s; }
+  static __device__ __forceinline__ int own_subpanel(int s) { return warp() % kSideWarps * kWarpSubpanels + s; }
   static __device__ __forceinline__ int own_token(int block) {
     return (warp() / kSideWarps * kWarpBlocks + block) * kBlockTokens;
   }
-  __device__ __forceinline__ SharedAddress stage(int tile) const { return shared_ + tile % kStages * S::kBytes; }
+  __device__ __forceinline__ SharedAddress stage(int k_tile) const { return shared_ + k_tile % kStages * S::kBytes; }
 
-  // Bands and tokens past the last are left as they are, and so are inputs: their weights' codes are zero.
-  __device__ __forceinline__ void copy(int tile) const {
-    if (tile < problem_.tiles()) {
-      copy_weights(tile);
-      copy_tokens(tile);
+  // Panels and tokens past the last are left as they are, and so are inputs: their weights' codes are zero.
+  __device__ __forceinline__ void copy(int k_tile) const {
+    if (k_tile < problem_.k_tiles()) {
+      copy_weights(k_tile);
+      copy_tokens(k_tile);
     }
     commit_copies();
   }
 
-  __device__ __forceinline__ void copy_weights(int tile) const {
-    static_assert(kBands == kWarps);
-    const int band = first_band_ + warp();
-    if (band >= problem_.bands()) return;
+  __device__ __forceinline__ void copy_weights(int k_tile) const {
+    static_assert(kPanels == kWarps);
+    const int panel = first_panel_ + warp();
+    if (panel >= problem_.panels()) return;
     const char* from =
-        static_cast<const char*>(problem_.weight) + (int64_t(band) * problem_.tiles() + tile) * kBandBytes;
-    const SharedAddress to = stage(tile) + S::kWeightOffset + warp() * kBandBytes;
+        static_cast<const char*>(problem_.weight) + (int64_t(panel) * problem_.k_tiles() + k_tile) * kPanelBytes;
+    const SharedAddress to = stage(k_tile) + S::kWeightOffset + warp() * kPanelBytes;
 #pragma unroll
-    for (int first = 0; first < kBandBytes; first += kWarpSize * kVectorBytes) {
+    for (int first = 0; first < kPanelBytes; first += kWarpSize * kVectorBytes) {
       const int at = first + lane() * kVectorBytes;
-      if (at < kBandBytes) copy_async(to + at, from + at);
+      if (at < kPanelBytes) copy_async(to + at, from + at);
     }
   }
 
-  __device__ __forceinline__ void copy_tokens(int tile) const {
+  __device__ __forceinline__ void copy_tokens(int k_tile) const {
     const int vector = threadIdx.x % S::kTokenVectors;
-    const int row_bytes = problem_.inputs * Format::kBits / 8, byte = tile * S::kTokenBytes + vector * kVectorBytes;
+    const int row_bytes = problem_.inputs * Format::kBits / 8, byte = k_tile * S::kTokenBytes + vector * kVectorBytes;
     if (byte >= row_bytes) return;
     const char* from = static_cast<const char*>(problem_.x) + int64_t(first_token_) * row_bytes + byte;
 #pragma unroll
     for (int first = 0; first < kTokens; first += kThreads / S::kTokenVectors) {
       const int token = first + threadIdx.x / S::kTokenVectors;
       if (first_token_ + token < problem_.tokens)
-        copy_async(stage(tile) + S::offset(token, vector), from + token * row_bytes);
+        copy_async(stage(k_tile) + S::offset(token, vector), from + token * row_bytes);
     }
   }
 
@@ -106,14 +106,15 @@ class Block {
     constexpr int kChunkVectors = 4, kChunkFragments = 2;
 #pragma unroll
     for (int chunk = 0; chunk < S::kTokenVectors / kChunkVectors; ++chunk) {
-      uint32_t a[kWarpStrips][kChunkFragments][4], b[2 * kChunkFragments];
+      uint32_t a[kWarpSubpanels][kChunkFragments][4], b[2 * kChunkFragments];
 #pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s) {
+      for (int s = 0; s < kWarpSubpanels; ++s) {
         Codes codes;
 #pragma unroll
         for (int i = 0; i < kChunkFragments; ++i) {
           const int half = (chunk * kChunkFragments + i) / Format::kHalfFragments, in_half = i % Format::kHalfFragments;
-          if (in_half == 0) codes = load_codes(stage + S::kWeightOffset + own_strip(s) * kStripBytes, half, lane());
+          if (in_half == 0)
+            codes = load_codes(stage + S::kWeightOffset + own_subpanel(s) * kSubpanelBytes, half, lane());
           Format::unpack(a[s][i], codes, in_half);
         }
       }
@@ -123,7 +124,7 @@ class Block {
 #pragma unroll
         for (int i = 0; i < kChunkFragments; ++i) {
 #pragma unroll
-          for (int s = 0; s < kWarpStrips; ++s) {
+          for (int s = 0; s < kWarpSubpanels; ++s) {
             integer_mma<Format::kBits>(sums_[s][block], a[s][i], b[2 * i], b[2 * i + 1]);
           }
         }
@@ -133,22 +134,22 @@ class Block {
 
   __device__ __forceinline__ void store() const {
 #pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      const int first_row = first_band_ * kBandRows + own_strip(s) * kStripRows,
+    for (int s = 0; s < kWarpSubpanels; ++s) {
+      const int first_row = first_panel_ * kPanelRows + own_subpanel(s) * kSubpanelRows,
                 first_token = first_token_ + own_token(0);
-      const RowGrids grids(problem_, first_row, lane());
-      const Output<T> output(problem_, first_row, first_token, lane());
+      const RowScales row_scales(problem_, first_row, lane());
+      const Epilogue<T> epilogue(problem_, first_row, first_token, lane());
       float values[kWarpBlocks][4];
-      grids.apply(values, sums_[s], static_cast<const TokenGrid*>(problem_.grids) + first_token, lane());
+      row_scales.apply(values, sums_[s], static_cast<const TokenScale*>(problem_.token_scales) + first_token, lane());
 #pragma unroll
-      for (int block = 0; block < kWarpBlocks; ++block) output.store(block, values[block]);
+      for (int block = 0; block < kWarpBlocks; ++block) epilogue.store(block, values[block]);
     }
   }
 
   const Problem& problem_;
   const SharedAddress shared_;
-  const int first_band_, first_token_;
-  int sums_[kWarpStrips][kWarpBlocks][4] = {};
+  const int first_panel_, first_token_;
+  int sums_[kWarpSubpanels][kWarpBlocks][4] = {};
 };
 
 template <typename T, typename Format>
@@ -164,9 +165,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) mma_matmul(const __gri
 
 template <typename Format>
 cudaError_t launch_with(const Problem& problem, const Device& device, cudaStream_t stream) {
-  const int64_t patches = int64_t(ceil_div(problem.outputs, kRows)) * ceil_div(problem.tokens, kTokens);
+  const int64_t cta_tiles = int64_t(ceil_div(problem.outputs, kRows)) * ceil_div(problem.tokens, kTokens);
   const int shared_bytes = stages_for(device.code_architecture) * Stage<Format>::kBytes;
-  const Launch launch(device, line_of(patches), kThreads, shared_bytes, stream);
+  const Launch launch(device, line_of(cta_tiles), kThreads, shared_bytes, stream);
   return with_type(problem.bfloat16,
                    [&](auto type) { return launch.run<mma_matmul<decltype(type), Format>>(problem); });
 }

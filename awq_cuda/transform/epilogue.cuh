@@ -1,4 +1,4 @@
-// From a warp's sums, 16 rows of a transformed token, straight to global memory.
+// The transform's epilogue: from a warp tile's sums, 16 rows of a token, straight to global memory.
 //
 // The tensor cores leave a lane two columns in every eight. The right factor's rows are held in such an order that
 // those are neighbours in the result, so each lane writes whole vectors.
@@ -13,11 +13,11 @@ namespace awq::transform {
 // which leaves the code in the lowest byte.
 class Rounding {
  public:
-  __device__ __forceinline__ Rounding(float step, int highest_code)
-      : step_(step), range_(float(2 * highest_code + 1)), gain_(step > 0 ? 1 / (step * range_) : 0),
+  __device__ __forceinline__ Rounding(float scale, int highest_code)
+      : scale_(scale), range_(float(2 * highest_code + 1)), gain_(scale > 0 ? 1 / (scale * range_) : 0),
         zero_(float(highest_code + 1) * reciprocal_fast(range_)), lowest_(kBias - float(highest_code + 1)) {}
 
-  __device__ __forceinline__ float value(float x) const { return (biased(x) - kBias) * step_; }
+  __device__ __forceinline__ float value(float x) const { return (biased(x) - kBias) * scale_; }
 
   __device__ __forceinline__ uint32_t codes(float a, float b, float c, float d) const {
     constexpr uint32_t kLowestBytes = 0x0040, kLowHalves = 0x5410;
@@ -34,11 +34,11 @@ class Rounding {
     return fmaf(__saturatef(fmaf(x, gain_, zero_)), range_, lowest_);
   }
 
-  float step_, range_, gain_, zero_, lowest_;
+  float scale_, range_, gain_, zero_, lowest_;
 };
 
 template <int kColumns>
-class Strip {
+class Epilogue {
  public:
   // Which row of the right factor is to be held as row `n`.
   static __device__ __forceinline__ int column_of(unsigned n, Result result) {
@@ -48,8 +48,8 @@ class Strip {
     return word / 4 * kTile + n / 8 % 2 * 8 + word % 4 * 2 + n % 2;
   }
 
-  // The strip starts at `first_row` of all tokens' rows, and its token has `rows` from there on.
-  __device__ __forceinline__ Strip(const Sums<kColumns>& sums, void* y, int64_t first_row, int rows, unsigned lane)
+  // The warp tile starts at `first_row` of all tokens' rows, and its token has `rows` from there on.
+  __device__ __forceinline__ Epilogue(const Sums<kColumns>& sums, void* y, int64_t first_row, int rows, unsigned lane)
       : sums_(sums), y_(static_cast<uint32_t*>(y)), row_(first_row + lane / 4), rows_left_(rows - int(lane / 4)),
         lane_(lane) {}
 
@@ -113,7 +113,7 @@ class Strip {
     return (word / kRun * kRowLanes + row_lane) * kRun + word % kRun;
   }
 
-  // A lane has a row in each half of the strip.
+  // A lane has a row in each half of the warp tile.
   __device__ __forceinline__ bool has(int half) const { return 8 * half < rows_left_; }
 
   template <int kWords>

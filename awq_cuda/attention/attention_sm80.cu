@@ -1,8 +1,8 @@
 // Fused attention on mma.sync, for every card from Turing on.
 //
-// A block has some rows of one key head of one sequence. Keys and values come by turns, as pieces, through a ring in
-// shared memory. For prefill the warps divide the rows. For decode there are few rows, so the warps divide each
-// piece's keys.
+// A block has some rows of one key head of one sequence. Tiles of keys and of values, the pieces, take turns in the
+// stages of a cp.async pipeline. For prefill the warps divide the rows. For decode there are few rows, so the warps
+// divide each piece's keys.
 #include "attention/fragments.cuh"
 #include "attention/kernel.cuh"
 
@@ -10,7 +10,7 @@ namespace awq::attention {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-constexpr int kMinSlots = 2;
+constexpr int kMinStages = 2;
 
 // What one warp has found for one row.
 template <int kHeadSize>
@@ -29,25 +29,25 @@ struct Shape {
   // Rows are padded against bank conflicts, and a quantized row's grid lies in its padding.
   static constexpr int kQueryBytes = kHeadSize * kValueBytes + kVectorBytes;
   static constexpr int kGridOffset = kHeadSize * kBits / 8, kKeyBytes = kGridOffset + kVectorBytes;
-  static constexpr int kRingOffset = kRows * kQueryBytes;
+  static constexpr int kStagesOffset = kRows * kQueryBytes;
 
   // These depend on how much shared memory the code may count on.
   static constexpr AWQ_HOST_DEVICE int piece_keys(int limit) {
     if (kDecode) return kWarps * (kGridOffset > 128 ? 1 : 2) * kStepDepth;
-    const int fitting = (limit - kRingOffset) / kKeyBytes / kMinSlots;
+    const int fitting = (limit - kStagesOffset) / kKeyBytes / kMinStages;
     return fitting >= 64 ? 64 : fitting >= 32 ? 32 : 16;
   }
-  static constexpr AWQ_HOST_DEVICE int slots(int limit) {
-    const int fitting = (limit - kRingOffset) / kKeyBytes / piece_keys(limit), most = kDecode ? 6 : 4;
+  static constexpr AWQ_HOST_DEVICE int stages(int limit) {
+    const int fitting = (limit - kStagesOffset) / kKeyBytes / piece_keys(limit), most = kDecode ? 6 : 4;
     return fitting < most ? fitting : most;
   }
   static constexpr AWQ_HOST_DEVICE int shared_bytes(int limit) {
-    const int with_ring = kRingOffset + slots(limit) * piece_keys(limit) * kKeyBytes;
+    const int with_stages = kStagesOffset + stages(limit) * piece_keys(limit) * kKeyBytes;
     const int findings = kDecode ? sizeof(Finding<kHeadSize>) * kWarps * kTileRows : 0;
-    return with_ring > findings ? with_ring : findings;
+    return with_stages > findings ? with_stages : findings;
   }
   static constexpr AWQ_HOST_DEVICE bool fits(int limit) {
-    return slots(limit) >= kMinSlots && shared_bytes(limit) <= limit;
+    return stages(limit) >= kMinStages && shared_bytes(limit) <= limit;
   }
 };
 
@@ -59,11 +59,11 @@ class Block {
   __device__ __forceinline__ Block(const Problem& problem, const Sequence& sequence, int first_row)
       : problem_(problem), sequence_(sequence), first_row_(first_row),
         rows_(min(S::kRows, sequence.rows() - first_row)), queries_(shared_address(attention_shared)),
-        ring_(queries_ + S::kRingOffset), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
+        stages_(queries_ + S::kStagesOffset), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
 
-  // Brings the ring's first pieces as far as L2, from each cache in which they lie end to end.
+  // Brings the pipeline's first pieces as far as L2, from each cache in which they lie end to end.
   __device__ __forceinline__ void prefetch_keys() const {
-    const int keys = min(max(keys_.needed.end - keys_.needed.first, 0), kSlots / 2 * kPieceKeys);
+    const int keys = min(max(keys_.needed.end - keys_.needed.first, 0), kStages / 2 * kPieceKeys);
     const auto fetch = [&](const Cache& cache, int units) {
       const uintptr_t first =
           reinterpret_cast<uintptr_t>(sequence_.first_of(cache) + int64_t(keys_.needed.first) * units);
@@ -79,7 +79,8 @@ class Block {
   __device__ __forceinline__ void run() {
     copy_queries();
 #pragma unroll
-    for (int piece = 0; piece < kSlots - 1; ++piece) copy_piece(piece, keys_.needed.first, ring_ + piece * kPieceBytes);
+    for (int piece = 0; piece < kStages - 1; ++piece)
+      copy_piece(piece, keys_.needed.first, stages_ + piece * kPieceBytes);
 
 #pragma unroll 1
     for (int key = keys_.needed.first; key < keys_.needed.end; key += kPieceKeys) {
@@ -110,7 +111,7 @@ class Block {
   }
 
  private:
-  static constexpr int kPieceKeys = S::piece_keys(kSharedLimit), kSlots = S::slots(kSharedLimit);
+  static constexpr int kPieceKeys = S::piece_keys(kSharedLimit), kStages = S::stages(kSharedLimit);
   static constexpr int kPieceBytes = kPieceKeys * S::kKeyBytes;
   static constexpr int kWarpKeys = S::kDecode ? kPieceKeys / kWarps : kPieceKeys,
                        kKeyBlocks = kWarpKeys / kBlockColumns;
@@ -177,14 +178,14 @@ class Block {
     return join_grids(first, high == low ? first : load_shared_word(grids + high * S::kKeyBytes));
   }
 
-  // Waits for a piece, and starts to refill the slot of the one before it. Returns this warp's part.
+  // Waits for a piece, and starts to refill the stage of the one before it. Returns this warp's part.
   __device__ __forceinline__ SharedAddress next_piece(int piece, int key) {
-    wait_for_copies<kSlots - 2>();
+    wait_for_copies<kStages - 2>();
     __syncthreads();
-    const int slot = slot_;
-    copy_piece(piece + kSlots - 1, key, ring_ + (slot ? slot - 1 : kSlots - 1) * kPieceBytes);
-    slot_ = slot == kSlots - 1 ? 0 : slot + 1;
-    return ring_ + slot * kPieceBytes + warp_key() * S::kKeyBytes;
+    const int stage = stage_;
+    copy_piece(piece + kStages - 1, key, stages_ + (stage ? stage - 1 : kStages - 1) * kPieceBytes);
+    stage_ = stage == kStages - 1 ? 0 : stage + 1;
+    return stages_ + stage * kPieceBytes + warp_key() * S::kKeyBytes;
   }
 
   // For ldmatrix on a 16 x 16 square: its quarters in the order of an A fragment, or of two B fragments.
@@ -328,14 +329,14 @@ class Block {
   const Problem& problem_;
   const Sequence& sequence_;
   const int first_row_, rows_;
-  const SharedAddress queries_, ring_;
+  const SharedAddress queries_, stages_;
   const BlockKeys keys_;
-  int slot_ = 0;
+  int stage_ = 0;
   Tile tiles_[S::kWarpTiles];
 };
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, Grid grid) {
+__global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, LaunchGrid grid) {
 #ifdef __CUDA_ARCH__
   constexpr int kSharedLimit = sure_shared_bytes(__CUDA_ARCH__ / 10);
   if constexpr (kHasTensorCores<T> && S::fits(kSharedLimit)) {
@@ -356,7 +357,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
 }
 
 template <typename S>
-cudaError_t launch(const Problem& problem, const Grid& grid, const Device& device, cudaStream_t stream) {
+cudaError_t launch(const Problem& problem, const LaunchGrid& grid, const Device& device, cudaStream_t stream) {
   const int shared_bytes = S::shared_bytes(sure_shared_bytes(device.code_architecture));
   const Launch launch(device, grid.blocks, kThreads, shared_bytes, stream);
   return with_type(problem.bfloat16,

@@ -1,7 +1,7 @@
-// The grouped matmul for every card from Turing on. The grid has room for the most runs that there can be.
+// The grouped matmul on mma.sync, for every card from Turing on. The grid has room for the most runs possible.
 #include <algorithm>
 
-#include "gemm/mma.cuh"
+#include "gemm/mainloop_sm80.cuh"
 #include "moe/grouped.cuh"
 
 namespace awq::moe {
@@ -12,15 +12,15 @@ __global__ void __launch_bounds__(S::kThreads, gemm::kMmaBlocksPerSm)
     mma_experts(const __grid_constant__ Matmul matmul, int stages) {
   extern __shared__ __align__(128) char mma_experts_shared[];
   if constexpr (kHasTensorCores<T>) {
-    const int row_patches = ceil_div(matmul.all.outputs, S::kRows), index = blockIdx.x / row_patches;
+    const int row_tiles = ceil_div(matmul.all.outputs, S::kRows), index = blockIdx.x / row_tiles;
     wait_for_previous_kernel();
     if (index >= matmul.run_count()) return;
     const Run run = matmul.run(index);
     if (run.tokens == 0) return;
     const gemm::Problem problem = matmul.dense(run);
-    const int first_band = blockIdx.x % row_patches * S::kRowWarps;
-    gemm::MmaBlock<T, S>(problem, first_band, 0, stages, shared_address(mma_experts_shared)).run([&](int first_row) {
-      return Output<T>(matmul, run, first_row, threadIdx.x % kWarpSize);
+    const int first_panel = blockIdx.x % row_tiles * S::kRowWarps;
+    gemm::MmaBlock<T, S>(problem, first_panel, 0, stages, shared_address(mma_experts_shared)).run([&](int first_row) {
+      return Epilogue<T>(matmul, run, first_row, threadIdx.x % kWarpSize);
     });
   }
 }
@@ -30,7 +30,7 @@ cudaError_t launch(const Matmul& matmul, Cut cut, const Device& device, cudaStre
   const int slots = matmul.layer.slots();
   const int64_t most_runs =
       matmul.order.sorted ? std::min(slots, slots / cut.most_tokens + matmul.layer.experts) : slots;
-  const int stage_bytes = S::kStageTiles * matmul.all.tile_bytes(S::kRows, S::kTokens);
+  const int stage_bytes = S::kStageKTiles * matmul.all.k_tile_bytes(S::kRows, S::kTokens);
   const int stages =
       std::clamp(device.shared_budget(gemm::kMmaBlocksPerSm) / stage_bytes, gemm::kMinStages, gemm::kMaxMmaStages);
   const dim3 grid = line_of(most_runs * ceil_div(matmul.all.outputs, S::kRows));

@@ -1,4 +1,4 @@
-// Hopper's barriers, copy engine and clusters.
+// Hopper's barriers, TMA and clusters.
 #pragma once
 
 #include "common/device.h"
@@ -37,7 +37,7 @@ struct Barrier {
   }
 };
 
-__device__ __forceinline__ void publish_barriers() {
+__device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -56,8 +56,8 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   return read_once ? once : normal;
 }
 
-__device__ __forceinline__ void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier done,
-                                          uint64_t policy) {
+__device__ __forceinline__ void tma_load_bulk(SharedAddress to, const void* from, int bytes, Barrier done,
+                                              uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -69,7 +69,7 @@ __device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ __forceinline__ void copy_box(SharedAddress to, const TensorMap& map, int row, int column, Barrier done) {
+__device__ __forceinline__ void tma_load(SharedAddress to, const TensorMap& map, int row, int column, Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
           to),
@@ -78,7 +78,7 @@ __device__ __forceinline__ void copy_box(SharedAddress to, const TensorMap& map,
 }
 
 // The same from one of a stack of matrices.
-__device__ __forceinline__ void copy_box(SharedAddress to, const TensorMap& map, int matrix, int row, int column,
+__device__ __forceinline__ void tma_load(SharedAddress to, const TensorMap& map, int matrix, int row, int column,
                                          Barrier done, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -87,18 +87,16 @@ __device__ __forceinline__ void copy_box(SharedAddress to, const TensorMap& map,
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const TensorMap& map, int matrix, int row, int column) {
+__device__ __forceinline__ void tma_prefetch(const TensorMap& map, int matrix, int row, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
                "r"(matrix));
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine, and to wgmma.
-__device__ __forceinline__ void publish_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Makes this thread's writes to shared memory visible to TMA, and to wgmma.
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Whatever part of the box lies outside the matrix is dropped.
-__device__ __forceinline__ void store_box(const TensorMap& map, int row, int column, SharedAddress from) {
+__device__ __forceinline__ void tma_store(const TensorMap& map, int row, int column, SharedAddress from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
           &map),
@@ -107,9 +105,7 @@ __device__ __forceinline__ void store_box(const TensorMap& map, int row, int col
 }
 
 // Waits until the boxes that this thread has stored may be written again.
-__device__ __forceinline__ void wait_for_stored_boxes() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
+__device__ __forceinline__ void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Threads that have exited count as arrived.
 __device__ __forceinline__ void sync_cluster() {

@@ -1,0 +1,105 @@
+// The warp-specialized pipeline of the Hopper kernels: stages in shared memory, which TMA fills and consumer warps
+// read. Each stage has a full and an empty mbarrier, as in CUTLASS's PipelineTmaAsync.
+//
+// Weights and activations each have a producer thread. Weights don't depend on the previous kernel, so with
+// programmatic dependent launch the stages are full of them by the time that kernel ends.
+#pragma once
+
+#include "common/sm90.cuh"
+#include "gemm/w4a16.h"
+
+namespace awq::gemm {
+
+constexpr int kProducerWarps = 2;
+
+// One thread's position in the pipeline. Shared memory holds the barriers, `spare_bytes` for the kernel's own use, the
+// stages' activations, then their weights. All but the weights come in multiples of 1024 bytes, as the swizzle needs.
+class Pipeline {
+ public:
+  __device__ __forceinline__ Pipeline(SharedAddress shared, int spare_bytes, int stages, int activation_bytes,
+                                      int weight_bytes)
+      : shared_(shared), start_(spare() + spare_bytes), stages_(stages), activation_bytes_(activation_bytes),
+        weight_bytes_(weight_bytes) {}
+
+  // All threads call this, and then meet at a barrier.
+  __device__ __forceinline__ void init_barriers(int consumer_warps) const {
+    static_assert((kMaxPipelineStages + 1) * 2 * Barrier::kBytes <= kBarrierBytes);
+    if (threadIdx.x < stages_) {
+      barrier(threadIdx.x, 0).init(kProducerWarps);
+      barrier(threadIdx.x, 1).init(consumer_warps * kWarpSize);
+      fence_barrier_init();
+    }
+  }
+
+  __device__ __forceinline__ Barrier full_barrier() const { return barrier(stage_, 0); }
+  __device__ __forceinline__ Barrier spare_barrier() const { return barrier(kMaxPipelineStages, 0); }
+  __device__ __forceinline__ void consumer_wait() const { full_barrier().wait(phase_); }
+
+  // A producer waits for the stage to be free, and announces what it will copy there.
+  __device__ __forceinline__ void producer_acquire(int bytes) const {
+    empty_barrier().wait(phase_ ^ 1);
+    full_barrier().arrive_expecting(bytes);
+  }
+
+  // Every consumer thread says for itself that it has read the stage, so that racecheck can follow.
+  __device__ __forceinline__ void consumer_release() const { empty_barrier().arrive(); }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+  }
+
+  __device__ __forceinline__ SharedAddress spare() const { return shared_ + kBarrierBytes; }
+  __device__ __forceinline__ SharedAddress activations() const { return start_ + stage_ * activation_bytes_; }
+  __device__ __forceinline__ SharedAddress weights() const {
+    return start_ + stages_ * activation_bytes_ + stage_ * weight_bytes_;
+  }
+
+ private:
+  __device__ __forceinline__ Barrier empty_barrier() const { return barrier(stage_, 1); }
+  __device__ __forceinline__ Barrier barrier(int stage, int which) const {
+    return {shared_ + (2 * stage + which) * Barrier::kBytes};
+  }
+
+  SharedAddress shared_, start_;
+  int stages_, activation_bytes_, weight_bytes_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;  // the parity of the barriers, which flips on each pass through the stages
+};
+
+// Loads `k_tiles` of each panel into the current stage, as [panel][stage_k_tiles]. `from` is the first panel's first.
+template <int kGroup, int kMostPanels>
+__device__ __forceinline__ void fill_weights(const Pipeline& pipeline, const char* from, int64_t panel_stride,
+                                             int panels, int k_tiles, int stage_k_tiles, uint64_t policy) {
+  constexpr int kBytes = panel_bytes(kGroup);
+  pipeline.producer_acquire(panels * k_tiles * kBytes);
+#pragma unroll
+  for (int panel = 0; panel < kMostPanels; ++panel, from += panel_stride) {
+    if (panel >= panels) break;
+    tma_load_bulk(pipeline.weights() + panel * stage_k_tiles * kBytes, from, k_tiles * kBytes, pipeline.full_barrier(),
+                  policy);
+  }
+}
+
+// Loads `k_tiles` of activations into the current stage, as an x tile for each [k_tile][half].
+__device__ __forceinline__ void fill_activations(const Pipeline& pipeline, const TensorMap& x, int x_tile_tokens,
+                                                 int first_token, int first_k_tile, int k_tiles) {
+  const int x_tile_bytes = x_tile_tokens * kSwizzleBytes;
+  pipeline.producer_acquire(k_tiles * kTileHalves * x_tile_bytes);
+  for (int half = 0; half < k_tiles * kTileHalves; ++half) {
+    const int input = first_k_tile * kTileInputs + half * kHalfInputs;
+    tma_load(pipeline.activations() + half * x_tile_bytes, x, first_token, input, pipeline.full_barrier());
+  }
+}
+
+// The K tiles that fall to this block, where the blocks of a cluster split K. The grid is (splits, clusters).
+struct SplitK {
+  __device__ __forceinline__ explicit SplitK(const Problem& problem)
+      : first_k_tile(problem.k_tiles() * index() / count()), end_k_tile(problem.k_tiles() * (index() + 1) / count()) {}
+
+  static __device__ __forceinline__ int index() { return blockIdx.x; }
+  static __device__ __forceinline__ int count() { return gridDim.x; }
+
+  int first_k_tile, end_k_tile;
+};
+
+}  // namespace awq::gemm
