@@ -24,8 +24,8 @@ from awq.engine.mirror.generate import MirroredEngine
 from awq.formats.plain import QuantizedWeight
 from awq.formats.transformed import INPUT_BITS
 from awq.hf.devices import resolve_device, running_dtype
+from awq.hf.install import replace_experts
 from awq.hf.tree import replace
-from awq.modules.experts import replace_experts
 from awq.modules.quant_linear import QuantLinear
 from awq.quant.choices import SCHEMES, W4A16
 

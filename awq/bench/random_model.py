@@ -17,8 +17,8 @@ from awq.checkpoint.files import CONFIG
 from awq.checkpoint.writer import write_json, write_tensors
 from awq.formats import GEMM
 from awq.formats.plain import QuantizedWeight
+from awq.hf.install import replace_experts
 from awq.hf.tree import replace
-from awq.modules.experts import replace_experts
 from awq.modules.quant_linear import QuantLinear
 from awq.quant.choices import GROUP_SIZES, SCHEMES, W4A16
 from awq.quant.spec import Recipe, WeightSpec

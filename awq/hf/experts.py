@@ -4,13 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from awq.modules.experts import NAMES, can_replace_experts
+from awq.hf.activations import kernel_activation
+from awq.hf.grouped_blocks import is_known_loop
+from awq.hf.looped_experts import ParkedExpert, ParkedExperts
+from awq.modules.experts import NAMES
 
-SPELLINGS = (NAMES, ("w1", "w3", "w2"))  # of gate, up and down
+# The names of gate, up and down in a list of experts. The second is Mixtral's in transformers 4.
+SPELLINGS = (NAMES, ("w1", "w3", "w2"))
+
+# The parameters of fused experts, [E, 2I, H] and [E, H, I], and the layers of an expert that each stacks by rows.
+FUSED_GATE_UP, FUSED_DOWN = "gate_up_proj", "down_proj"
+FUSED_LAYERS = {FUSED_GATE_UP: NAMES[:2], FUSED_DOWN: NAMES[2:]}
 
 Matrices = tuple[Tensor, Tensor, Tensor]  # gate [I, H], up [I, H], down [H, I]
 
@@ -36,8 +42,9 @@ class ExpertGroup:
         if self.parent is not None:
             gate, up, down = (block.get_parameter(f"{name}.weight").detach() for name in self.names(index))
             return gate, up, down
-        gate, up = block.get_parameter(f"{self.module}.gate_up_proj").detach()[index].chunk(2)
-        return gate, up, block.get_parameter(f"{self.module}.down_proj").detach()[index]
+        gate_up, down = fused_weights(block.get_submodule(self.module))
+        gate, up = gate_up[index].chunk(2)
+        return gate, up, down[index]
 
     def activation(self, block: nn.Module) -> Callable[[Tensor], Tensor]:
         owner: Any = block.get_submodule(self.module if self.parent is None else f"{self.module}.0")
@@ -46,7 +53,7 @@ class ExpertGroup:
     def parked(self, block: nn.Module) -> nn.Module:
         """A stand-in that leaves the weights where they are, and converts one expert at a time as it runs."""
         activation = self.activation(block)
-        return _ParkedExperts(_ParkedExpert(self.weights(block, index), activation) for index in range(self.count))
+        return ParkedExperts(ParkedExpert(self.weights(block, index), activation) for index in range(self.count))
 
 
 def find_experts(block: nn.Module) -> list[ExpertGroup]:
@@ -60,8 +67,42 @@ def find_experts(block: nn.Module) -> list[ExpertGroup]:
             fitting = [names for names in SPELLINGS if module and all(_is_gated(expert, names) for expert in module)]
             groups += [ExpertGroup(name, parent, len(module), names) for names in fitting if parent]
         elif can_replace_experts(block.get_submodule(parent)):
-            groups.append(ExpertGroup(name, None, len(module.get_parameter("down_proj")), NAMES))
+            groups.append(ExpertGroup(name, None, count_experts(module), NAMES))
     return groups
+
+
+def count_experts(experts: Any) -> int:
+    """The number of unquantized experts in a list or a fused module."""
+    return len(experts if isinstance(experts, nn.ModuleList) else getattr(experts, FUSED_DOWN))
+
+
+def fused_weights(experts: nn.Module) -> tuple[Tensor, Tensor]:
+    """A fused module's gate and up, and its down, without their gradients."""
+    return getattr(experts, FUSED_GATE_UP).detach(), getattr(experts, FUSED_DOWN).detach()
+
+
+def witness_layer(module: str) -> str:
+    """The name of one of a fused module's layers. A checkpoint that has it quantized has them all so."""
+    return f"{module}.0.{NAMES[-1]}"
+
+
+def can_replace_experts(block: nn.Module) -> bool:
+    """Whether `QuantExperts` computes what `block.experts` does: gated MLPs with no biases, and a known activation."""
+    return experts_activation(block) is not None
+
+
+def experts_activation(block: Any) -> str | None:
+    """The ops' name for the activation of a block's unquantized experts, or None if the op can't run them."""
+    experts: Any = getattr(block, "experts", None)
+    if isinstance(experts, nn.ModuleList):
+        return kernel_activation(experts[0].act_fn) if is_known_loop(block) and len(experts) else None
+    if experts is None or {name for name, _ in experts.named_parameters()} != FUSED_LAYERS.keys():
+        return None
+    # transformers marks the experts that all its own grouped matmuls can run, and how they differ from Mixtral's.
+    is_plain = getattr(getattr(experts, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
+    if not is_plain or getattr(experts, "is_transposed", False) or not getattr(experts, "is_concatenated", True):
+        return None
+    return kernel_activation(getattr(experts, "act_fn", None))
 
 
 def is_router(block: nn.Module, name: str) -> bool:
@@ -76,31 +117,3 @@ def is_router(block: nn.Module, name: str) -> bool:
 def _is_gated(expert: nn.Module, spelling: tuple[str, str, str]) -> bool:
     parameters = {name for name, _ in expert.named_parameters()}
     return parameters == {f"{name}.weight" for name in spelling} and hasattr(expert, "act_fn")
-
-
-class _ParkedExpert(nn.Module):
-    def __init__(self, weights: Matrices, activation: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.weights, self.activation = weights, activation
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.numel():
-            return x
-        gate, up, down = (weight.to(x.device).to(x.dtype) for weight in self.weights)
-        return F.linear(self.activation(F.linear(x, gate)) * F.linear(x, up), down)
-
-
-class _ParkedExperts(nn.ModuleList):
-    """Serves both as a list and as a fused module."""
-
-    @property
-    def num_experts(self) -> int:
-        return len(self)
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        result = torch.zeros_like(hidden_states)
-        for index in top_k_index.unique().tolist():
-            if 0 <= index < len(self):
-                tokens, slots = torch.where(top_k_index == index)
-                result[tokens] += self[index](hidden_states[tokens]) * top_k_weights[tokens, slots, None]
-        return result

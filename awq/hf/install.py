@@ -1,23 +1,25 @@
 """Putting quantized weights in the place of a model's layers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from torch import nn
 
-from awq.errors import CheckpointError
+from awq.errors import CheckpointError, InputError
 from awq.formats import GEMM, TRANSFORMED
 from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
+from awq.hf.experts import FUSED_LAYERS, SPELLINGS, can_replace_experts, count_experts, experts_activation
+from awq.hf.grouped_blocks import without_loop
+from awq.hf.looped_experts import LoopedExperts
 from awq.hf.tree import replace
-from awq.modules.experts import NAMES, can_replace_experts, replace_experts
-from awq.modules.looped_experts import LoopedExperts
+from awq.modules.experts import NAMES, QuantExperts
 from awq.modules.quant_linear import QuantLinear
 from awq.ops.dispatch import warn_once
+from awq.ops.moe.stack import Expert
 
 Reader = Callable[[str], QuantizedWeight]
-_EXPERT_LAYERS = (NAMES, ("w1", "w3", "w2"))  # gate, up and down; the second is Mixtral's in transformers 4
 
 
 def install(
@@ -44,15 +46,29 @@ def install(
             replace(root, name, QuantLinear(read(name), dense.bias, format).train(dense.training))
 
 
+def replace_experts(
+    block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: Format = GEMM
+) -> QuantExperts:
+    """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`."""
+    if (activation := experts_activation(block)) is None:
+        raise InputError(f"awq has no grouped kernel for the experts of a {type(block).__name__}.")
+    is_list = isinstance(block.experts, nn.ModuleList)
+    count = count_experts(block.experts)
+    block.experts = QuantExperts(experts, count, activation, names, format).train(block.training)
+    if is_list:
+        stock: type = type(block)
+        block.__class__ = without_loop(stock)
+    return block.experts
+
+
 def _install_experts(
     root: nn.Module, module: str, layers: set[str], read: Reader, format: Format, ordered: bool
 ) -> bool:
-    """False if they are a list of modules, whose layers have to be replaced one by one."""
+    """Replaces a block's experts, or returns False if they are a list whose layers have to be replaced one by one."""
     block: Any = root.get_submodule(module.rpartition(".")[0])
     is_list = isinstance(block.experts, nn.ModuleList)
-    count = len(block.experts if is_list else block.experts.down_proj)
-    prefixes = [f"{module}.{index}." for index in range(count)]
-    names = next((names for names in _EXPERT_LAYERS if layers == {p + name for p in prefixes for name in names}), None)
+    prefixes = [f"{module}.{index}." for index in range(count_experts(block.experts))]
+    names = next((names for names in SPELLINGS if layers == {p + name for p in prefixes for name in names}), None)
 
     if names and not ordered and can_replace_experts(block):
         gate, up, down = names
@@ -64,7 +80,9 @@ def _install_experts(
         if len(list(block.experts.parameters())) > 2 or not hasattr(block.experts, "_apply_gate"):
             raise CheckpointError(f"awq can't run {module} quantized: a {kind} has more than three plain layers.")
         experts = ({name: QuantLinear(read(prefix + name), None, format) for name in NAMES} for prefix in prefixes)
-        block.experts = LoopedExperts(block.experts, experts).train(block.training)
+        fused, block.experts = block.experts, LoopedExperts(experts, block.experts._apply_gate).train(block.training)
+        for parameter in FUSED_LAYERS:
+            delattr(fused, parameter)  # its gate function keeps the module alive
     reason = "have activation order" if ordered else "are not all plain, gated and quantized"
     warn_once(f"The experts of a {type(block).__name__} {reason}, so they run one by one, which is slower.")
     return not is_list

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from awq.formats import PART_NAMES
+from awq.hf.experts import FUSED_DOWN, FUSED_LAYERS, count_experts
 
-FUSED_LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # stacked by rows
 _EXPERT_LAYER = re.compile(r"(.+)\.(\d+)\.([^.]+\.weight)")
 _EXPERT_MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -46,7 +46,7 @@ class Names:
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._prefix = "" if model.base_model is model else model.base_model_prefix + "."
         self._renamings, self._converters = _tables(model)
-        self.fused = {name: len(module.down_proj) for name, module in model.named_modules() if _is_fused(module)}
+        self.fused = {name: count_experts(module) for name, module in model.named_modules() if _is_fused(module)}
 
         self.splits_experts = any(map(_merges, self._converters))  # on disk, as transformers expects them
 
@@ -177,7 +177,7 @@ class Names:
 
     def _complete_experts(self, model: PreTrainedModel) -> None:
         """A source may be stored fused where other tools expect the family's own names for each expert."""
-        keys = [f"{module}.down_proj" for module in self.fused]
+        keys = [f"{module}.{FUSED_DOWN}" for module in self.fused]
         if self.splits_experts and any(key in self.stored for key in keys):
             loading = importlib.import_module("transformers.core_model_loading")
             usual = loading.revert_weight_conversion(model, self._templates)
@@ -221,7 +221,7 @@ def _merges(converter: Any) -> bool:
 
 
 def _is_fused(module: Any) -> bool:
-    """Whether it holds gate_up_proj [E, 2I, H], gate rows first, and down_proj [E, H, I]."""
+    """Whether the module holds the fused parameters in their usual shapes, with the gate's rows first."""
     gate_up, down = (getattr(module, name, None) for name in FUSED_LAYERS)
     if not (isinstance(gate_up, nn.Parameter) and isinstance(down, nn.Parameter) and down.dim() == 3):
         return False

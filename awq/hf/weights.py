@@ -24,8 +24,9 @@ from awq.formats.compressed import GROUP_INDEX
 from awq.formats.plain import QuantizedWeight
 from awq.hf.adapter import merged_tensors
 from awq.hf.carried import carried
+from awq.hf.experts import FUSED_LAYERS, witness_layer
 from awq.hf.install import install
-from awq.hf.names import FUSED_LAYERS, Names
+from awq.hf.names import Names
 from awq.hf.tree import is_within, replace
 from awq.modules.act import ScaledActivation
 from awq.ops.cpu_support import trim_heap
@@ -196,7 +197,7 @@ class Weights:
     def _is_quantized(self, key: str) -> bool:
         module, _, parameter = key.rpartition(".")
         if parameter in FUSED_LAYERS:
-            return f"{module}.0.down_proj" in self.layers
+            return witness_layer(module) in self.layers
         return parameter == "weight" and module in self.layers
 
     def _layout(self, name: str) -> dict[str, Part]:

@@ -91,6 +91,4 @@ def check_floats(name: str, tensor: Tensor, axes: str) -> None:
 @functools.cache
 def kernel_of(reference: Callable[..., Any], on_cpu: bool) -> Callable[..., Any]:
     package = reference.__module__.rpartition(".")[0]
-    return getattr(
-        importlib.import_module(f"{package}.{'cpu' if on_cpu else 'cuda'}"), reference.__name__
-    )
+    return getattr(importlib.import_module(f"{package}.{'cpu' if on_cpu else 'cuda'}"), reference.__name__)

@@ -11,7 +11,9 @@ from support.tiny import token_ids
 
 from awq.errors import InputError
 from awq.formats import COMPRESSED, GEMM
-from awq.modules.experts import QuantExperts, can_replace_experts, replace_experts
+from awq.hf.experts import can_replace_experts
+from awq.hf.install import replace_experts
+from awq.modules.experts import QuantExperts
 
 
 def assert_holds(module, experts):

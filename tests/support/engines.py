@@ -9,8 +9,9 @@ from torch import nn
 
 from awq.formats.plain import QuantizedWeight, apply_factors
 from awq.formats.transformed import INPUT_BITS
+from awq.hf.install import replace_experts
 from awq.hf.tree import replace
-from awq.modules.experts import NAMES, replace_experts
+from awq.modules.experts import NAMES
 from awq.modules.quant_linear import QuantLinear
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}  # of the logits' spread

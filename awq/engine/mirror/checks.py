@@ -7,8 +7,10 @@ from torch import nn
 
 from awq.engine.mirror.families import FAMILIES, Family
 from awq.errors import KernelError
-from awq.modules.activations import kernel_activation
-from awq.modules.experts import GroupedBlock, QuantExperts, can_replace_experts
+from awq.hf.activations import kernel_activation
+from awq.hf.experts import can_replace_experts
+from awq.hf.grouped_blocks import GroupedBlock
+from awq.modules.experts import QuantExperts
 from awq.modules.narrow import NarrowEmbedding, NarrowLinear
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support

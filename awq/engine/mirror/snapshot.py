@@ -10,9 +10,10 @@ from awq.engine.mirror.checks import UnsupportedError, family_of, fingerprint
 from awq.engine.mirror.families import Family
 from awq.engine.mirror.rotary import FULL, SLIDING, read_rotary
 from awq.engine.weights import Architecture, LayerWeights, MLPWeights, ModelWeights, MoEWeights
+from awq.hf.activations import kernel_activation
 from awq.hf.context import context_length
-from awq.modules.activations import kernel_activation
-from awq.modules.experts import QuantExperts, experts_activation
+from awq.hf.experts import experts_activation, fused_weights
+from awq.modules.experts import QuantExperts
 from awq.modules.fused import FusedLinear
 from awq.ops.head import Head
 
@@ -103,7 +104,7 @@ class Snapshot:
         if isinstance(experts, QuantExperts):
             experts, activation = experts.stack, experts.activation
         else:
-            experts, activation = (experts.gate_up_proj.detach(), experts.down_proj.detach()), experts_activation(block)
+            experts, activation = fused_weights(experts), experts_activation(block)
         shared = None
         if hasattr(block, "shared_expert"):
             shared = block.shared_expert_gate.weight.detach(), self._mlp(block.shared_expert)

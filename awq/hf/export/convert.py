@@ -18,9 +18,9 @@ from awq.formats import COMPRESSED, GEMM, PART_NAMES, output_format
 from awq.formats.base import Format
 from awq.formats.config import QuantConfig
 from awq.formats.plain import QuantizedWeight
+from awq.hf.experts import FUSED_LAYERS, witness_layer
 from awq.hf.export.config_file import source_config
 from awq.hf.export.save import Contents, adapt_card, write_checkpoint
-from awq.hf.names import FUSED_LAYERS
 from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.weights import Weights
 from awq.ops.cpu_support import trim_heap
@@ -126,7 +126,7 @@ def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
             raise CheckpointError(f"The weights of {name} overflow {model.dtype}. The checkpoint is damaged.")
         return dense
 
-    fused = [] if names.splits_experts else [name for name in names.fused if f"{name}.0.down_proj" in weights.layers]
+    fused = [] if names.splits_experts else [name for name in names.fused if witness_layer(name) in weights.layers]
     for key in (f"{module}.{parameter}" for module in fused for parameter in FUSED_LAYERS):
         experts = [[dequantized(layer.removesuffix(".weight")) for layer in each] for each in names.expert_weights(key)]
         yield from names.to_disk({key: torch.stack([torch.cat(layers) for layers in experts])}).items()

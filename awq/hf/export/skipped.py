@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 
 from awq.formats import COMPRESSED, PART_NAMES
 from awq.formats.config import QuantConfig
-from awq.hf.names import FUSED_LAYERS, Names
+from awq.hf.experts import FUSED_LAYERS
+from awq.hf.names import Names
 from awq.modules.experts import QuantExperts
 from awq.modules.quant_linear import QuantLinear
 
