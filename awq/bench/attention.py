@@ -14,7 +14,7 @@ from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Unavailable, 
 from awq.bench.timing import copies_past_cache
 from awq.ops import kv
 from awq.ops.attention import cached_attention, reference
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.w4a16.reference import TOLERANCE
 
 HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
@@ -99,7 +99,9 @@ def _point(settings: Settings, sequences: int, decode: bool, mixed: bool, bits: 
     q = padded_q.flatten(0, 1)[batch.real_rows]
     query_starts, key_starts, lengths = batch.indices
     params = reference.AttentionParams(query_starts, key_starts, lengths, longest, True, 0, HEAD_SIZE**-0.5, 0.0)
-    expected = reference.cached_attention(q.float(), KVCache(batch.by_slot(cache[0]), batch.by_slot(cache[1])), params)
+    expected = reference.cached_attention(
+        q.float(), LayerCache(batch.by_slot(cache[0]), batch.by_slot(cache[1])), params
+    )
 
     scores = HEADS * sum(length if decode else length * (length + 1) // 2 for length in key_lengths)
     providers = {OURS: functools.partial(_ours, batch, cached_attention, batch.caches)}

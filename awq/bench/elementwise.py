@@ -12,7 +12,7 @@ from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Workload, 
 from awq.bench.timing import copies_past_cache
 from awq.ops import activation, norm, rotary
 from awq.ops.activation import reference as activation_reference
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.norm import reference as norm_reference
 from awq.ops.rotary import reference as rotary_reference
 from awq.ops.w4a16.reference import TOLERANCE
@@ -57,7 +57,7 @@ def _rotary(x: Tensor) -> _Ways:
         lambda x: rotary.rotate_and_cache(x, *where, keys, values),
         None,
         lambda x: rotary_reference.rotate_and_cache(
-            x, *where, KVCache(keys.float(), values.float()), False, None, None, EPS
+            x, *where, LayerCache(keys.float(), values.float()), False, None, None, EPS
         ),
         2,
     )

@@ -15,7 +15,7 @@ from awq.ops import cuda_support, integer, kronecker, moe, w4a16
 from awq.ops.activation.reference import gated_activation
 from awq.ops.attention.reference import AttentionParams, cached_attention
 from awq.ops.dispatch import Function, kernel_of
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.moe.reference import quantized_experts
 from awq.ops.norm.reference import rms_norm
 from awq.ops.rotary.reference import rotate_and_cache
@@ -135,13 +135,13 @@ def _results(x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
             positions,
             positions,
             table,
-            KVCache(cache.clone(), cache.clone()),
+            LayerCache(cache.clone(), cache.clone()),
             False,
             None,
             None,
             0.0,
         ),
-        cached_attention: (heads, KVCache(cache, cache), params),
+        cached_attention: (heads, LayerCache(cache, cache), params),
         quantized_experts: (x, *choices, stack, "silu"),
     }
     for function, arguments in calls.items():

@@ -13,7 +13,7 @@ _NO_CPU_GRIDS = CpuGrids(0, CpuStrides(0, 0), CpuStrides(0, 0))
 _NO_CUDA_CACHE = CudaCache(None, 0, 0)
 
 
-class KVCache(NamedTuple):
+class LayerCache(NamedTuple):
     """Views with any strides but the last. A quantized cache has grids, and `awq.ops.kv` describes its layout."""
 
     keys: Tensor  # floats [slots, key heads, D], or uint8 codes [slots, key heads, D * bits / 8]
@@ -26,12 +26,12 @@ class KVCache(NamedTuple):
         return 8 * self.keys.shape[2] // head_size
 
 
-def cpu_heads(cache: KVCache, query_heads: int, head_size: int) -> CpuHeads:
+def cpu_heads(cache: LayerCache, query_heads: int, head_size: int) -> CpuHeads:
     slots, key_heads, _ = cache.keys.shape
     return CpuHeads(query_heads, key_heads, head_size, slots, _cpu_strides(cache.keys), _cpu_strides(cache.values))
 
 
-def cpu_grids(cache: KVCache, head_size: int) -> CpuGrids:
+def cpu_grids(cache: LayerCache, head_size: int) -> CpuGrids:
     if cache.key_grids is None or cache.value_grids is None:
         return _NO_CPU_GRIDS
     return CpuGrids(cache.code_bits(head_size), _cpu_strides(cache.key_grids), _cpu_strides(cache.value_grids))

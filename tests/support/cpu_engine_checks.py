@@ -13,7 +13,7 @@ from support.step_cases import reference_attention
 from awq.ops import activation, attention, kv, moe, norm, qk_norm, rotary, shared_expert
 from awq.ops.cpu_support import DTYPES
 from awq.ops.head import Head
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 CHECKS = []
 INT32 = torch.iinfo(torch.int32)
@@ -118,7 +118,7 @@ def rotations_with_any_indices():
         settings = (rng.random() < 0.5, *(rng.choice([None, normal(size, seed=i)]) for i in (1, 2)), 1e-3)
         found, wanted = ([cache(90, key_heads, size, dtype, seed + i) for i in (0, 1)] for _ in range(2))
         found_q = rotary.rotate_and_cache(qkv, positions, slots, cos_sin, *found, *settings)
-        wanted_q = rotary.reference.rotate_and_cache(qkv, positions, slots, cos_sin, KVCache(*wanted), *settings)
+        wanted_q = rotary.reference.rotate_and_cache(qkv, positions, slots, cos_sin, LayerCache(*wanted), *settings)
         for actual, expected in zip((found_q, *found), (wanted_q, *wanted), strict=True):
             assert_close(actual, expected)
 

@@ -7,7 +7,7 @@ from support.step_cases import assert_near, attention_case, ints
 from awq.ops import kv
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.kv import reference
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 UNWRITTEN = 85  # in every code and grid of a new cache
 
@@ -20,7 +20,7 @@ def new_cache(slots, key_heads, head_size, bits, dtype, device):
 
 
 def as_cache(key_codes, key_grids, value_codes, value_grids):
-    return KVCache(key_codes, value_codes, key_grids, value_grids)
+    return LayerCache(key_codes, value_codes, key_grids, value_grids)
 
 
 def reference_attention(q, *rest):

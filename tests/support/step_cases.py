@@ -7,7 +7,7 @@ from support.matmuls import normal
 
 from awq.ops import activation, attention, norm, rotary
 from awq.ops.attention.reference import AttentionParams
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.w4a16.reference import TOLERANCE, relative_error
 
 
@@ -47,7 +47,7 @@ def check_rotary(head_size, rotated, interleaved, normed, dtype, device):
     keys = normal(key_heads, 12, head_size, dtype=dtype, device=device, seed=4).transpose(0, 1)
     values = normal(12, key_heads, head_size, dtype=dtype, device=device, seed=5)
     caches = [cache.float().clone() for cache in (keys, values)]
-    expected = rotary.reference.rotate_and_cache(qkv.float(), *where, KVCache(*caches), interleaved, *norms, 1e-3)
+    expected = rotary.reference.rotate_and_cache(qkv.float(), *where, LayerCache(*caches), interleaved, *norms, 1e-3)
     assert_near(rotary.rotate_and_cache(qkv, *where, keys, values, interleaved, *norms, 1e-3), expected, dtype)
     assert_near(keys, caches[0], dtype)
     assert torch.equal(values.float(), caches[1])
@@ -68,7 +68,7 @@ def attention_case(lengths, heads, key_heads, head_size, dtype, device):
 
 def reference_attention(q, keys, values, *params):
     """The reference, on the op's arguments."""
-    return attention.reference.cached_attention(q, KVCache(keys, values), AttentionParams(*params))
+    return attention.reference.cached_attention(q, LayerCache(keys, values), AttentionParams(*params))
 
 
 def check_attention(case, causal=True, window=0, softcap=0.0):

@@ -12,7 +12,7 @@ from awq.errors import InputError
 from awq.ops.attention import cudnn, reference
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.dispatch import Function, check_floats, check_tensor, register, run_kernel
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 
 def attention(
@@ -98,7 +98,7 @@ def _check_settings(window: int, scale: float, softcap: float) -> None:
         raise InputError(f"The window and softcap can't be negative, nor the scale 0: {window}, {softcap}, {scale}.")
 
 
-def run_on_sequences(function: Function, q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+def run_on_sequences(function: Function, q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     """Checks the params, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
     query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap = params
     _check_settings(window, scale, softcap)
@@ -119,7 +119,7 @@ def run_on_sequences(function: Function, q: Tensor, cache: KVCache, params: Atte
 
 def _run(q: Tensor, keys: Tensor, values: Tensor, *params: Any) -> Tensor:
     _check_heads(q, keys, values)
-    cache = KVCache(*[half if half.stride(2) == 1 else half.contiguous() for half in (keys, values)])
+    cache = LayerCache(*[half if half.stride(2) == 1 else half.contiguous() for half in (keys, values)])
     return run_on_sequences(reference.cached_attention, q, cache, AttentionParams(*params))
 
 

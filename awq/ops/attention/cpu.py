@@ -5,12 +5,12 @@ from torch import Tensor
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.cpu_structs import CpuAttention
 from awq.ops.cpu_support import dtype_number, launcher
-from awq.ops.kv_cache import KVCache, cpu_grids, cpu_heads
+from awq.ops.kv_cache import LayerCache, cpu_grids, cpu_heads
 
 _launch = launcher(CpuAttention)
 
 
-def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     tokens, heads, head_size = q.shape
     y = q.new_empty(tokens, heads, head_size)
     _launch(

@@ -9,16 +9,16 @@ from awq.errors import AWQError
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.cuda_structs import CudaAttention
 from awq.ops.cuda_support import aligned, declined, launcher
-from awq.ops.kv_cache import KVCache, cuda_cache
+from awq.ops.kv_cache import LayerCache, cuda_cache
 
 PLAIN_BITS = 16
 
 
-def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
-    return attend(q, KVCache(aligned(cache.keys), aligned(cache.values)), params, PLAIN_BITS)
+def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
+    return attend(q, LayerCache(aligned(cache.keys), aligned(cache.values)), params, PLAIN_BITS)
 
 
-def attend(q: Tensor, cache: KVCache, params: AttentionParams, bits: int) -> Tensor:
+def attend(q: Tensor, cache: LayerCache, params: AttentionParams, bits: int) -> Tensor:
     """Attention over an aligned cache, plain or quantized."""
     (tokens, heads, head_size), (slots, key_heads, _), device, dtype = q.shape, cache.keys.shape, q.device, q.dtype
     choose_splits = launcher("attention_splits", CudaAttention, device, dtype, refusal=_declined)

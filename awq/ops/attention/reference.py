@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 QUERIES_AT_ONCE = 512  # bounds the memory of the scores
 
@@ -23,7 +23,7 @@ class AttentionParams(NamedTuple):
     softcap: float
 
 
-def cached_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     keys, values, window, softcap = cache.keys, cache.values, params.window, params.softcap
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     bounds = params.query_starts.clamp(0, len(q)).tolist()

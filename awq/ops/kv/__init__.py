@@ -19,7 +19,7 @@ from awq.ops.attention import run_on_sequences
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
 from awq.ops.kv import reference
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 BITS = (8, 4)
 HEAD_SIZES = range(32, 257, 32)
@@ -77,7 +77,7 @@ def quantized_attention(
 
 def _checked_cache(
     q: Tensor, key_codes: Tensor, key_grids: Tensor, value_codes: Tensor, value_grids: Tensor
-) -> KVCache:
+) -> LayerCache:
     check_floats("q", q, "tokens, heads, head size")
     _, heads, size = q.shape
     if size not in HEAD_SIZES:
@@ -93,7 +93,7 @@ def _checked_cache(
         check_tensor(f"{half}_grids", grids, (slots, key_heads, 2), grid_dtype(q.dtype), q.device)
         if codes.stride(2) != 1 or grids.stride(2) != 1:
             raise InputError(f"The last axis of `{half}_codes` and of `{half}_grids` must be contiguous.")
-    return KVCache(key_codes, value_codes, key_grids, value_grids)
+    return LayerCache(key_codes, value_codes, key_grids, value_grids)
 
 
 def _append(

@@ -5,7 +5,7 @@ from torch import Tensor
 from awq.ops.attention.cpu import cached_attention
 from awq.ops.cpu_structs import CpuAppend
 from awq.ops.cpu_support import dtype_number, launcher
-from awq.ops.kv_cache import KVCache, cpu_grids, cpu_heads
+from awq.ops.kv_cache import LayerCache, cpu_grids, cpu_heads
 
 _launch = launcher(CpuAppend)
 
@@ -13,7 +13,7 @@ quantized_attention = cached_attention  # one kernel reads both kinds of cache
 
 
 def quantize_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: KVCache
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: LayerCache
 ) -> Tensor:
     tokens, heads, head_size = q.shape
     y = q.new_empty(tokens, heads, head_size)

@@ -8,15 +8,15 @@ from awq.ops.attention.cuda import attend
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.cuda_structs import CudaAppend
 from awq.ops.cuda_support import VECTOR_BYTES, is_aligned, launcher
-from awq.ops.kv_cache import KVCache, cuda_cache
+from awq.ops.kv_cache import LayerCache, cuda_cache
 
 GRID_BYTES = 4
 
-_ALIGNMENTS = (VECTOR_BYTES, VECTOR_BYTES, GRID_BYTES, GRID_BYTES)  # of a KVCache's tensors
+_ALIGNMENTS = (VECTOR_BYTES, VECTOR_BYTES, GRID_BYTES, GRID_BYTES)  # of a LayerCache's tensors
 
 
 def quantize_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: KVCache
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: LayerCache
 ) -> Tensor:
     _check_alignment(cache)
     (tokens, heads, head_size), (cache_slots, key_heads, _) = q.shape, cache.keys.shape
@@ -44,12 +44,12 @@ def quantize_and_cache(
     return rotated
 
 
-def quantized_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+def quantized_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     _check_alignment(cache)
     return attend(q, cache, params, cache.code_bits(q.shape[2]))
 
 
-def _check_alignment(cache: KVCache) -> None:
+def _check_alignment(cache: LayerCache) -> None:
     for tensor, boundary in zip(cache, _ALIGNMENTS, strict=True):
         if tensor is not None and not is_aligned(tensor, boundary):
             raise KernelError(

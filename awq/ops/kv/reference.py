@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from awq.ops.attention.reference import AttentionParams, cached_attention
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 
 UNITS = 8  # of 16 bits, in the 16 bytes that a kernel reads at once
 
@@ -48,7 +48,7 @@ def dequantize(codes: Tensor, grids: Tensor, bits: int) -> Tensor:
 
 
 def quantize_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: KVCache
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, key_offsets: Tensor, key_scales: Tensor, cache: LayerCache
 ) -> Tensor:
     written, bits = (slots >= 0) & (slots < len(cache.keys)), cache.code_bits(q.shape[2])
     keys = hadamard((k.float() - key_offsets) / key_scales)
@@ -57,12 +57,12 @@ def quantize_and_cache(
     return hadamard(q.float() * key_scales.repeat_interleave(q.shape[1] // k.shape[1], 0)).to(q.dtype)
 
 
-def quantized_attention(q: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+def quantized_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     keys, values = (dequantize(codes, grids, cache.code_bits(q.shape[2])) for codes, grids in _halves(cache))
-    return cached_attention(q, KVCache(keys, values), params)
+    return cached_attention(q, LayerCache(keys, values), params)
 
 
-def _halves(cache: KVCache) -> list[tuple[Tensor, Tensor]]:
+def _halves(cache: LayerCache) -> list[tuple[Tensor, Tensor]]:
     """The codes and grids of the keys, and those of the values."""
     assert cache.key_grids is not None and cache.value_grids is not None
     return [(cache.keys, cache.key_grids), (cache.values, cache.value_grids)]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from awq.errors import InputError
 from awq.ops.dispatch import check_floats, check_tensor, register, run_kernel
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.rotary import reference
 
 
@@ -70,7 +70,7 @@ def _run(
         return _fake(qkv, positions, slots, cos_sin, keys)
     inputs = qkv.contiguous(), positions.contiguous(), slots.contiguous(), cos_sin.contiguous()
     norms = [None if norm is None else norm.contiguous() for norm in (query_norm, key_norm)]
-    return run_kernel(reference.rotate_and_cache, *inputs, KVCache(keys, values), interleaved, *norms, eps)
+    return run_kernel(reference.rotate_and_cache, *inputs, LayerCache(keys, values), interleaved, *norms, eps)
 
 
 def _fake(qkv: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor, keys: Tensor, *_: object) -> Tensor:

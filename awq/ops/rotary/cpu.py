@@ -4,7 +4,7 @@ from torch import Tensor
 
 from awq.ops.cpu_structs import CpuRotary
 from awq.ops.cpu_support import dtype_number, launcher
-from awq.ops.kv_cache import KVCache, cpu_heads
+from awq.ops.kv_cache import LayerCache, cpu_heads
 
 _launch = launcher(CpuRotary)
 
@@ -14,7 +14,7 @@ def rotate_and_cache(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    cache: KVCache,
+    cache: LayerCache,
     interleaved: bool,
     query_norm: Tensor | None,
     key_norm: Tensor | None,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from awq.ops.cuda_structs import CudaRotary
 from awq.ops.cuda_support import launcher
-from awq.ops.kv_cache import KVCache, cuda_cache
+from awq.ops.kv_cache import LayerCache, cuda_cache
 
 
 def rotate_and_cache(
@@ -13,7 +13,7 @@ def rotate_and_cache(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    cache: KVCache,
+    cache: LayerCache,
     interleaved: bool,
     query_norm: Tensor | None,
     key_norm: Tensor | None,

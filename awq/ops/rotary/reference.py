@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from awq.ops.kv_cache import KVCache
+from awq.ops.kv_cache import LayerCache
 from awq.ops.norm.reference import rms_norm
 
 
@@ -12,7 +12,7 @@ def rotate_and_cache(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    cache: KVCache,
+    cache: LayerCache,
     interleaved: bool,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
