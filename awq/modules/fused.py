@@ -17,7 +17,7 @@ PANEL_OUTPUTS = 32  # every packed layout is ordered by panels of outputs, whose
 
 
 class FusedLinear:
-    """Gives the layers' outputs side by side, for inference.
+    """Linear layers that give their outputs side by side, for inference.
 
     The weights exist once: each layer's becomes a view of the joint one. Layers that can't be joined run one by one.
     `bias` is the layers' biases side by side, or None to add none.

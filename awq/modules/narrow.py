@@ -15,7 +15,7 @@ _SLAB_WEIGHTS = 1 << 19  # widened at a time, so that they stay in cache
 
 
 class NarrowEmbedding(nn.Embedding):
-    """Its output has the type of `scale`, which follows `.to()`. Gemma's scale is not 1."""
+    """An embedding whose output has the type of `scale`, which follows `.to()`. Gemma's scale is not 1."""
 
     scale: Tensor
 
@@ -29,7 +29,7 @@ class NarrowEmbedding(nn.Embedding):
 
 
 class NarrowLinear(nn.Linear):
-    """Its output has the type of its input."""
+    """A linear layer whose output has the type of its input."""
 
     def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)  # nn.Linear's would draw random weights

@@ -19,7 +19,7 @@ Self = TypeVar("Self", bound="PackedModule")
 
 
 class PackedModule(nn.Module):
-    """Holds its weights once, in the layout of its device's kernels. Its state dict is in `format`.
+    """A module that holds its weights once, in its device's kernel layout. Its state dict is in `format`.
 
     The words of each packed weight are a buffer, so that torch and accelerate move them. Whatever changes them does so
     only at its end, so the module stays whole if memory runs out or a state dict is refused.
@@ -49,11 +49,12 @@ class PackedModule(nn.Module):
 
     def _packed(self, name: str) -> PackedWeight:
         """One of the packed weights, in the layout of the device that it is on now."""
-        buffers: dict[str, Any] = self._buffers  # Module.__getattr__ would add a tenth to the cost of a call
-        if buffers[name].is_cpu is not self._has_cpu_layout:  # accelerate moves buffers one by one, past `_apply`
-            self._repack(buffers[name].device)
+        words: Any = self._buffers[name]  # Module.__getattr__ would add a tenth to the cost of a call
+        if words.is_cpu is not self._has_cpu_layout:  # accelerate moves buffers one by one, past `_apply`
+            self._repack(words.device)
+            words = self._buffers[name]
         spec, shape = self._forms[name]
-        return PackedWeight(buffers[name], spec, shape)
+        return PackedWeight(words, spec, shape)
 
     def _repack(self, device: torch.device) -> None:
         """Changes the layout to that of a device of the other kind, and moves the packed weights there."""

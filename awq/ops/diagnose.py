@@ -98,7 +98,7 @@ def _check_gpu(device: torch.device) -> Report:
 
 
 def _run_kernels(device: torch.device, dtypes: Sequence[torch.dtype]) -> Report:
-    """Goes to the backend itself, as an op would hide a failure behind its fallback."""
+    """Checks each kernel through its backend, as an op would hide a failure behind its fallback."""
     for dtype in dtypes:
         for tokens in TOKEN_COUNTS:
             x = torch.randn(tokens, INPUTS, generator=torch.Generator().manual_seed(0)).to(device, dtype)

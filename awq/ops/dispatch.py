@@ -35,6 +35,17 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def new_outputs(x: Tensor, outputs: int) -> tuple[Tensor, int]:
+    """An empty result [..., outputs] for a matmul of x [..., inputs], and its number of tokens."""
+    shape = x.shape
+    # The usual ranks are spelt out, as a slice or a star would add a twentieth to the cost of a call.
+    if (rank := len(shape)) == 2:
+        return x.new_empty(shape[0], outputs), shape[0]
+    if rank == 3:
+        return x.new_empty(shape[0], shape[1], outputs), shape[0] * shape[1]
+    return x.new_empty(*shape[:-1], outputs), shape[:-1].numel()
+
+
 def register(name: str, schema: str, run: Function, fake: Function, mutates: Sequence[str] = ()) -> Function:
     """Declares `torch.ops.awq.<name>` for inference, and returns the way to call it."""
     torch.library.custom_op(f"awq::{name}", run, mutates_args=mutates, schema=schema).register_fake(fake)

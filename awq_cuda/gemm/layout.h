@@ -12,7 +12,7 @@
 //
 // One K tile of a subpanel, in 32-bit words:
 //
-//    |<-------- half 0: 512 bytes -------->|<- half 1 ->|<-- 64 bytes for each of 1, 2 or 4 groups -->|
+//    |<--------- half 0: 512 bytes -------->|<- half 1 ->|<-- 64 bytes for each of 1, 2 or 4 groups -->|
 //    | lane 0      | lane 1 | ... | lane 31 |    ...    | output 0 | output 1 | ... | output 15 | ... |
 //    | step 0 .. 3 |                                    | fp32 scale, whose low byte is the zero point
 //

@@ -8,6 +8,7 @@ from support.engines import MIXTURES, mixture_model, quantize_experts, sparse_bl
 from support.experts import assert_each_token_close, dense_stack, expected_outputs, random_experts, random_routing
 from support.matmuls import assert_same_weight, normal
 from support.tiny import token_ids
+from support.torch_limits import needs_compile
 
 from awq.errors import InputError
 from awq.formats import COMPRESSED, GEMM
@@ -43,6 +44,13 @@ def test_buffers_that_were_moved_one_by_one_are_repacked(source, target):
     inputs = normal(5, 128, dtype=torch.float16), *random_routing(5, 3, 2)
     y = module(*(tensor.to(target) for tensor in inputs)).cpu()
     assert_each_token_close(y, expected_outputs(*inputs, dense_stack(experts)), torch.float16)
+
+
+@needs_compile
+def test_torch_compile_keeps_it_in_one_graph(device):
+    module = QuantExperts(random_experts(3, 64, 32, device=device), 3)
+    inputs = normal(5, 64, dtype=torch.float16, device=device), *random_routing(5, 3, 2, device)
+    assert torch.equal(torch.compile(module, fullgraph=True, backend="aot_eager")(*inputs), module(*inputs))
 
 
 @pytest.mark.parametrize("format", [GEMM, COMPRESSED])

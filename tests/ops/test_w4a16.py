@@ -88,9 +88,11 @@ def test_repacking_gives_what_packing_there_would(device, stacked):
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0, 64)])
-def test_no_tokens(device, shape):
-    y = linear(torch.empty(shape, dtype=torch.float16, device=device), QuantizedWeight.random(16, 64, 32, device))
-    assert y.shape == (*shape[:-1], 16)
+@pytest.mark.parametrize(("outputs", "group_size"), [(16, 32), (12, 16)], ids=["whole", "padded"])
+def test_no_tokens(device, shape, outputs, group_size):
+    weight = QuantizedWeight.random(outputs, 64, group_size, device)
+    for dtype in (torch.float16, torch.float64):  # the second has no kernel
+        assert linear(torch.empty(shape, dtype=dtype, device=device), weight).shape == (*shape[:-1], outputs)
 
 
 @pytest.mark.parametrize("tokens", [3, 40])

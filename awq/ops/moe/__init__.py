@@ -44,7 +44,7 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool = True) -> tupl
 def experts(
     x: Tensor, indices: Tensor, weights: Tensor, stack: Stack | Sequence[Tensor], activation: str = "silu"
 ) -> Tensor:
-    """For each token, the sum over its experts of `weight * down(activation(gate(x)) * up(x))`.
+    """Each token's sum over its experts of `weight * down(activation(gate(x)) * up(x))`.
 
     x          [tokens, H]
     indices    int32 or int64 [tokens, k]; one that names no expert adds nothing

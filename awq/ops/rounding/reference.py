@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def round_panel(aim: Tensor, error: Tensor, feedback: Tensor, zeros: Tensor, max_code: int) -> Tensor:
-    """In place: adds the feedback to `aim`, and subtracts the levels from both `aim` and `error`."""
+    """Rounds a panel in place: adds the feedback to `aim`, and subtracts the levels from `aim` and `error`."""
     low, high = -zeros[:, None], max_code - zeros[:, None]
     for k, (target, made) in reversed(list(enumerate(zip(aim.split(1, 1), error.split(1, 1), strict=True)))):
         target.baddbmm_(feedback[:, k : k + 1, k + 1 :], error[:, k + 1 :])

@@ -86,10 +86,7 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tenso
 def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     device = x.device
     kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size)
-    bias = checked_bias(x, device, weight, bias, size)
-    if not x.numel():
-        return x.new_empty((*x.shape[:-1], weight.shape.outputs))
-    return kernel(x.contiguous(), weight.words, bias)
+    return kernel(x.contiguous(), weight.words, checked_bias(x, device, weight, bias, size))
 
 
 def checked_bias(

@@ -8,6 +8,7 @@ from torch import Tensor
 from awq.formats.plain import QuantizedWeight
 from awq.ops.cpu_structs import CpuMatmul
 from awq.ops.cpu_support import DTYPES, dtype_number, extension, launcher, on_huge_pages
+from awq.ops.dispatch import new_outputs
 from awq.ops.w4a16.weight import PackedWeight
 from awq.quant.spec import Shape, WeightSpec
 
@@ -56,25 +57,24 @@ def unpack(weight: PackedWeight) -> QuantizedWeight:
 def kernel(
     device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
+    """The launcher for one shape of weight. It takes checked arguments, and a contiguous `x`."""
     (outputs, inputs), group_size, number = shape, spec.group_size, dtype_number(dtype)
     extension()  # a missing one is reported here, where the caller can still take the slow path
 
     def run(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
-        *leading, _ = x.shape
-        y = x.new_empty(*leading, outputs)  # faster than slicing the shape or passing a tuple
-        tokens = x.numel() // inputs
-        _launch(
-            x=x,
-            weight=words,
-            bias=bias,
-            y=y,
-            tokens=tokens,
-            outputs=outputs,
-            inputs=inputs,
-            group_size=group_size,
-            dtype=number,
-        )
+        y, tokens = new_outputs(x, outputs)
+        if tokens:
+            _launch(
+                x=x,
+                weight=words,
+                bias=bias,
+                y=y,
+                tokens=tokens,
+                outputs=outputs,
+                inputs=inputs,
+                group_size=group_size,
+                dtype=number,
+            )
         return y
 
     return run

@@ -11,6 +11,7 @@ from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
 from awq.ops.cuda_structs import CudaMatmul
 from awq.ops.cuda_support import VECTOR_BYTES, VECTOR_VALUES, launcher
+from awq.ops.dispatch import new_outputs
 from awq.ops.w4a16.weight import PackedWeight
 from awq.quant.spec import Shape, WeightSpec
 
@@ -83,26 +84,26 @@ def unpack(weight: PackedWeight) -> QuantizedWeight:
 def kernel(
     device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape, plan: int = FASTEST
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """The launcher for one shape of weight. It takes checked arguments: a contiguous `x` with at least one token."""
+    """The launcher for one shape of weight. It takes checked arguments, and a contiguous `x`."""
     launch = launcher("w4a16", CudaMatmul, device, dtype, plan, refusal=_too_large)
     (outputs, inputs), group, bfloat16 = _launch_shape(shape), tile_group(spec, shape), dtype is torch.bfloat16
 
     def run(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
         if x.data_ptr() % VECTOR_BYTES:
             x = x.clone()
-        *leading, _ = x.shape
-        y, tokens = x.new_empty(*leading, outputs), x.numel() // inputs
-        launch(
-            x=x,
-            weight=words,
-            bias=bias,
-            y=y,
-            tokens=tokens,
-            outputs=outputs,
-            inputs=inputs,
-            group=group,
-            bfloat16=bfloat16,
-        )
+        y, tokens = new_outputs(x, outputs)
+        if tokens:
+            launch(
+                x=x,
+                weight=words,
+                bias=bias,
+                y=y,
+                tokens=tokens,
+                outputs=outputs,
+                inputs=inputs,
+                group=group,
+                bfloat16=bfloat16,
+            )
         return y
 
     def run_padded(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
