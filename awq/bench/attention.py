@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from awq.bench.shapes import DEFAULT, MODELS
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Settings, Unavailable, Workload
 from awq.bench.timing import copies_past_cache
 from awq.ops import kv
@@ -17,7 +18,8 @@ from awq.ops.attention import cached_attention, reference
 from awq.ops.kv_cache import LayerCache
 from awq.ops.w4a16.reference import TOLERANCE
 
-HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
+MODEL = MODELS[DEFAULT]
+HEADS, KEY_HEADS, HEAD_SIZE = MODEL.heads, MODEL.key_heads, MODEL.head_size
 SHORTEST_SHARE = 32  # in a mixed batch, lengths rise evenly from the longest over this
 MAX_COPIES = 64
 FULL_BITS = 16

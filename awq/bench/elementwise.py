@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from awq.bench.attention import HEAD_SIZE, HEADS, KEY_HEADS, MAX_COPIES
+from awq.bench.attention import HEAD_SIZE, HEADS, KEY_HEADS, MAX_COPIES, MODEL
 from awq.bench.spec import OURS, Call, Op, Point, Provider, Settings, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.ops import activation, norm, rotary
@@ -17,7 +17,7 @@ from awq.ops.norm import reference as norm_reference
 from awq.ops.rotary import reference as rotary_reference
 from awq.ops.w4a16.reference import TOLERANCE
 
-HIDDEN, INTERMEDIATE = 4096, 14336
+HIDDEN, INTERMEDIATE = MODEL.hidden, MODEL.intermediate
 EPS = 1e-5
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from awq.bench.shapes import MODELS, ModelShape
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
 from awq.bench.w4a16 import humming_layer, stored_bytes
 from awq.formats import GEMM
@@ -93,8 +94,8 @@ def _ends(layer: _RoutedLayer, indices: Tensor) -> Tensor:
 
 
 def _grouped_mm(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
-    if not hasattr(torch, "_grouped_mm") or x.dtype is not torch.bfloat16:
-        raise Unavailable("needs torch 2.8 and --dtype bfloat16")
+    if not hasattr(torch, "_grouped_mm") or (x.is_cuda and x.dtype is not torch.bfloat16):
+        raise Unavailable("needs torch 2.8, and on a GPU --dtype bfloat16")
     ends = _ends(layer, indices).int()
     gate_up, down = (functools.partial(torch._grouped_mm, mat2=stack, offs=ends) for stack in layer.dense)
     return _two_matmuls(gate_up, down, x[_order(indices) // layer.top_k])
@@ -164,16 +165,16 @@ def _point(layer: _RoutedLayer, tokens: int) -> Point:
     return Point(x, expected, 6 * indices.numel() * layer.hidden * layer.intermediate, moved, providers, summed)
 
 
-def op(purpose: str, count: int, top_k: int, hidden: int, intermediate: int) -> Op:
+def op(name: str, model: ModelShape) -> Op:
+    assert model.experts is not None
+    (count, top_k, intermediate), hidden = model.experts, model.hidden
+
     def workloads(settings: Settings) -> Iterator[Workload]:
         point = functools.partial(_point, _RoutedLayer(settings, count, top_k, hidden, intermediate))
         label = f"{top_k} of {count} experts of {hidden}x{intermediate}"
         yield Workload(label, point, SLACK * reference.TOLERANCE[settings.dtype])
 
-    return Op(purpose, "device", workloads, {"cuda": (1, 16, 256, 2048)})
+    return Op(f"a layer of {name}'s experts", "device", workloads, {"cpu": (1, 16, 256), "cuda": (1, 16, 256, 2048)})
 
 
-OPS = {
-    "mixtral-experts": op("a layer of Mixtral-8x7B's experts", 8, 2, 4096, 14336),
-    "qwen3-experts": op("a layer of Qwen3-30B-A3B's experts", 128, 8, 2048, 768),
-}
+OPS = {f"{name.partition('-')[0]}-experts": op(name, model) for name, model in MODELS.items() if model.experts}

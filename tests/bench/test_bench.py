@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -72,7 +73,12 @@ def test_the_integer_ops_are_right_in_the_harness(device, capsys):
 
 def test_a_layer_of_experts_is_right_in_the_harness(device):
     settings = Settings(torch.device(device), torch.bfloat16, (), 32)
-    rows = harness.run(experts.op("a small layer", 4, 2, 64, 32), settings, [5], ROOFLINE)
+    rows = harness.run(
+        experts.op("tiny", replace(shapes.MODELS["tiny"], experts=shapes.ExpertShape(4, 2, 32))),
+        settings,
+        [5],
+        ROOFLINE,
+    )
     assert all(row.p50 for row in rows if row.provider == "awq")
     assert not [row for row in rows if "wrong" in (row.note or "")]
 

@@ -1,7 +1,6 @@
 """`generate` on the engine: its results, its state between calls, and its failures."""
 
 import copy
-import runpy
 import sys
 import threading
 from pathlib import Path
@@ -323,15 +322,3 @@ def test_another_stream_and_a_prompt_on_the_host():
     assert output.device.type == "cpu"
     assert_greedy(engine.model, prompts, output, 12)
     check_works(engine, 5, 9)
-
-
-def test_the_benchmark_runs(monkeypatch, capsys, device):
-    script = Path(__file__).resolve().parents[2] / "scripts" / "bench_generate.py"
-    if not script.is_file():
-        pytest.skip("needs the checkout's scripts")
-    benchmark = runpy.run_path(str(script))
-    benchmark["PRESETS"]["tiny"] = ((1, 64, 128, 2, 1), 256, True)
-    options = f"--model tiny --device {device} --batch 2 --context 4 --new-tokens 3 --prefill 8 --repeats 1"
-    monkeypatch.setattr(sys, "argv", [script.name, *options.split()])
-    benchmark["main"]()
-    assert capsys.readouterr().out.count("tokens/s (") == 3

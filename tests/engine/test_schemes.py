@@ -19,7 +19,7 @@ from awq.ops import dispatch, integer
 from awq.quant.choices import W4A4, W4A8
 
 PROMPTS = prompts_of(*[1, 2, 3] * 7)
-ERROR_IN_16_BITS = {W4A8: 0.1, W4A4: 0.7}  # there, codes flip in every sequence
+ERROR_IN_16_BITS = {W4A8: 0.05, W4A4: 0.15}  # of one block: there a few codes flip, and each block multiplies them
 MODELS = {"llama": {"attention_bias": True, "mlp_bias": True}, "gemma2": {}, "phi3": {}}
 
 
@@ -35,7 +35,8 @@ def generate(model, **settings):
 @both_schemes
 @pytest.mark.parametrize("model_type", MODELS)
 def test_logits_match_the_unfused_model(device, model_type, scheme, said):
-    model, slow_calls = small_model(device, model_type, scheme=scheme, **MODELS[model_type]), dispatch.slow_calls()
+    settings = {**MODELS[model_type], "num_hidden_layers": 2 if device == "cpu" else 1}
+    model, slow_calls = small_model(device, model_type, scheme=scheme, **settings), dispatch.slow_calls()
     assert error(MirroredEngine(model)) < (1e-4 if device == "cpu" else ERROR_IN_16_BITS[scheme])
     assert said() == [] and dispatch.slow_calls() == slow_calls
 
