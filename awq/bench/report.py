@@ -57,10 +57,13 @@ def table(report: Report) -> Iterator[str]:
 def lines(report: Report) -> Iterator[str]:
     """The report of a whole-model benchmark, whose `rows` have named values."""
     yield f"{report['device']}; torch {report['torch']}"
-    for row in report["rows"]:
-        yield ", ".join(
-            f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items()
-        )
+    yield from map(line, report["rows"])
+
+
+def line(row: Report) -> str:
+    return ", ".join(
+        f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items()
+    )
 
 
 def _cells(row: dict[str, Any], ours: float | None) -> str:

@@ -66,6 +66,7 @@ __device__ __forceinline__ void produce_activations(const Matmul& matmul, const 
   });
 }
 
+// The width is a branch around the wgmmas inside one loop: given a loop for each width, ptxas serializes them all.
 template <typename T, typename S, int kLeast = 1, int kMost = S::kWidths, typename Sums>
 __device__ __forceinline__ void start_narrowest(Sums& sums, uint32_t (&a)[kHalfSteps][4], SharedAddress x_tiles,
                                                 int half, int steps) {

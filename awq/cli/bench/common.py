@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from awq.support.messages import inert
+from awq.support.messages import get_logger, inert
 
 if TYPE_CHECKING:
     import torch
+
+logger = get_logger(__name__)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,9 @@ def show(rows: Iterable[dict[str, Any]], device: "torch.device", as_json: bool) 
     from awq.bench import report
 
     with torch.cuda.device(device.index if device.type == "cuda" else -1), redirect_stdout(sys.stderr):
-        result = report.machine(device) | {"rows": list(rows)}
+        result: dict[str, Any] = report.machine(device) | {"rows": []}
+        for row in rows:
+            logger.info("Measured %s.", report.line(row))  # a run takes minutes, and may be stopped
+            result["rows"].append(row)
     sys.stdout.write((json.dumps(result) if as_json else inert("\n".join(report.lines(result)))) + "\n")
     return 0

@@ -1,0 +1,280 @@
+#!/usr/bin/env python3
+"""Keeps the manual's tables in step with the benchmarks.
+
+    python scripts/figures.py measure RUN...   run those benchmarks here, and keep their JSON in docs/figures
+    python scripts/figures.py write            fill each `<!-- figure: NAME -->` of the README and the manual
+
+The quality runs read wikitext2-valid.txt and wikitext2-test.txt from the working directory.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+FIGURES = ROOT / "docs" / "figures"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+MARKED = re.compile(r"(<!-- figure: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Row = dict[str, Any]
+
+_QUALITY = (
+    "quality HuggingFaceTB/SmolLM2-135M --text wikitext2-test.txt --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
+)
+_CALIBRATED = f"{_QUALITY} --calib wikitext2-valid.txt"
+_ATTENTION = "decode-attention batch-decode-attention kv8-attention kv4-attention prefill-attention mixed-attention"
+RUNS = {  # the arguments of `awq bench`
+    "matmul": "w4a16 --tokens 1 16 32 64 128 256 512 2048 8192",
+    "experts": "mixtral-experts qwen3-experts --tokens 1 256 2048 --dtype bfloat16",
+    "attention": f"{_ATTENTION} --tokens 8192 --dtype bfloat16",
+    "generate": "generate --scheme w4a16 w4a8 --batch 1 16 64",
+    "generate-qwen3": "generate --model qwen3-30b-a3b --batch 1",
+    "cpu-matmul": "w4a16 --providers awq dense --device cpu",
+    "cpu-w4a8": "w4a8 --providers awq w4a16 dense --device cpu",
+    "cpu-135m": "llama-cpp --model smollm2-135m",
+    "cpu-1b": "llama-cpp --model llama-3.2-1b --prompt 128 --new-tokens 16",
+    "quantize-default": "quantize --effort default",
+    "quantize-depth": "quantize --model smollm2-135m --layers 6 60 --effort fast --samples 2 --seq-len 64 --device cpu",
+    "quality-steps": f"{_CALIBRATED} --steps nearest gptq scales fast search",
+    "quality-default": f"{_CALIBRATED} --steps default --kv-bits 8 4",
+    "quality-best": f"{_CALIBRATED} --steps best",
+    "quality-written": f"{_QUALITY} --steps default",
+    "quality-w4a8": f"{_CALIBRATED} --steps default --scheme w4a8",
+    "quality-w4a4": f"{_CALIBRATED} --steps default --scheme w4a4",
+}
+
+
+def measure(name: str) -> None:
+    command = [sys.executable, "-m", "awq", "bench", *RUNS[name].split(), "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    kernels = report.pop("ops", {}).items()
+    rows = report.pop("rows", []) + [
+        {"op": op} | row for op, each in kernels for row in each if row["workload"] == "sum"
+    ]
+    lines = ",\n".join(json.dumps({key: _rounded(value) for key, value in row.items()}) for row in rows)
+    head = json.dumps({"command": f"awq bench {RUNS[name]}"} | report)[:-1]
+    (FIGURES / f"{name}.json").write_text(f'{head}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def read(name: str) -> Row:
+    return json.loads((FIGURES / f"{name}.json").read_bytes())
+
+
+def rows_of(name: str, **wanted: object) -> list[Row]:
+    return [row for row in read(name)["rows"] if all(row.get(key) == value for key, value in wanted.items())]
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or all of a larger whole number."""
+    return "" if value is None else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def table(head: Sequence[object], rows: Iterable[Sequence[object]], *runs: str) -> str:
+    """The table, and under it the machines that its runs were made on, with links to their commands and JSON."""
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (head, *rows)]
+    lines.insert(1, "|---" * len(head) + "|")
+    links: dict[str, list[str]] = {}
+    for name in runs:
+        links.setdefault(read(name)["device"], []).append(f"[{name}](figures/{name}.json)")
+    sources = " ".join(f"{device}: {', '.join(names)}." for device, names in links.items())
+    return "\n".join(lines) + (f"\n\n{sources}\n" if sources else "\n")
+
+
+def times(name: str, op: str | None = None) -> dict[int, dict[str, float]]:
+    """The median microseconds of a kernel run, by tokens and provider."""
+    found: dict[int, dict[str, float]] = {}
+    for row in rows_of(name, **({"op": op} if op else {})):
+        if row["p50"]:
+            found.setdefault(row["tokens"], {})[row["provider"]] = row["p50"]
+    return found
+
+
+def fastest_peer(providers: dict[str, float]) -> tuple[float, str]:
+    return min((time, name) for name, time in providers.items() if name != "awq")
+
+
+def by_tokens(name: str, labels: dict[str, str], unit: float = 1) -> str:
+    found = times(name)
+    rows = ([label, *(number(each[provider] / unit) for each in found.values())] for provider, label in labels.items())
+    return table(["Tokens", *(f"{tokens:,}" for tokens in found)], rows, name)
+
+
+def separate(name: str) -> str:
+    """A table of figures that were copied from the printed output of a run, as its `about` describes."""
+    recorded = read("separate")[name]
+    rows = (
+        [label, *(format(value, recorded.get("format", ",")) for value in values)]
+        for label, *values in recorded["rows"]
+    )
+    return table(recorded["head"], rows) + f"\n{recorded['device']}: [separate](figures/separate.json).\n"
+
+
+def other_kernels() -> str:
+    def rows() -> Iterator[list[str]]:
+        for name in ("experts", "attention"):
+            for op in dict.fromkeys(row["op"] for row in rows_of(name)):
+                for tokens, each in times(name, op).items():
+                    time, peer = fastest_peer(each)
+                    yield [f"`{op}`", f"{tokens:,}", number(each["awq"]), f"{number(time)}, {peer}"]
+
+    return table(["Op", "Tokens", "awq", "The fastest peer"], rows(), "experts", "attention")
+
+
+def generation() -> str:
+    found = [(f"Llama-3-8B, {row['provider'].split()[1].upper()}", row) for row in rows_of("generate")]
+    found += [("Qwen3-30B-A3B", row) for row in rows_of("generate-qwen3")]
+    keys = [*(f"tokens_per_second_at_{batch}" for batch in (1, 16, 64)), "prefill_ms"]
+    rows = ([label, *(number(row.get(key)) for key in keys)] for label, row in found)
+    return table(["Shape", "Batch 1", "Batch 16", "Batch 64", "Prefill, ms"], rows, "generate", "generate-qwen3")
+
+
+def cpu_generation() -> str:
+    runs = {"cpu-135m": "SmolLM2-135M", "cpu-1b": "Llama-3.2-1B"}
+    keys = ("decode_tokens_per_second", "prefill_tokens_per_second")
+    rows = (
+        [label, row["provider"], *(number(row[key]) for key in keys)]
+        for name, label in runs.items()
+        for row in rows_of(name)
+    )
+    return table(["Shape", "", "Decoding", "Prefill"], rows, *runs)
+
+
+def headline_speed() -> str:
+    gpu, cpu = read("separate")["vllm"], rows_of("cpu-1b")
+
+    def on_gpu(what: str, column: str, rate: Callable[[float], float] = float) -> list[str]:
+        ours, *peers = ((rate(row[gpu["head"].index(column)]), row[0]) for row in gpu["rows"])
+        fastest, peer = max(peers)
+        return [
+            f"Llama-3-8B's shape on an {gpu['device'].split()[1]}, {what}",
+            number(ours[0]),
+            f"{number(fastest)}, {peer}",
+        ]
+
+    def on_cpu(what: str, key: str) -> list[str]:
+        return [
+            f"Llama-3.2-1B's shape on two CPU cores, {what}",
+            number(cpu[0][key]),
+            f"{number(cpu[1][key])}, {cpu[1]['provider']}",
+        ]
+
+    rows = [
+        on_gpu("batch 1", "Batch 1"),
+        on_gpu("batch 256", "Batch 256"),
+        on_gpu("prefill", "Prefill, ms", lambda milliseconds: 2048 * 1e3 / milliseconds),
+        on_cpu("batch 1", "decode_tokens_per_second"),
+        on_cpu("prefill", "prefill_tokens_per_second"),
+    ]
+    return table(["", "awq", "Peer"], rows)
+
+
+def quantizing() -> str:
+    runs = {"quantize-default": "Llama-3-8B", "quantize-depth": "SmolLM2-135M on a CPU, `fast`, 128 tokens"}
+    keys = ("source_gb", "block_seconds", "gpu_gb", "host_gb")
+    rows = (
+        [label, row["layers"], *(number(row.get(key)) for key in keys)]
+        for name, label in runs.items()
+        for row in rows_of(name)
+    )
+    return table(
+        ["Shape", "Blocks", "GB of weights", "Seconds a block", "GB on the GPU", "GB on the host"], rows, *runs
+    )
+
+
+def quality() -> str:
+    labels = {
+        ("steps", "nearest", None): "Rounding to nearest",
+        ("steps", "gptq", None): "GPTQ on one grid, and a sweep",
+        ("steps", "scales", None): "And scales",
+        ("steps", "fast", None): "And 4 grids: **`fast`**",
+        ("steps", "search", None): "And 16 grids and three sweeps",
+        ("default", "default", None): "And the refit: **`default`**",
+        ("best", "best", None): "And gradients and written text: **`best`**",
+        ("written", "default", None): "`default` without `--calib`",
+        ("default", "default", 8): "`default` with `--kv-bits 8`",
+        ("default", "default", 4): "`default` with `--kv-bits 4`",
+        ("w4a8", "default", None): "`default` with `--scheme w4a8`",
+        ("w4a4", "default", None): "`default` with `--scheme w4a4`",
+    }
+    rows = (
+        [
+            label,
+            kl(row["kl"]),
+            f"{row['top1']:.1%}",
+            f"{row['perplexity']:.2f}",
+            kl(row.get("kl_code")),
+            kl(row.get("kl_chat")),
+        ]
+        for (name, step, bits), label in labels.items()
+        for row in rows_of(f"quality-{name}", step=step, kv_bits=bits)
+    )
+    runs = dict.fromkeys(f"quality-{name}" for name, _, _ in labels)
+    return table(["", "KL", "Top-1", "Perplexity", "KL, code", "KL, chat"], rows, *runs)
+
+
+def kl(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
+def peers(only_headline: bool = False) -> str:
+    """Figures that were measured separately. For the small model, awq's rows name the run to read instead."""
+
+    def cells(row: Row) -> list[str]:
+        small = rows_of(row["run"])[0] if "run" in row else row["135m"]
+        sizes = (
+            text
+            for each in (small, row.get("1.7b", {}))
+            for text in (number(each.get("megabytes")), kl(each.get("kl")))
+        )
+        return [row["method"], *sizes]
+
+    rows = [cells(row) for row in rows_of("peers") if row.get("headline") or not only_headline]
+    return table(["", "SmolLM2-135M: MB", "KL", "SmolLM2-1.7B-Instruct: MB", "KL"], rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "headline-quality": lambda: peers(only_headline=True),
+    "headline-speed": headline_speed,
+    "peers": peers,
+    "quality": quality,
+    "generation": generation,
+    "cpu-generation": cpu_generation,
+    "quantizing": quantizing,
+    "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
+    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "w4a8")},
+    "other-kernels": other_kernels,
+    "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
+    "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),
+}
+
+
+def filled(page: str) -> str:
+    return MARKED.sub(lambda match: match[1] + TABLES[match[2]]() + match[3], page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    actions = parser.add_subparsers(dest="action", required=True)
+    actions.add_parser("measure").add_argument("runs", metavar="RUN", choices=RUNS, nargs="+")
+    actions.add_parser("write")
+    args = parser.parse_args()
+    if args.action == "measure":
+        for name in args.runs:
+            measure(name)
+    else:
+        for path in PAGES:
+            path.write_text(filled(path.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
