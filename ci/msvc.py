@@ -78,7 +78,8 @@ def windows_headers(variant: Variant) -> list[Path]:
 
 def prelude(folder: Path, path: Path, *more: str) -> str:
     """Includes the system's headers that `path` may need, which are written for GCC, and then changes the macros."""
-    text = "".join(file.read_text(encoding="utf-8") for file in [path, *sorted(folder.rglob("*.*h"))])
+    headers = sorted([*folder.rglob("*.*h"), *folder.with_name("awq_common").glob("*.h")])
+    text = "".join(file.read_text(encoding="utf-8") for file in [path, *headers])
     system = [name for name in re.findall(r"#include <(.+)>", text) if not name.startswith(("cuda", "cpuid"))]
     includes = [f"#if __has_include(<{name}>)\n#include <{name}>\n#endif\n" for name in dict.fromkeys([*system, *more])]
     return "".join(["#pragma once\n", *includes, f'#include "{Path(__file__).with_suffix(".h")}"\n'])
