@@ -62,6 +62,7 @@ requirements:
     - jinja2
     - numpy
     - pytorch >=2.4
+    - pyyaml
     - safetensors >=0.6.1
     - tqdm
     - transformers >=4.57

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import CardData, RepoCard
+import yaml
+from huggingface_hub import CardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from awq.support.sizes import size
@@ -47,11 +48,13 @@ def front_matter(source: Card | None, own: Mapping[str, Any], more_keys: tuple[s
 
     That is untrusted, so only strings and lists of them pass.
     """
-    values: dict[str, Any] = {}
-    if source and REGEX_YAML_BLOCK.match(opening := source.body[:MAX_FRONT_MATTER]):  # else the library warns
-        with suppress(Exception):  # it passes on whatever wrong YAML raises
-            theirs = RepoCard(opening).data  # a ModelCard would give up the licence over a wrong key elsewhere
-            values = {key: _as_written(theirs.get(key)) for key in (*INHERITED, *more_keys)}
+    theirs = None
+    if match := REGEX_YAML_BLOCK.match(source.body[:MAX_FRONT_MATTER] if source else ""):
+        # Every value as a string. The hub's ModelCard reads Norwegian, "no", as false, and one wrong date in the
+        # metadata would cost the licence.
+        with suppress(yaml.YAMLError, RecursionError):
+            theirs = yaml.load(match[2], yaml.BaseLoader)
+    values = {key: theirs.get(key) for key in (*INHERITED, *more_keys)} if isinstance(theirs, dict) else {}
     inherited = {
         key: value
         for key, value in values.items()
@@ -88,13 +91,6 @@ def table(heading: str, rows: Mapping[str, str]) -> str:
 def escape(text: str) -> str:
     """The text, escaped so that Markdown shows it as it is. An underscore inside a word is already safe."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-
-
-def _as_written(value: Any) -> Any:
-    """YAML reads Norwegian's code, `no`, as false."""
-    if isinstance(value, list):
-        return ["no" if each is False else each for each in value]
-    return "no" if value is False else value
 
 
 def _digest(body: str) -> str:

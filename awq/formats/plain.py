@@ -20,7 +20,7 @@ class Transform:
     """How a layer's inputs become integers.
 
     A token, read as a matrix X [A, B], becomes `left @ X @ right.T`. That is rounded to signed codes of `bits` bits,
-    with a step that puts the highest code at `clip` times its largest magnitude.
+    with a scale that puts the highest code at `clip` times its largest magnitude.
     """
 
     left: Tensor  # FACTOR_DTYPE [A, A]

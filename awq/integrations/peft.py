@@ -28,7 +28,7 @@ class QuantLoraLinear(layer.Linear):
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         raise InputError(
-            "An adapter can't be merged into 4-bit weights: its changes are mostly smaller than one step, so rounding "
+            "An adapter can't be merged into 4-bit weights: its changes are mostly so small that rounding "
             f"would erase them. Run it unmerged. Or: {_USE_DENSE} merge the adapter into that."
         )
 

@@ -1,4 +1,4 @@
-// The sequential heart of the quantizer: rounding with error feedback, for a few input channels at a time.
+// The sequential heart of the quantizer: rounding with the GPTQ update, for a few input channels at a time.
 #pragma once
 
 #include <cstdint>

@@ -33,7 +33,9 @@ def test_the_card_has_the_settings_and_figures():
 
 
 def test_the_hub_reads_the_source_and_its_licence(metadata):
-    source_card = "\ufeff---\r\nlicense: mit\r\nlanguage: [en, no]\r\ntags: [theirs]\r\n---\r\n# Theirs"
+    source_card = (
+        "\ufeff---\r\nlicense: mit\r\nlanguage: [en, no]\r\ndate: 2020-13-45\r\ntags: [theirs]\r\n---\r\n# Theirs"
+    )
     expected = {"base_model": "owner/name", "base_model_relation": "quantized", "license": "mit"}
     assert metadata(source_card=source_card) == {**OWN, **expected, "language": ["en", "no"]}
     assert metadata(model="/home/me/hub/models--owner--name/snapshots/0a1b/")["base_model"] == "owner/name"

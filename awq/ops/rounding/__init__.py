@@ -1,4 +1,4 @@
-"""Rounding with error feedback: sequential over the input channels, parallel over everything else."""
+"""Rounding with the GPTQ update: sequential over the input channels, parallel over everything else."""
 
 from torch import Tensor
 
