@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support.checkpoints import editing_json
 from support.runs import quantize_folder
 from support.tiny import save_tiny
 
@@ -34,6 +35,8 @@ def anchors(page):
 def test_the_readmes_python_runs_as_printed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     quantize_folder(save_tiny(tmp_path / "source"), tmp_path / "smollm2-awq")
+    with editing_json(tmp_path / "smollm2-awq" / "tokenizer_config.json") as tokenizer:  # as SmolLM2's class has it
+        tokenizer["model_input_names"] = ["input_ids", "attention_mask"]
     (example,) = code_blocks(ROOT / "README.md", "python")
     exec(example, {})
     assert re.match(r"The tallest mountain is.+", capsys.readouterr().out, re.DOTALL)
