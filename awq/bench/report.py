@@ -9,7 +9,9 @@ import torch
 from awq.bench.harness import SUM, Row
 from awq.bench.spec import OURS, Settings
 from awq.bench.timing import Roofline
-from awq.ops.diagnose import check_cpu, cpu_name
+from awq.errors import KernelError
+from awq.ops.cpu_support import extension
+from awq.ops.diagnose import cpu_name
 from awq.support.version import version
 
 Report = dict[str, Any]
@@ -20,7 +22,7 @@ def machine(device: torch.device) -> Report:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
-        name = f"{cpu_name()}, {check_cpu()['instruction_set']}, {torch.get_num_threads()} threads"
+        name = f"{cpu_name()}, {_instruction_set()}, {torch.get_num_threads()} threads"
     return {"awq": version(), "torch": torch.__version__, "device": name}
 
 
@@ -64,6 +66,13 @@ def line(row: Report) -> str:
     return ", ".join(
         f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items()
     )
+
+
+def _instruction_set() -> str:
+    try:
+        return extension().instruction_set()
+    except KernelError:  # the slow path was timed, and has warned
+        return "no kernels"
 
 
 def _cells(row: dict[str, Any], ours: float | None) -> str:

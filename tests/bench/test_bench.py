@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from awq.bench import attention, elementwise, experts, harness, integer, shapes, timing
+from awq import _native
+from awq.bench import attention, elementwise, experts, harness, integer, report, shapes, timing
 from awq.bench.spec import Op, Point, Settings, Unavailable, Workload
 from awq.cli import main
 from awq.errors import InputError
+from awq.ops import cpu_support
 
 SMALL = ["--shape", "256x128", "128x64", "--tokens", "1", "20", "--dtype", "float16"]
 ROOFLINE = timing.Roofline(bytes_per_second=1e9, flops_per_second=1e12)
@@ -114,3 +116,12 @@ def test_shapes_from_a_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"intermediate_size": "big"}))
     with pytest.raises(InputError, match="intermediate_size"):
         shapes.of_model(str(tmp_path))
+
+
+def test_a_cpu_is_described_with_its_kernels_or_without(monkeypatch):
+    cpu = torch.device("cpu")
+    assert f", {cpu_support.extension().instruction_set()}, " in report.machine(cpu)["device"]
+    cpu_support.extension.cache_clear()
+    monkeypatch.setattr(_native, "is_built", lambda backend: False)
+    _native.load.cache_clear()
+    assert ", no kernels, " in report.machine(cpu)["device"]
