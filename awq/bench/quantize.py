@@ -1,7 +1,6 @@
 """The time and the memory of a whole run of `awq quantize`, from folder to folder."""
 
 import multiprocessing
-import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -23,8 +22,7 @@ from awq.quantize.run.distributed import Workers
 from awq.quantize.run.folder_sink import quantize_to_folder
 from awq.quantize.run.stored_job import StoredJob
 from awq.quantize.solve.streams import CalibrationBatch
-
-PROCESS_STATUS = Path("/proc/self/status")
+from awq.support.memory import peak_memory
 
 
 def run(shape: ModelShape, options: Options, device: torch.device, cap: int | None) -> Report:
@@ -64,6 +62,6 @@ def _measure(folder: Path, vocabulary: int, options: Options, device: torch.devi
     figures = {"block_seconds": statistics.median(blocks[1:] or blocks), "total_seconds": time.perf_counter() - start}
     if is_gpu:
         figures["gpu_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
-    if PROCESS_STATUS.exists() and (peak := re.search(r"VmHWM:\s+(\d+) kB", PROCESS_STATUS.read_text())):
-        figures["host_gb"] = int(peak[1]) * 1024 / 1e9
+    if peak := peak_memory():
+        figures["host_gb"] = peak / 1e9
     return figures

@@ -38,7 +38,7 @@ def compare(jobs: Mapping[str, Sequence[Job]], clock: Clock, device: torch.devic
         name: _graph_sampler(turns, device) if on_graph else _eager_sampler(turns, clock, device)
         for name, turns in jobs.items()
     }
-    warm_up_seconds = seconds(lambda: [sample() for sample in samplers.values()], device)
+    warm_up_seconds = _seconds(lambda: [sample() for sample in samplers.values()], device)
     rounds = min(max(MIN_ROUNDS, int(SECONDS_PER_COMPARISON / warm_up_seconds)), MAX_ROUNDS)
     readers: dict[str, list[Callable[[], float]]] = {name: [] for name in samplers}
     order = list(samplers)
@@ -46,7 +46,7 @@ def compare(jobs: Mapping[str, Sequence[Job]], clock: Clock, device: torch.devic
         order = order[1:] + order[:1]
         for name in order:
             readers[name].append(samplers[name]())
-    synchronize(device)
+    _synchronize(device)
     return {name: [read() for read in samples] for name, samples in readers.items()}
 
 
@@ -91,11 +91,11 @@ def _graph_sampler(turns: Sequence[Job], device: torch.device) -> Sampler:
         return graph
 
     stream = torch.cuda.Stream(device)
-    synchronize(device)
+    _synchronize(device)
     with torch.cuda.stream(stream):
         turns[0]()  # libraries set up a workspace for each stream, which they can't do while it is captured
     graph = capture(turns)
-    passes = math.ceil(GRAPH_MICROSECONDS / (seconds(graph.replay, device) * 1e6))
+    passes = math.ceil(GRAPH_MICROSECONDS / (_seconds(graph.replay, device) * 1e6))
     passes = max(1, min(passes, MAX_GRAPH_CALLS // len(turns)))
     if passes > 1:
         graph = capture(list(turns) * passes)
@@ -116,22 +116,22 @@ def _eager_sampler(turns: Sequence[Job], clock: Clock, device: torch.device) -> 
 
     def sample() -> Callable[[], float]:
         calls = list(itertools.islice(upcoming, count))
-        synchronize(device)
+        _synchronize(device)
         start = time.perf_counter()
         for call in calls:
             call()
         if clock != "host":
-            synchronize(device)
+            _synchronize(device)
         elapsed = time.perf_counter() - start
         return lambda: elapsed * 1e6 / count
 
     return sample
 
 
-def seconds(job: Job, device: torch.device) -> float:
+def _seconds(job: Job, device: torch.device) -> float:
     return _eager_sampler([job], "wall", device)()() / 1e6
 
 
-def synchronize(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -14,7 +14,7 @@ SMALLEST_SCALE = 2.0**-24  # of fp16
 
 @dataclass(frozen=True)
 class Grid:
-    """Evenly spaced values, `level * scale`. A level is a code less its group's zero point. All tensors are fp32."""
+    """Evenly spaced values, `level * scale`. A level is a code less its group's zero point. It computes in fp32."""
 
     spec: WeightSpec
 
@@ -43,5 +43,5 @@ class Grid:
         return scales.clamp(min=SMALLEST_SCALE).to(SEARCH_DTYPE).float()
 
     def as_stored(self, scales: Tensor) -> Tensor:
-        """The scales as a checkpoint will hold them."""
-        return self.snap(scales).to(self.spec.scale_dtype).float()
+        """The scales as a checkpoint will hold them, in its type."""
+        return self.snap(scales).to(self.spec.scale_dtype)

@@ -120,6 +120,10 @@ class Job:
         weights = {f"{name}.{layer}": weight for layer, weight in solved.weights.items()}
         return FinishedBlock(name, original, weights, parameters, record)
 
+    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        """A layer's tensors in the plan's format, packed on the device and returned on the CPU."""
+        return {part: tensor.cpu() for part, tensor in self.plan.config.format.pack(weight.to(self.device)).items()}
+
     @property
     def is_plain_chain(self) -> bool:
         """Whether hidden states are all that goes from block to block, and from the last to the head."""

@@ -42,6 +42,14 @@ def free_memory(device: torch.device) -> float:
     return min(rooms)
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has had in RAM so far. It is known only on Linux, and is 0 elsewhere."""
+    try:
+        return _kilobytes(Path("/proc/self/status").read_text(), "VmHWM")
+    except OSError:
+        return 0
+
+
 def _kilobytes(text: str, key: str) -> int:
     match = re.search(rf"^{key}:\s+(\d+) kB", text, re.MULTILINE)
     return int(match[1]) * 1024 if match else 0

@@ -1,16 +1,13 @@
 """Time awq's kernels beside their peers, on this machine."""
 
 import argparse
-import contextlib
-import json
 import re
-import sys
 from pathlib import Path
 
 from awq.bench import shapes
 from awq.cli.arguments import at_least
+from awq.cli.bench.common import add_device, measuring_on, print_result
 from awq.errors import InputError
-from awq.support.messages import inert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", metavar="N", type=at_least(1), nargs="+", help="(default: a range that suits the device)")
     add("--group-size", metavar="G", type=int, choices=(32, 64, 128, -1), default=128, help="(default: %(default)s)")
     add("--dtype", help="float16, bfloat16 or float32 (default: float16 on a GPU, float32 on a CPU)")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add_device(parser)
     add("--providers", metavar="NAME", nargs="+", default=(), help="time only these (default: all)")
     add("--json", action="store_true", help="print one JSON object, which has each shape's times too")
     add("--plot", metavar="FILE", type=Path, help="draw w4a16's speed into a .png, .svg or .pdf file")
@@ -56,13 +53,13 @@ def run(args: argparse.Namespace) -> int:
         plot.check_can_draw(args.plot)
 
     results = {}
-    with torch.cuda.device(device.index if device.type == "cuda" else -1), contextlib.redirect_stdout(sys.stderr):
+    with measuring_on(device):
         roofline = Roofline.measure(device, dtype)
         for name in names:
             tokens = sorted(set(args.tokens or ops[name].tokens[device.type]))
             results[name] = harness.run(ops[name], settings, tokens, roofline, args.providers)
     result = report.build(settings, roofline, results)
-    sys.stdout.write((json.dumps(result) if args.json else inert("\n".join(report.table(result)))) + "\n")
+    print_result(result, report.table(result), args.json)
     if args.plot:
         plot.draw(result, args.plot)
     return int(any(row.note for rows in results.values() for row in rows if row.provider == OURS))

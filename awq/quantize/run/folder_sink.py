@@ -141,8 +141,7 @@ class FolderSink:
             if key in state and (key.endswith(".bias") or not any(is_within(key, name) for name in replaced))
         }
         for layer, weight in block.weights.items():
-            parts = job.plan.config.format.pack(weight.to(job.device))
-            tensors |= {f"{layer}.{part}": tensor.cpu() for part, tensor in parts.items()}
+            tensors |= {f"{layer}.{part}": tensor for part, tensor in job.pack(weight).items()}
         return job.source.names.to_disk(tensors)
 
     def _publish(self, samples: Samples) -> Result:

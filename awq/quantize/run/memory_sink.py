@@ -42,7 +42,7 @@ class MemorySink:
         parameters: dict[str, Tensor] = {}
         with progress("Quantizing", len(job.blocks()), "block") as bar:
             for block, streams in blocks:
-                layers |= {name: self._pack(weight) for name, weight in block.weights.items()}
+                layers |= {name: _Packed(job.pack(weight), weight.shape) for name, weight in block.weights.items()}
                 parameters |= block.parameters
                 records.append(block.record)
                 held_out = streams[len(start.samples.batches) :]
@@ -55,10 +55,6 @@ class MemorySink:
         result = None if job.options.scale_only else assess(job, start.samples, records, held_out, load_result)
         self._change(job.model, layers, parameters)
         return result
-
-    def _pack(self, weight: QuantizedWeight) -> _Packed:
-        tensors = self._config.format.pack(weight.to(self._job.device))
-        return _Packed({part: tensor.cpu() for part, tensor in tensors.items()}, weight.shape)
 
     def _change(
         self, model: PreTrainedModel, layers: dict[str, _Packed], parameters: dict[str, Tensor]

@@ -34,7 +34,7 @@ class WorkingBlock:
         set_parameter(self.module, f"{name}.weight", weight.dequantize())
 
     def with_scales(self, weight: QuantizedWeight, scales: Tensor) -> QuantizedWeight:
-        return replace(weight, scales=self.grid.as_stored(scales).to(self.grid.spec.scale_dtype))
+        return replace(weight, scales=self.grid.as_stored(scales))
 
     def round_inputs(self, layers: Sequence[str], scales: Tensor, transform: Transform) -> None:
         """From now on these layers, which are yet to be rounded, get their input divided by `scales`, and round it."""

@@ -43,7 +43,7 @@ class Codes(NamedTuple):
     def weight(self, problem: int, grid: Grid, transform: Transform | None = None) -> QuantizedWeight:
         """One problem's weight, as a checkpoint will hold it."""
         q, zeros, scales = (tensor[problem] for tensor in self)
-        stored = grid.as_stored(scales).to(grid.spec.scale_dtype)
+        stored = grid.as_stored(scales)
         return QuantizedWeight(q.clone(), zeros.clone(), stored, transform=transform, bits=grid.spec.bits)
 
 

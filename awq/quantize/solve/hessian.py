@@ -49,7 +49,7 @@ class Statistics:
 
     def divide_inputs(self, scales: Tensor) -> None:
         """Change the sums as if the inputs had been divided by `scales` [P, K]."""
-        self.hessian.div_(scales[:, None]).div_(scales[:, :, None])
+        divide(self.hessian, scales)
         self.drift.div_(scales[:, None])
 
 
@@ -85,6 +85,11 @@ def reorder(hessian: Tensor, order: Tensor) -> Tensor:
         for band in side.split(BAND, 1):
             band.copy_(columns(band, order))
     return hessian
+
+
+def divide(hessian: Tensor, scales: Tensor) -> Tensor:
+    """Change the Hessians in place, as if the inputs had been divided by `scales` [P, K]."""
+    return hessian.div_(scales[:, None]).div_(scales[:, :, None])
 
 
 def transform(hessian: Tensor, left: Tensor, right: Tensor) -> Tensor:

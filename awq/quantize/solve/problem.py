@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from awq.formats.plain import Transform
-from awq.quantize.solve.hessian import Statistics, damp, transform, transform_rows
+from awq.quantize.solve.hessian import Statistics, damp, divide, transform, transform_rows
 from awq.quantize.solve.rotate.inputs import inverse_factors
 
 # Damping, as a share of the typical channel's energy, is this factor times the inputs per calibration token:
@@ -44,7 +44,7 @@ def pose(weight: Tensor, statistics: Statistics, input_scales: Tensor | None = N
 def scaled(problem: Problem, scales: Tensor) -> Problem:
     """The same problem, for inputs that are divided by `scales` [P, K]."""
     assert not problem.weight_factors, "channels can't be scaled once a transform has mixed them"
-    problem.hessian.div_(scales[:, None]).div_(scales[:, :, None])
+    divide(problem.hessian, scales)
     problem.weight.mul_(scales[:, None])
     return replace(problem, input_scales=problem.input_scales * scales)
 
