@@ -1,4 +1,4 @@
-"""4-bit activation-aware quantization for language models."""
+"""Activation-aware quantization of language models to 2 to 8 bits."""
 
 from typing import TYPE_CHECKING, Any
 

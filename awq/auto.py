@@ -1,7 +1,7 @@
 """The Python interface: load, quantize, save and run a causal language model. Its arguments are AutoAWQ's."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -34,6 +34,7 @@ from awq.integrations.quantizer import adopt
 from awq.quant.choices import W4A16
 from awq.quantize import pipeline
 from awq.quantize.calibration import Samples
+from awq.quantize.estimate import Estimate, estimate
 from awq.quantize.job import Job
 from awq.quantize.options import Options
 from awq.quantize.report import verdict
@@ -57,7 +58,7 @@ class _Unpacked(NamedTuple):
 
 
 class AutoAWQForCausalLM(nn.Module):
-    """A transformers model, kept in `.model`, that can be quantized to 4 bits or was loaded that way.
+    """A transformers model, kept in `.model`, that can be quantized or was loaded that way.
 
     Make one with `from_pretrained` or `from_quantized`. Arguments that no longer matter default to None, and log a
     warning if they are given.
@@ -131,7 +132,7 @@ class AutoAWQForCausalLM(nn.Module):
         kv_bits: int | None = None,
         **config_kwargs: Any,
     ) -> "AutoAWQForCausalLM":
-        """Load a 4-bit checkpoint from a folder or a hub id.
+        """Load a quantized checkpoint from a folder or a hub id.
 
         By default it runs on the GPU in 16 bits if there is one, and on the CPU in float32 if not.
         With `fuse_layers`, `generate` runs on awq's engine wherever that gives what transformers' loop would.
@@ -153,6 +154,25 @@ class AutoAWQForCausalLM(nn.Module):
             loaded._engine = MirroredEngine(loaded.model, kv_bits=kv_bits)
         return loaded
 
+    @staticmethod
+    def dry_run(
+        model_path: str | Path,
+        *,
+        size: str | int | None = None,
+        bits: int | None = None,
+        head_bits: int | None = None,
+        group_size: int | None = None,
+        modules_to_not_convert: Sequence[str] = (),
+        effort: str = "default",
+        format: str | None = None,
+        scheme: str = W4A16,
+        device: DeviceLike = None,
+    ) -> Estimate:
+        """What quantizing a folder or a hub id would give and need. No weight is read or fetched."""
+        *_, skipped = read_quant_config(None, bits, modules_to_not_convert, False)
+        options = Options(scheme, group_size, skipped, format, effort, bits=bits, head_bits=head_bits, size=size)
+        return estimate(model_path, options, device)
+
     def quantize(
         self,
         tokenizer: PreTrainedTokenizerBase | None = None,
@@ -171,15 +191,19 @@ class AutoAWQForCausalLM(nn.Module):
         *,
         modules_to_not_convert: list[str] | None = None,
         effort: str = "default",
-        format: str = "awq",
+        format: str | None = None,
         scheme: str = W4A16,
         device: DeviceLike = None,
+        bits: int | None = None,
+        head_bits: int | None = None,
+        size: str | int | None = None,
     ) -> None:
         """Quantize in place, one block at a time on `device`. If it fails or is interrupted, nothing has changed.
 
         With no `calib_data` the model writes its own. The tokenizer defaults to the model's, and the samples to 128 on
         a GPU and 32 on a CPU. With `export_compatible` the weights are scaled but stay dense, until `pack`.
         A `scheme` of "w4a8" or "w4a4" also rounds each layer's inputs; only awq loads the result.
+        A `size`, such as "7GB" or "3.5bpw", chooses the `bits` of each layer and the `head_bits`.
         """
         if self._quant_config is not None:
             raise InputError("This model is already quantized. Load the original with from_pretrained to start again.")
@@ -194,9 +218,19 @@ class AutoAWQForCausalLM(nn.Module):
         if calib_data is None and (split or text_column):
             logger.warning("`split` and `text_column` have no effect: without calib_data, the model writes its own.")
 
-        group_size, skipped = read_quant_config(quant_config, modules_to_not_convert, export_compatible)
+        bits, group_size, skipped = read_quant_config(quant_config, bits, modules_to_not_convert, export_compatible)
         options = Options(
-            scheme, group_size, skipped, format, effort, max_calib_samples, max_calib_seq_len, export_compatible
+            scheme,
+            group_size,
+            skipped,
+            format,
+            effort,
+            max_calib_samples,
+            max_calib_seq_len,
+            export_compatible,
+            bits,
+            head_bits,
+            size,
         )
         device = resolve_device(self.device if device is None and self.device.type == "cuda" else device)
         self._run(tokenizer, None if calib_data is None else Corpus(calib_data, split, text_column), options, device)
@@ -279,10 +313,12 @@ class AutoAWQForCausalLM(nn.Module):
         get_tokenizer = cache(
             lambda: load_tokenizer(source) if tokenizer is None else with_chat_template(tokenizer, source)
         )
-        job = Job(source, self.model, InMemory(self.model), options, Workers(device))
-        samples = text if isinstance(text, Samples) else job.draw_samples(get_tokenizer, text, job.effort.written_share)
-        self._result, config = pipeline.quantize(job, MemorySink(job, samples)), job.plan.config
-        self._tokenizer = tokenizer
+        job = Job(
+            source, self.model, InMemory(self.model), options, Workers(device), cast(Any, self.model).carried_tensors
+        )
+        samples = text if isinstance(text, Samples) else job.draw_samples(get_tokenizer, text, job.effort.writes)
+        self._result = pipeline.quantize(job, MemorySink(job, samples))
+        self._tokenizer, config = tokenizer, job.plan.config
         if self._result is None:
             self._unpacked = _Unpacked(samples, replace(options, scale_only=False), device)
         else:

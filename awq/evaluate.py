@@ -1,11 +1,13 @@
 """How far a quantized model's predictions are from the original's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus, Data
@@ -18,15 +20,21 @@ from awq.hf.load import load_model
 from awq.hf.skeleton import parse_config
 from awq.hf.text.tokenizer import load_tokenizer
 from awq.hf.text.tokens import Encoder, check_vocabulary, cut, fit_length, vocabulary_size
-from awq.quant.metrics import Evaluation, compare
+from awq.quant.metrics import Evaluation, Prediction, compare
 from awq.support.messages import get_logger
 from awq.support.progress import progress
 
-__all__ = ["Evaluation", "evaluate"]
+__all__ = ["Evaluated", "Evaluation", "evaluate", "evaluate_all"]
 
 logger = get_logger(__name__)
 
 Predictor = Callable[[Tensor], Tensor]  # from tokens [T] to logits [T, vocabulary]
+
+
+class Evaluated(NamedTuple):
+    model: str  # as it was given
+    weight_bytes: int  # of its files
+    evaluation: Evaluation
 
 
 def evaluate(
@@ -46,30 +54,59 @@ def evaluate(
     `data` is anything that calibration takes. Both models run in float32 on a CPU, and in 16 bits on a GPU.
     With `kv_bits`, `model` runs on the engine, and every position reads the quantized cache.
     """
+    options: dict[str, Any] = {"device": device, "split": split, "text_column": text_column, "kv_bits": kv_bits}
+    return evaluate_all([model], reference, data, samples=samples, seq_len=seq_len, **options)[0].evaluation
+
+
+def evaluate_all(
+    models: Sequence[str | Path],
+    reference: str | Path,
+    data: Data,
+    *,
+    samples: int = 16,
+    seq_len: int = 1024,
+    device: DeviceLike = None,
+    split: str | None = None,
+    text_column: str | None = None,
+    kv_bits: int | None = None,
+) -> list[Evaluated]:
+    """`evaluate` for several models on the same tokens. One of them at a time is in memory beside the reference."""
+    if isinstance(models, str | Path) or not models:
+        raise InputError(f"`models` is a list of folders or hub ids, not {models!r}.")
     check_kv_bits(kv_bits)
     device = resolve_device(device)
     corpus = Corpus(data, split, text_column)
-    checkpoints = Checkpoint(model), Checkpoint(reference)
-    for checkpoint in checkpoints:
+    *candidates, source = map(Checkpoint, (*models, reference))
+    for checkpoint in (*candidates, source):
         seq_len = fit_length(parse_config(checkpoint), samples, seq_len)
-    ids = Encoder(cache(lambda: load_tokenizer(checkpoints[1]))).first_tokens(corpus, samples * seq_len)
-    candidate, original = (load_model(checkpoint, device, "fastest") for checkpoint in checkpoints)
-    for each, checkpoint in zip((candidate, original), checkpoints, strict=True):
-        attach_adapter(each, checkpoint)
-    sizes = [vocabulary_size(each) for each in (candidate, original)]
-    if sizes[0] != sizes[1]:
-        raise InputError(
-            f"{model} has a vocabulary of {sizes[0]} tokens and {reference} has {sizes[1]}. "
-            "Give the model that it was quantized from as the reference."
-        )
+    ids = Encoder(cache(lambda: load_tokenizer(source))).first_tokens(corpus, samples * seq_len)
+    original = _load(source, device)
     check_vocabulary(original, ids)
-    if checkpoints[1].is_quantized and not checkpoints[0].is_quantized:
-        logger.warning("The reference is quantized and the model isn't. Are they the wrong way round?")
     if len(ids) < samples * seq_len:
         logger.warning("%s has only %d of the %d tokens asked for.", corpus.name, len(ids), samples * seq_len)
     rows = [torch.tensor(row, device=device) for row in cut(ids, seq_len) if len(row) > 1]
-    with torch.no_grad():
-        return compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
+
+    def measure(checkpoint: Checkpoint) -> Evaluated:
+        candidate = _load(checkpoint, device)
+        sizes = [vocabulary_size(each) for each in (candidate, original)]
+        if sizes[0] != sizes[1]:
+            raise InputError(
+                f"{checkpoint.name} has a vocabulary of {sizes[0]} tokens and {reference} has {sizes[1]}. "
+                "Give the model that it was quantized from as the reference."
+            )
+        if source.is_quantized and not checkpoint.is_quantized:
+            logger.warning("The reference is quantized and the model isn't. Are they the wrong way round?")
+        with torch.no_grad():
+            found = compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
+        return Evaluated(checkpoint.name, checkpoint.weight_bytes, found)
+
+    return list(map(measure, candidates))
+
+
+def _load(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
+    model = load_model(checkpoint, device, "fastest")
+    attach_adapter(model, checkpoint)
+    return model
 
 
 def _predictor(model: nn.Module, kv_bits: int | None) -> Predictor:
@@ -79,8 +116,8 @@ def _predictor(model: nn.Module, kv_bits: int | None) -> Predictor:
     return lambda row: engine.logits(row.tolist())
 
 
-def _predictions(model: Predictor, reference: Predictor, rows: list[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _predictions(model: Predictor, reference: Predictor, rows: list[Tensor]) -> Iterator[list[Prediction]]:
     with progress("Evaluating", len(rows), "sample") as bar:
         for row in rows:
-            yield model(row)[:-1], reference(row)[:-1], row[1:]
+            yield [(model(row)[:-1], reference(row)[:-1], row[1:])]
             bar.update()

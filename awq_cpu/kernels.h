@@ -21,8 +21,22 @@ struct Matmul {
     int64_t tokens;
     int64_t outputs;
     int64_t inputs;
+    int64_t bits;
     int64_t group_size;
     DType dtype;  // of x, bias and y
+};
+
+// Rows of a weight, dequantized.
+struct Gather {
+    const int64_t* rows;  // [tokens]; one that the weight doesn't have gives NaN
+    const int32_t* weight;
+    void* y;  // [tokens, inputs]
+    int64_t tokens;
+    int64_t outputs;
+    int64_t inputs;
+    int64_t bits;
+    int64_t group_size;
+    DType dtype;
 };
 
 struct Norm {
@@ -172,7 +186,9 @@ struct Experts {
     int64_t experts;
     int64_t top_k;
     int64_t intermediate;
+    int64_t gate_up_bits;
     int64_t gate_up_group;
+    int64_t down_bits;
     int64_t down_group;
     Activation::Kind activation;
     DType dtype;
@@ -265,6 +281,7 @@ struct Kernels {
     Status (*transform_tokens)(const Transform&, int threads);
     Status (*quantize_tokens)(const Rounding&, int threads);
     Status (*integer_matmul)(const IntegerMatmul&, int threads);
+    Status (*gather)(const Gather&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

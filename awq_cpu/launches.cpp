@@ -18,13 +18,17 @@ bool positive(Sizes... sizes) {
 
 bool is_valid(DType dtype) { return dtype >= DType::kFloat32 && dtype <= DType::kFloat16; }
 
-bool is_grouped(int64_t inputs, int64_t group_size) {
-    if (!positive(inputs, group_size)) return false;
+bool is_packed(int64_t inputs, int64_t bits, int64_t group_size) {
+    if (!positive(inputs, group_size) || !has_kernels(bits)) return false;
     return group_size == inputs || (group_size % kChunk == 0 && inputs % group_size == 0);
 }
 
 bool is_valid(const Matmul& m) {
-    return positive(m.tokens, m.outputs) && is_grouped(m.inputs, m.group_size) && m.x && m.weight && m.y;
+    return positive(m.tokens, m.outputs) && is_packed(m.inputs, m.bits, m.group_size) && m.x && m.weight && m.y;
+}
+
+bool is_valid(const Gather& g) {
+    return positive(g.tokens, g.outputs) && is_packed(g.inputs, g.bits, g.group_size) && g.rows && g.weight && g.y;
 }
 
 bool is_valid(const Norm& n) { return positive(n.tokens, n.features) && n.x && n.weight && n.y; }
@@ -67,8 +71,9 @@ bool is_valid(const Route& r) {
 }
 
 bool is_valid(const Experts& e) {
-    return positive(e.tokens, e.experts, e.top_k) && is_grouped(e.hidden, e.gate_up_group) &&
-           is_grouped(e.intermediate, e.down_group) && e.x && e.indices && e.weights && e.gate_up && e.down && e.y;
+    return positive(e.tokens, e.experts, e.top_k) && is_packed(e.hidden, e.gate_up_bits, e.gate_up_group) &&
+           is_packed(e.intermediate, e.down_bits, e.down_group) && e.x && e.indices && e.weights && e.gate_up &&
+           e.down && e.y;
 }
 
 bool is_valid(const SharedExpert& s) {
@@ -144,6 +149,7 @@ Status run_next(const Kernels& kernels, Reader& reader, int threads) {
         case 12: return run(kernels.transform_tokens, reader, threads);
         case 13: return run(kernels.quantize_tokens, reader, threads);
         case 14: return run(kernels.integer_matmul, reader, threads);
+        case 15: return run(kernels.gather, reader, threads);
         default: return Status::kInvalid;
     }
 }

@@ -9,6 +9,7 @@ awq_add_extension(_cuda
   elementwise/norm.cu
   elementwise/rotary.cu
   gemm/decode_sm90.cu
+  gemm/gather.cu
   gemm/gemm_sm80.cu
   gemm/gemm_sm90.cu
   gemm/plan.cpp

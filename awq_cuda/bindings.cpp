@@ -8,6 +8,7 @@
 
 #include "attention/attention.h"
 #include "elementwise/elementwise.h"
+#include "gemm/gather.h"
 #include "gemm/w4a16.h"
 #include "integer/integer.h"
 #include "moe/moe.h"
@@ -35,8 +36,10 @@ bool is_width(int value, const char* name, int most) {
   return in_range(value, name, kVectorValues, most, kVectorValues);
 }
 
-bool is_group(int value) {
-  return in_range(value, "inputs a group", gemm::kMinGroup, gemm::kTileInputs, gemm::kMinGroup);
+bool is_packing(int bits, int group) {
+  if (has_kernels(bits) && (group == 32 || group == 64 || group == 128)) return true;
+  PyErr_Format(PyExc_ValueError, "no kernel takes %d bits in groups of %d", bits, group);
+  return false;
 }
 
 template <typename... Caches>
@@ -46,12 +49,18 @@ bool are_caches(const Caches&... caches) {
 
 bool is_valid(const gemm::Problem& p) {
   return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
-         is_width(p.inputs, "inputs", gemm::kMaxFeatures) && is_group(p.group);
+         is_width(p.inputs, "inputs", gemm::kMaxFeatures) && is_packing(p.bits, p.group);
+}
+
+bool is_valid(const gemm::Gather& p) {
+  return is_count(p.tokens, "tokens") && is_count(p.outputs, "rows") &&
+         is_count(p.inputs, "features", gemm::kMaxFeatures) && is_packing(p.bits, p.group);
 }
 
 bool is_valid(const integer::Problem& p) {
   return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
          in_range(p.inputs, "inputs", integer::kInputsMultiple, integer::kMaxInputs, integer::kInputsMultiple) &&
+         in_range(p.bits, "bits", integer::kWeightBits, integer::kWeightBits) &&
          in_range(p.group, "inputs a group", integer::kGroup, integer::kGroup);
 }
 
@@ -107,7 +116,8 @@ bool is_valid(const moe::Layer& p) {
   return is_count(p.tokens, "tokens", moe::kMaxSlots) &&
          is_count(p.chosen, "experts a token", moe::kMaxSlots / p.tokens) &&
          is_count(p.experts, "experts", moe::kMaxExperts) && is_width(p.hidden, "features", moe::kMaxFeatures) &&
-         is_width(p.intermediate, "features", moe::kMaxFeatures) && is_group(p.gate_up_group) && is_group(p.down_group);
+         is_width(p.intermediate, "features", moe::kMaxFeatures) && is_packing(p.gate_up_bits, p.gate_up_group) &&
+         is_packing(p.down_bits, p.down_group);
 }
 
 bool is_valid(const quantize::Panel& p) {
@@ -281,6 +291,7 @@ PyMethodDef method(const char* name, const char* purpose) {
 PyMethodDef methods[] = {
     method<w4a16>("w4a16", "Launches the matmul, by an index into w4a16_plans, or by -1 for the fastest plan."),
     method<w4a16_plans>("w4a16_plans", "Names every way to run a matmul."),
+    method<launch_problem<gemm::Gather>>("gather", "Launches the lookup of rows in a quantized weight."),
     method<integer_matmul>("integer_matmul", "Launches the integer matmul, by an index into integer_plans or by -1."),
     method<integer_plans>("integer_plans", "Names every way to run an integer matmul."),
     method<launch_problem<transform::Problem>>("kronecker",

@@ -5,6 +5,7 @@
 #include "attention/attention.h"
 #include "common/cache.h"
 #include "elementwise/elementwise.h"
+#include "gemm/gather.h"
 #include "gemm/w4a16.h"
 #include "integer/integer.h"
 #include "moe/moe.h"
@@ -17,10 +18,13 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
   return list_of({
       AWQ_STRUCT("CudaCache", Cache, AWQ_FIELD(data), AWQ_FIELD(slot_stride), AWQ_FIELD(head_stride)),
       AWQ_STRUCT("CudaMatmul", gemm::Problem, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
-                 AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(group), AWQ_FIELD(bfloat16)),
+                 AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group),
+                 AWQ_FIELD(bfloat16)),
+      AWQ_STRUCT("CudaGather", gemm::Gather, AWQ_FIELD(rows), AWQ_FIELD(weight), AWQ_FIELD(y), AWQ_FIELD(tokens),
+                 AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group), AWQ_FIELD(bfloat16)),
       AWQ_STRUCT("CudaIntegerMatmul", integer::Problem, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
-                 AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(group), AWQ_FIELD(bfloat16),
-                 AWQ_FIELD(token_scales), AWQ_FIELD(nibbles)),
+                 AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group),
+                 AWQ_FIELD(bfloat16), AWQ_FIELD(token_scales), AWQ_FIELD(nibbles)),
       AWQ_STRUCT("CudaTransform", transform::Problem, AWQ_FIELD(x), AWQ_FIELD(factors), AWQ_FIELD(y),
                  AWQ_FIELD(token_scales), AWQ_FIELD(tokens), AWQ_FIELD(rows), AWQ_FIELD(columns), AWQ_FIELD(result),
                  AWQ_FIELD(scale), AWQ_FIELD(highest_code), AWQ_FIELD(bfloat16)),
@@ -51,7 +55,8 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
       AWQ_STRUCT("CudaExperts", moe::Layer, AWQ_FIELD(x), AWQ_FIELD(indices), AWQ_FIELD(weights), AWQ_FIELD(gate_up),
                  AWQ_FIELD(down), AWQ_FIELD(y), AWQ_FIELD(outer), AWQ_FIELD(inner), AWQ_FIELD(order), AWQ_FIELD(tokens),
                  AWQ_FIELD(chosen), AWQ_FIELD(experts), AWQ_FIELD(hidden), AWQ_FIELD(intermediate),
-                 AWQ_FIELD(gate_up_group), AWQ_FIELD(down_group), AWQ_FIELD(activation), AWQ_FIELD(bfloat16)),
+                 AWQ_FIELD(gate_up_bits), AWQ_FIELD(gate_up_group), AWQ_FIELD(down_bits), AWQ_FIELD(down_group),
+                 AWQ_FIELD(activation), AWQ_FIELD(bfloat16)),
       AWQ_STRUCT("CudaPanel", quantize::Panel, AWQ_FIELD(aim), AWQ_FIELD(error), AWQ_FIELD(feedback), AWQ_FIELD(zeros),
                  AWQ_FIELD(problems), AWQ_FIELD(channels), AWQ_FIELD(columns), AWQ_FIELD(max_code),
                  AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride)),

@@ -124,7 +124,7 @@ outputs:
 
 about:
   home: {{ environ.get("GITHUB_SERVER_URL", "https://github.com") }}/{{ environ.get("GITHUB_REPOSITORY", "OWNER/awq") }}
-  summary: 4-bit activation-aware quantization for language models, with CUDA and CPU kernels
+  summary: Activation-aware quantization of language models to 2 to 8 bits, with CUDA and CPU kernels
   license: MIT
   license_file: LICENSE
 

@@ -1,7 +1,6 @@
 """A layer of experts. awq does all of it, from the router on; a peer is timed on its two matmuls alone."""
 
 import functools
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,7 @@ from torch import Tensor
 
 from awq.bench.shapes import MODELS, ModelShape
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
-from awq.bench.w4a16 import humming_layer, stored_bytes
-from awq.formats import GEMM
+from awq.bench.w4a16 import checkpoint_tensors, humming_choice, humming_layer, stored_bytes
 from awq.formats.plain import QuantizedWeight
 from awq.ops import moe
 from awq.ops.activation.reference import gated_activation
@@ -35,7 +33,7 @@ class _RoutedLayer:
 
         def random(outputs: int, inputs: int, seed: int) -> QuantizedWeight:
             group_size = self.settings.group_size if self.settings.group_size > 0 else inputs
-            return QuantizedWeight.random(outputs, inputs, group_size, self.settings.device, seed)
+            return QuantizedWeight.random(outputs, inputs, group_size, self.settings.device, seed, self.settings.bits)
 
         return [
             (random(2 * self.intermediate, self.hidden, 2 * seed), random(self.hidden, self.intermediate, 2 * seed + 1))
@@ -46,7 +44,7 @@ class _RoutedLayer:
     def stack(self) -> moe.Stack:
         def apart(both: QuantizedWeight, down: QuantizedWeight) -> Any:
             halves = zip(both.q.chunk(2), both.zeros.chunk(2), both.scales.chunk(2), strict=True)
-            return (*(QuantizedWeight(*half) for half in halves), down)
+            return (*(QuantizedWeight(*half, bits=both.bits) for half in halves), down)
 
         return moe.pack((apart(*expert) for expert in self.experts), self.count)
 
@@ -60,7 +58,7 @@ class _RoutedLayer:
     @functools.cached_property
     def humming(self) -> list[Any]:
         def load(weights: tuple[QuantizedWeight, ...]) -> Any:
-            each = [GEMM.pack(weight) for weight in weights]
+            each = [checkpoint_tensors(weight) for weight in weights]
             tensors = {name: torch.stack([packed[name] for packed in each]) for name in each[0]}
             return humming_layer(weights[0], tensors, self.settings.dtype, num_experts=self.count)
 
@@ -102,12 +100,8 @@ def _grouped_mm(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
 
 
 def _humming_matmul(matmul: Any, kind: str, slots: int) -> tuple[Any, int]:
-    """The matmul with Humming's own choice of kernel for this many slots, and that kernel's tokens a block."""
-    from humming.tune import get_heuristics_config
-
-    choice = get_heuristics_config(matmul.humming_config, shape_m=slots, gemm_type=kind)
-    configs = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(choice)}
-    return functools.partial(matmul, **configs), choice["block_shape"][0]
+    arguments, block = humming_choice(matmul, kind, slots)
+    return functools.partial(matmul, **arguments), block
 
 
 def _humming_sorted(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -21,7 +22,6 @@ from awq.quantize.options import Options
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.folder_sink import quantize_to_folder
 from awq.quantize.run.stored_job import StoredJob
-from awq.quantize.solve.streams import CalibrationBatch
 from awq.support.memory import peak_memory
 
 
@@ -40,9 +40,9 @@ class _TimedJob(StoredJob):
         super().__init__(name, options, workers)
         self.times: list[float] = []  # at which the first block was begun, and each was finished
 
-    def solve(self, index: int, batches: list[CalibrationBatch]) -> FinishedBlock:
+    def solve(self, *arguments: Any) -> FinishedBlock:
         self.times[:] = self.times or [time.perf_counter()]
-        block = super().solve(index, batches)
+        block = super().solve(*arguments)
         self.times.append(time.perf_counter())
         return block
 

@@ -30,6 +30,7 @@ class Settings:
     dtype: torch.dtype
     shapes: tuple[tuple[int, int], ...]  # (inputs, outputs)
     group_size: int  # -1 for per channel
+    bits: int = 4
 
 
 @dataclass(frozen=True)

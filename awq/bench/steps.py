@@ -12,7 +12,7 @@ STEPS = {
     "fast": FAST,
     "search": replace(DEFAULT, refits=False),
     "default": DEFAULT,
-    "weighed": replace(BEST, tunes=False, learns=False, written_share=0),
-    "tuned": replace(BEST, written_share=0),  # for W4A8 and W4A4, that is learning the transforms
+    "weighed": replace(BEST, tunes=False, learns=False, writes=False),
+    "tuned": replace(BEST, writes=False),  # for W4A8 and W4A4, that is learning the transforms
     "best": BEST,
 }

@@ -1,7 +1,8 @@
-"""The W4A16 matmul and its peers, all on the same 4-bit weight."""
+"""The W4A16 matmul and its peers, all on the same quantized weight."""
 
 import copy
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,19 +12,18 @@ from torch import Tensor, nn
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
-from awq.formats import GEMM
+from awq.formats import output_format
 from awq.formats.plain import QuantizedWeight
 from awq.modules.quant_linear import QuantLinear
 from awq.ops.w4a16 import reference
+from awq.quant.spec import Recipe
 
 Maker = Callable[[QuantizedWeight, torch.dtype], list[Call]]
-
-GRID_BYTES = 2.5  # a scale and a zero point, as a checkpoint stores them
 
 
 def layers(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     layer = QuantLinear(weight)
-    return [copy.deepcopy(layer) for _ in copies(weight, bits=4)]
+    return [copy.deepcopy(layer) for _ in copies(weight, weight.bits)]
 
 
 def dense(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
@@ -34,6 +34,8 @@ def dense(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
 
 
 def _torch_int4(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
+    if weight.bits != 4:
+        raise Unavailable("takes 4 bits only")
     middle_code, inner_tiles = 8, 8  # torch computes (q - 8) * scale + offset
     scales = weight.scales.float()
     grids = torch.stack([scales.T, ((middle_code - weight.zeros.float()) * scales).T], dim=-1).to(dtype).contiguous()
@@ -49,20 +51,25 @@ def _torch_int4(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     def call(packed: Tensor, grids: Tensor, x: Tensor) -> Tensor:
         return matmul(x, packed, weight.group_size, grids)
 
-    return [functools.partial(call, packed.clone(), grids.clone()) for _ in copies(weight, bits=4)]
+    return [functools.partial(call, packed.clone(), grids.clone()) for _ in copies(weight, weight.bits)]
 
 
 def humming_layer(like: QuantizedWeight, tensors: dict[str, Tensor], dtype: torch.dtype, **settings: Any) -> Call:
-    """From AWQ GEMM tensors, unless `settings` of HummingLayer say otherwise."""
+    """From `checkpoint_tensors`, unless `settings` of HummingLayer say otherwise."""
     if not like.q.is_cuda:
         raise Unavailable("needs a GPU")
     try:
         from humming.layer import HummingLayer
     except ImportError:
         raise Unavailable("not installed: pip install humming-kernels") from None
-    settings.setdefault(
-        "weight_config", {"quant_method": "awq", "bits": 4, "group_size": like.group_size, "zero_point": True}
-    )
+    config = output_format(like.spec).write_config(Recipe(like.spec))
+    if groups := config.get("config_groups"):
+        config = {
+            "quant_method": config["quant_method"],
+            "format": config["format"],
+            **next(iter(groups.values()))["weights"],
+        }
+    settings.setdefault("weight_config", config)
     with like.q.device:
         layer = HummingLayer(like.out_features, like.in_features, torch_dtype=dtype, **settings)
     layer.load_from_tensors(tensors)
@@ -70,18 +77,37 @@ def humming_layer(like: QuantizedWeight, tensors: dict[str, Tensor], dtype: torc
     return layer
 
 
+def humming_choice(layer: Any, kind: str, tokens: int) -> tuple[dict[str, str], int]:
+    """The arguments for Humming's own choice of kernel, and that kernel's tokens a block. It then compiles no other."""
+    from humming.tune import get_heuristics_config
+
+    choice = get_heuristics_config(layer.humming_config, shape_m=tokens, gemm_type=kind)
+    arguments = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(choice)}
+    return arguments, choice["block_shape"][0]
+
+
+def checkpoint_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
+    return output_format(weight.spec).pack(weight)
+
+
 def stored_bytes(weight: QuantizedWeight) -> int:
-    return weight.q.numel() // 2 + int(weight.scales.numel() * GRID_BYTES)
+    return weight.spec.nbytes(weight.shape)
 
 
 def _humming(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
-    tensors = GEMM.pack(weight)
-    return [humming_layer(weight, tensors, dtype) for _ in copies(weight, bits=4)]
+    tensors = checkpoint_tensors(weight)
+    each = [humming_layer(weight, tensors, dtype) for _ in copies(weight, weight.bits)]
+    choice = functools.cache(lambda tokens: humming_choice(each[0], "dense", tokens)[0])
+
+    def call(layer: Any, x: Tensor) -> Tensor:
+        return layer(x, **choice(len(x)))
+
+    return [functools.partial(call, layer) for layer in each]
 
 
 def _ours_from_checkpoint(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
-    tensors = GEMM.pack(weight)
-    return [lambda x: QuantLinear(GEMM.unpack(tensors, weight.spec))(x)]
+    tensors = checkpoint_tensors(weight)
+    return [lambda x: QuantLinear(output_format(weight.spec).unpack(tensors, weight.spec))(x)]
 
 
 def copies(weight: QuantizedWeight, bits: int) -> range:
@@ -96,7 +122,7 @@ def _workloads(makers: Mapping[str, Maker], settings: Settings) -> Iterator[Work
             )
     for inputs, outputs in settings.shapes:
         group_size = settings.group_size if settings.group_size > 0 else inputs
-        weight = QuantizedWeight.random(outputs, inputs, group_size, settings.device)
+        weight = QuantizedWeight.random(outputs, inputs, group_size, settings.device, bits=settings.bits)
         providers = {
             name: functools.cache(functools.partial(make, weight, settings.dtype)) for name, make in makers.items()
         }

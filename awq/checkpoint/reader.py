@@ -97,6 +97,15 @@ class Checkpoint:
                 return [self.folder / shard for shard in shards]
         raise CheckpointError(f"{self.name} has no {' or '.join(self._weight_names)}. Download the model's weights.")
 
+    def has_weights_at_hand(self) -> bool:
+        """Whether `weight_files` would find them all with nothing to fetch."""
+        for weights in self._weight_names:
+            if (self.folder / weights).is_file():
+                return True
+            if (index := self.folder / (weights + INDEX_SUFFIX)).is_file():
+                return all((self.folder / shard).is_file() for shard in _shard_names(index))
+        return False
+
     def adapter_files(self) -> list[Path]:
         """The config and the weights of an adapter that lies beside the model's own, if there is one."""
         for weights in ADAPTER_WEIGHTS if self.has_adapter else ():

@@ -15,7 +15,7 @@ from awq.errors import AWQError, is_out_of_memory
 from awq.support.messages import inert, make_inert, summary
 from awq.support.version import version
 
-DESCRIPTION = "4-bit activation-aware quantization for language models."
+DESCRIPTION = "Activation-aware quantization of language models to 2 to 8 bits."
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
 COMMANDS = ("quantize", "generate", "chat", "eval", "convert", "doctor", "bench")
 SUBCOMMANDS = ("bench generate", "bench llama-cpp", "bench quantize", "bench quality")

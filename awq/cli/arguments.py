@@ -1,7 +1,11 @@
 """Arguments and types that the commands share."""
 
 import argparse
+import math
 from collections.abc import Callable
+from contextlib import suppress
+
+from awq.errors import AWQError
 
 
 def add_kv_bits(parser: argparse.ArgumentParser) -> None:
@@ -16,3 +20,19 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(value)
 
     return parse
+
+
+def add_max_kl(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-kl", metavar="X", type=_nats, help="fail if the KL divergence is above this")
+
+
+def require_kl(name: str, kl: float, most: float | None) -> None:
+    if most is not None and kl > most:
+        raise AWQError(f"{name} has a KL divergence of {kl:.4g}, above the {most:g} that --max-kl allows.")
+
+
+def _nats(value: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise argparse.ArgumentTypeError(f"must be a number of nats, such as 0.05, not {value!r}")

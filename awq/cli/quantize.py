@@ -1,15 +1,16 @@
-"""Quantize a model to 4 bits and save it as an AWQ checkpoint."""
+"""Quantize a model, to 4 bits or to a size of your choice."""
 
 import argparse
 import logging
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from awq.cli.arguments import at_least
+from awq.cli.arguments import add_max_kl, at_least, require_kl
 from awq.errors import InputError
-from awq.quant.choices import OUTPUT_FORMATS, SCHEMES, W4A16
+from awq.quant.choices import BITS, OUTPUT_FORMATS, SCHEMES, UNQUANTIZED, W4A16
 from awq.quantize.options import EFFORTS, Options
-from awq.support.messages import get_logger
+from awq.support.messages import get_logger, inert
 from awq.support.sizes import size
 
 logger = get_logger(__name__)
@@ -18,7 +19,18 @@ logger = get_logger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a hub id")
-    add("out", metavar="OUT", help="the folder to create; an unfinished run on it is resumed")
+    # Not nargs="?", with which argparse would refuse an option between the two.
+    add("out", metavar="OUT", help="the folder to create; an unfinished run on it is resumed").required = False
+    add("--size", metavar="S", help="the best model whose weight files fit, such as 80MB, 7GB or 3.5bpw")
+    add("--bits", type=int, choices=BITS, help="of the layers in the blocks (default: 4)")
+    add(
+        "--head-bits",
+        type=int,
+        choices=(*BITS, UNQUANTIZED),
+        help="of the head and the embedding (default: 16, or chosen by --size)",
+    )
+    add("--dry-run", action="store_true", help="print the size, the memory and what stays unquantized; needs no OUT")
+    parser.set_defaults(misuse=parser.error)
     add(
         "--calib",
         metavar="FILE",
@@ -41,16 +53,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--group-size", metavar="G", type=int, help="32, 64, 128, or -1 per channel (default: the largest that fits)")
     add("--effort", choices=list(EFFORTS), default="default", help="more effort takes longer and loses less quality")
-    add("--format", choices=list(OUTPUT_FORMATS), default="awq", help="of the checkpoint (default: %(default)s)")
+    add("--format", choices=list(OUTPUT_FORMATS), help="of the checkpoint (default: awq, if it can hold the result)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--report", metavar="FILE", help="write an HTML page with the verdict and each layer's error")
+    add_max_kl(parser)
     add("--overwrite", action="store_true", help="replace a quantized model in OUT, or another unfinished run on it")
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Options(args.scheme, args.group_size, (), args.format, args.effort, args.samples, args.seq_len)
+    if args.out is None and not args.dry_run:
+        args.misuse("the following arguments are required: OUT")
+    names = ("scheme", "group_size", "format", "effort", "samples", "bits", "head_bits", "size")
+    options = Options(length=args.seq_len, **{name: getattr(args, name) for name in names})
     if args.calib is None and (args.split or args.text_column):
         raise InputError("--split and --text-column describe the data of --calib. Give that too.")
+    if args.dry_run:
+        from awq.quantize.estimate import estimate
+
+        sys.stdout.write(inert(str(estimate(args.model, options, args.device))) + "\n")
+        return 0
 
     from awq.checkpoint.output import Output
     from awq.corpus import Corpus
@@ -84,4 +105,5 @@ def run(args: argparse.Namespace) -> int:
         if report is not None:
             report.write(result)
         output.discard_state()  # last, so that a run killed before this still gets its verdict and its report
+    require_kl(args.out, result.evaluation.kl, args.max_kl)
     return 0

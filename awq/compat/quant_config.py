@@ -15,9 +15,9 @@ _OTHER_VERSIONS = ("gemv", "gemv_fast", "marlin")
 
 
 def read_quant_config(
-    quant_config: object, more_skipped: object, scale_only: bool
-) -> tuple[int | None, tuple[str, ...]]:
-    """The group size, if one is given, and the modules to skip. An unknown key is a typing mistake."""
+    quant_config: object, bits: int | None, more_skipped: object, scale_only: bool
+) -> tuple[int | None, int | None, tuple[str, ...]]:
+    """The bits and the group size, if they are given, and the modules to skip. An unknown key is a typing mistake."""
     given = section({} if quant_config is None else quant_config, "Quantization settings")
     values = respelled(_without_kernel_choices(dict(given), scale_only))
     if unknown := [key for key in values if key not in (*FIXED, "version", "group_size", SKIPPED)]:
@@ -26,9 +26,12 @@ def read_quant_config(
             "It takes q_group_size, modules_to_not_convert, w_bit, zero_point and version."
         )
     require("version", values.get("version", GEMM.name), GEMM.name)
+    stated = values.pop("bits", bits)
+    if bits not in (None, stated):
+        raise InputError(f"w_bit is {stated!r:.80} and bits is {bits!r:.80}. Give one of them.")
     require_fixed(values)
     skipped = module_names(values, SKIPPED) + module_names({SKIPPED: more_skipped}, SKIPPED)
-    return group_size(values["group_size"]) if "group_size" in values else None, tuple(dict.fromkeys(skipped))
+    return stated, group_size(values["group_size"]) if "group_size" in values else None, tuple(dict.fromkeys(skipped))
 
 
 def _without_kernel_choices(settings: dict[str, Any], scale_only: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Passages from all over a stream of documents whose length isn't known, kept in bounded memory."""
 
-import random
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -39,17 +39,28 @@ def passages(documents: Iterable[Document], size: int) -> Iterator[Passage]:
 
 
 def thinned(stream: Iterable[Passage], count: int) -> list[Passage]:
-    """All the passages, or from `count` to twice as many: one at random from each run of as many neighbours."""
-    generator, stride = random.Random(SEED), 1
-    kept: list[Passage] = []
+    """All the passages, or from `count` to twice as many: one at random from each run of as many neighbours.
+
+    A passage's luck depends on its number alone. So thinning the result further gives what thinning the stream would.
+    """
+    stride, kept = 1, dict[int, Passage]()  # by run
+
+    def offer(passage: Passage) -> None:
+        run = passage.number // stride
+        kept[run] = min(kept.get(run, passage), passage, key=lambda each: _luck(each.number))
+
     for passage in stream:
-        if (offset := passage.number % stride) == 0 and len(kept) == 2 * count:
-            kept, stride = [kept[first + (generator.random() < 0.5)] for first in range(0, len(kept), 2)], 2 * stride
-        if offset == 0:
-            kept.append(passage)
-        elif generator.random() * (offset + 1) < 1:
-            kept[-1] = passage
-    return kept
+        while passage.number >= 2 * count * stride:
+            earlier, stride = list(kept.values()), 2 * stride
+            kept.clear()
+            for each in earlier:
+                offer(each)
+        offer(passage)
+    return list(kept.values())
+
+
+def _luck(number: int) -> bytes:
+    return hashlib.sha256(f"{SEED} {number}".encode()).digest()
 
 
 def unbroken_runs(kept: Iterable[Passage]) -> Iterator[list[Document]]:

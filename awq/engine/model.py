@@ -11,6 +11,7 @@ from awq.engine.weights import LayerWeights, MLPWeights, ModelWeights, MoEWeight
 from awq.ops import moe
 from awq.ops.activation import gated_activation
 from awq.ops.attention import cached_attention
+from awq.ops.embedding import gather
 from awq.ops.kv import quantize_and_cache, quantized_attention
 from awq.ops.norm import add_rms_norm, rms_norm
 from awq.ops.qk_norm import norm_queries_and_keys
@@ -54,10 +55,10 @@ class Decoder:
 
     def embed(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         table, scale = self.weights.embeddings, self.architecture.embedding_scale
-        if table.dtype is self.dtype:
+        if isinstance(table, Tensor) and table.dtype is self.dtype:
             hidden = torch.index_select(table, 0, tokens, out=out)
-        else:  # a 16-bit table in an fp32 model
-            rows = table.index_select(0, tokens)
+        else:  # a 16-bit table in an fp32 model, or a quantized one
+            rows = table.index_select(0, tokens) if isinstance(table, Tensor) else gather(tokens, table, self.dtype)
             hidden = rows.to(self.dtype) if out is None else out.copy_(rows)
         return hidden if scale is None else hidden.mul_(scale)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from awq.modules.fused import FusedLinear
 from awq.ops import moe
 from awq.ops.head import Head
+from awq.ops.w4a16 import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class ModelWeights:
     device: torch.device
     dtype: torch.dtype  # the activations'
     rotary: Rotary
-    embeddings: Tensor  # [vocabulary, hidden], in `dtype` or in 16 bits
+    embeddings: Tensor | PackedWeight  # [vocabulary, hidden], in `dtype`, in 16 bits or quantized
     layers: tuple[LayerWeights, ...]
     final_norm: Tensor
     head: FusedLinear

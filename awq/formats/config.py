@@ -1,16 +1,19 @@
 """A checkpoint's quantization settings, and which format they belong to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from awq.errors import InputError
 from awq.formats import COMPRESSED, FORMATS, GEMM, TRANSFORMED
 from awq.formats.awq import AwqFormat, respelled
 from awq.formats.base import Format
 from awq.formats.settings import require, section, word
 from awq.formats.transformed import INPUT_BITS
 from awq.quant.choices import PER_CHANNEL
-from awq.quant.spec import Recipe, WeightSpec
+from awq.quant.spec import Recipe, Shape, WeightSpec
+from awq.support.messages import alternatives
 
 # Older tools wrote no quant_method.
 _TELLTALE_KEYS = {
@@ -40,19 +43,44 @@ class QuantConfig:
 
     @property
     def spec(self) -> WeightSpec:
-        """The spec of the layers that are quantized."""
+        """The spec of most of the layers that are quantized."""
         return self.recipe.default
 
     def with_spec(self, **changes: Any) -> "QuantConfig":
         return replace(self, recipe=replace(self.recipe, default=replace(self.spec, **changes)))
 
+    def stored_spec(self, layer: str, shape: Shape, stored: Mapping[str, Sequence[int]]) -> WeightSpec:
+        """The spec of a layer whose tensors have the `stored` shapes.
+
+        Tools match a config's targets in different ways, and a pattern from an untrusted file can take forever to
+        match. So unless the config names the layer in full, the shapes decide among its specs.
+        """
+        if not self.recipe.overrides or layer in self.recipe.overrides:
+            return self.recipe.overrides.get(layer, self.spec)
+
+        def fits(spec: WeightSpec) -> bool:
+            layout = self.format.layout(spec, shape).items() if spec.divides(shape) else ()
+            return {name: part.shape for name, part in layout if part.required or name in stored} == {
+                name: tuple(sizes) for name, sizes in stored.items()
+            }
+
+        fitting = [spec for spec in self._specs if fits(spec)] or [self.spec]
+        if len({spec.bits for spec in fitting}) > 1:
+            raise InputError(f"Its tensors fit several widths. Name {layer} in the targets of its config group.")
+        return fitting[0]
+
     def describe(self) -> dict[str, str]:
         """The rows of a model card."""
-        size = self.spec.group_size
+        sizes = sorted({spec.group_size for spec in self._specs})
         return {
             "Format": self.format.title(self.spec),
-            "Group size": "per channel" if size == PER_CHANNEL else str(size),
+            "Bits": alternatives(sorted({spec.bits for spec in self._specs})),
+            "Group size": alternatives("per channel" if size == PER_CHANNEL else size for size in sizes),
         }
+
+    @cached_property
+    def _specs(self) -> list[WeightSpec]:
+        return list(dict.fromkeys((self.spec, *self.recipe.overrides.values())))
 
 
 def _format_of(settings: Mapping[str, Any]) -> Format:

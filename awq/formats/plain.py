@@ -108,20 +108,24 @@ class QuantizedWeight:
         q, zeros, scales = (tensor.to(device) for tensor in (self.q, self.zeros, self.scales))
         return replace(self, q=q, zeros=zeros, scales=scales, input_order=order, transform=transform)
 
-    def require_bits(self, holder: str, bits: int) -> None:
-        if self.bits != bits:
-            raise InputError(f"{holder} holds {bits}-bit weights, and this layer has {self.bits} bits.")
+    def require_four_bits(self, holder: str) -> None:
+        if self.bits != CODE_BITS:
+            raise InputError(f"{holder} holds {CODE_BITS}-bit weights, and this layer has {self.bits} bits.")
 
     def require_no_transform(self, holder: str) -> None:
         if self.transform is not None:
             raise InputError(f"{holder} can't hold the transform of a layer with {self.transform.bits}-bit inputs.")
 
-    def require(self, holder: str, outputs_multiple: int = 1, inputs_multiple: int = 1) -> None:
-        """Refuse what `holder`, a 4-bit format or layout with no table of inputs or transform, can't hold."""
-        self.require_bits(holder, CODE_BITS)
+    def require_plain(self, holder: str) -> None:
+        """Refuse what `holder`, a format or layout with no table of inputs or transform, can't hold."""
         self.require_no_transform(holder)
         if self.input_order is not None:
             raise InputError(f"{holder} can't hold activation order, where a group's inputs are not neighbours.")
+
+    def require(self, holder: str, outputs_multiple: int = 1, inputs_multiple: int = 1) -> None:
+        """The same, for one that also has 4 bits only."""
+        self.require_four_bits(holder)
+        self.require_plain(holder)
         sizes = {"outputs": (self.out_features, outputs_multiple), "inputs": (self.in_features, inputs_multiple)}
         for axis, (size, multiple) in sizes.items():
             if size % multiple:
@@ -138,14 +142,21 @@ class QuantizedWeight:
 
     @classmethod
     def random(
-        cls, out_features: int, in_features: int, group_size: int, device: torch.device | str = "cpu", seed: int = 0
+        cls,
+        out_features: int,
+        in_features: int,
+        group_size: int,
+        device: torch.device | str = "cpu",
+        seed: int = 0,
+        bits: int = CODE_BITS,
     ) -> "QuantizedWeight":
-        """Uniform 4-bit codes and zeros with fp16 scales, for self-checks and benchmarks."""
+        """Uniform codes and zeros with fp16 scales, for self-checks and benchmarks."""
         generator = torch.Generator(device).manual_seed(seed)
         groups = (out_features, in_features // group_size)
 
         def codes(shape: tuple[int, int]) -> Tensor:
-            return torch.randint(2**cls.bits, shape, generator=generator, device=device, dtype=torch.uint8)
+            return torch.randint(2**bits, shape, generator=generator, device=device, dtype=torch.uint8)
 
         scales = torch.rand(groups, generator=generator, device=device) * 0.004 + 0.001
-        return cls(codes((out_features, in_features)), codes(groups), scales.half())
+        scales *= 2.0 ** (CODE_BITS - bits)  # the weights are as large at any width
+        return cls(codes((out_features, in_features)), codes(groups), scales.half(), bits=bits)

@@ -22,7 +22,7 @@ from awq.formats.base import Format, Part
 from awq.formats.plain import FACTOR_DTYPE, QuantizedWeight, Transform
 from awq.formats.settings import module_names, require, word
 from awq.quant.choices import PER_CHANNEL, SCHEMES
-from awq.quant.packing import CODE_BITS, pack_rows, unpack_rows, words_for
+from awq.quant.packing import pack_rows, unpack_rows, words_for
 from awq.quant.spec import Recipe, Shape, WeightSpec
 
 VERSION = 1
@@ -72,7 +72,7 @@ class Transformed(Format):
             raise InputError(f"Its {LEFT} and {RIGHT} take {rows} x {columns} inputs, and it has {shape.inputs}.")
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        weight.require_bits("The format of W4A8 and W4A4", CODE_BITS)
+        weight.require_four_bits("The format of W4A8 and W4A4")
         if (transform := weight.transform) is None or weight.input_order is not None:
             raise InputError("The format of W4A8 and W4A4 holds only layers with a transform, and inputs in order.")
         factors = {LEFT: transform.left, RIGHT: transform.right}

@@ -10,10 +10,12 @@ from awq.errors import CheckpointError, InputError
 from awq.formats import GEMM, TRANSFORMED
 from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
+from awq.hf.ends import Ends, embedding_scale, untie
 from awq.hf.experts import FUSED_LAYERS, SPELLINGS, can_replace_experts, count_experts, experts_activation
 from awq.hf.grouped_blocks import without_loop
 from awq.hf.looped_experts import LoopedExperts
 from awq.hf.tree import replace
+from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import NAMES, QuantExperts
 from awq.modules.quant_linear import QuantLinear
 from awq.ops.dispatch import warn_once
@@ -27,27 +29,42 @@ def install(
 ) -> None:
     """Replace the named layers of `root`, in the order given, reading one weight at a time. They keep their biases.
 
-    A layer is a Linear, a Conv1D or `<block>.experts.<index>.<layer>`.
+    A layer is a Linear, a Conv1D, an embedding or `<block>.experts.<index>.<layer>`.
     """
     experts = defaultdict(set)
     for name in layers:
-        module, *layer = name.rsplit(".", 2)
-        if module.rpartition(".")[2] == "experts" and layer[0].isdigit():
+        module, *rest = name.rsplit(".", 2)
+        if module.rpartition(".")[2] == "experts" and rest[0].isdigit():
             experts[module].add(name)
     if experts and format == TRANSFORMED:
         raise CheckpointError(f"awq can't run {next(iter(experts))} in W4A8 or W4A4: experts take 16-bit inputs only.")
     done: set[str] = set()
+    layer: nn.Module
     for module, names in experts.items():
         if _install_experts(root, module, names, read, format, activation_order):
             done |= names
     for name in layers:
         if name not in done:
             dense: Any = root.get_submodule(name)
-            replace(root, name, QuantLinear(read(name), dense.bias, format).train(dense.training))
+            if isinstance(dense, nn.Embedding):
+                layer = QuantEmbedding(read(name), dense.weight.dtype, embedding_scale(dense))
+            else:
+                layer = QuantLinear(read(name), dense.bias, format)
+            replace(root, name, layer.train(dense.training))
+
+
+def install_ends(model: nn.Module, ends: Ends, quantized: Collection[str], ties: bool) -> None:
+    """Finish a model whose `quantized` layers are installed. With `ties`, its head takes the embedding's weight."""
+    if ties and ends.embedding and ends.head:
+        embedding: Any = model.get_submodule(ends.embedding)
+        head: Any = model.get_submodule(ends.head)
+        replace(model, ends.head, TiedHead(embedding, head.bias).train(head.training))
+    if ends.are_tied and (ends.embedding in quantized or ends.head in quantized):
+        untie(model)
 
 
 def replace_experts(
-    block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: Format = GEMM
+    block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: Format | None = None
 ) -> QuantExperts:
     """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`."""
     if (activation := experts_activation(block)) is None:

@@ -11,6 +11,7 @@ from awq.checkpoint.files import OVERFLOWS_FLOAT16
 from awq.checkpoint.reader import Checkpoint
 from awq.hf import placement
 from awq.hf.devices import CPU, running_dtype
+from awq.hf.ends import embedding_scale, find_ends
 from awq.hf.placement import DISK, DeviceMap, MaxMemory
 from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.tree import replace
@@ -55,7 +56,7 @@ def _fill(model: Any, checkpoint: Checkpoint, device_map: DeviceMap, max_memory:
 
     is_on_cpu = places == {"": CPU}
     narrow = _widenable_ends(model) if is_on_cpu and weights.layers and model.dtype == torch.float32 else []
-    narrow = [name for name in narrow if name not in weights.layers]
+    narrow = [name for name in narrow if name not in weights.layers and name != weights.tied_head]
     # An unquantized model stays mapped, so that one larger than the host's memory can still be quantized.
     weights.fill(model, "", device_of, as_stored=[f"{name}.weight" for name in narrow], mapped=not weights.layers)
     _keep_narrow(model, narrow)
@@ -79,11 +80,8 @@ def _accelerate_spelling(place: placement.Place) -> int | str:
 
 def _widenable_ends(model: PreTrainedModel) -> list[str]:
     """The names of the embedding and the head, if both are plain enough to be widened as they are used."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("ScaledWordEmbedding")
-    if not is_plain or type(head) is not nn.Linear:
-        return []
-    return [name for end in (embedding, head) for name, module in model.named_modules() if module is end]
+    embedding, head, _ = find_ends(model)
+    return [embedding, head] if embedding and head else []
 
 
 def _keep_narrow(model: PreTrainedModel, ends: list[str]) -> None:
@@ -95,7 +93,7 @@ def _keep_narrow(model: PreTrainedModel, ends: list[str]) -> None:
         if isinstance(end, nn.Linear):
             replace(model, name, NarrowLinear(end.weight, end.bias))
             continue
-        scale = torch.as_tensor(getattr(end, "embed_scale", 1.0), dtype=torch.float32)
+        scale = torch.tensor(embedding_scale(end), dtype=torch.float32)
         parent, _, attribute = name.rpartition(".")
         delattr(model.get_submodule(parent), attribute)  # so it goes last: `model.dtype` is the first parameter's
         replace(model, name, NarrowEmbedding(end.weight, end.padding_idx, scale))

@@ -70,7 +70,7 @@ def connect(model: nn.Module, weights: Weights, places: Mapping[str, Place], dev
         if place == DISK:
             part.forward = functools.partial(_run_from_disk, weights, copy_module(part), name, device)
             part.register_state_dict_pre_hook(_refuse_state_dict)
-        else:
+        elif list(_tensors(part)):  # a tied head has none, and follows its embedding
             part.forward = functools.partial(_run_in_place, part)
 
 

@@ -54,6 +54,13 @@ def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
         return CONFIG_MAPPING[model_type].from_dict(_model_settings(checkpoint.config))
 
 
+def stated_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The type that the config gives its weights, for when they aren't at hand."""
+    config = parse_config(checkpoint)
+    stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    return stated if stated in (torch.float32, torch.float16) else torch.bfloat16
+
+
 def build_skeleton(
     checkpoint: Checkpoint,
     dtype: torch.dtype,

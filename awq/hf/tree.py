@@ -34,7 +34,7 @@ def is_within(name: str, module: str) -> bool:
 
 def working_copy(
     module: ModuleT,
-    device: torch.device,
+    device: torch.device | None,
     dtype: torch.dtype | None,
     stand_ins: Mapping[str, nn.Module] | None = None,
 ) -> ModuleT:

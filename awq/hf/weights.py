@@ -18,19 +18,20 @@ from awq.checkpoint.files import CONFIG
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.tensors import StoredTensor
 from awq.errors import CheckpointError, InputError, is_out_of_memory
-from awq.formats import PART_NAMES
+from awq.formats import COMPRESSED, PART_NAMES
 from awq.formats.base import Format, Part
 from awq.formats.compressed import GROUP_INDEX
 from awq.formats.plain import QuantizedWeight
 from awq.hf.adapter import merged_tensors
 from awq.hf.carried import carried
+from awq.hf.ends import NO_ENDS, find_ends, is_plain_embedding
 from awq.hf.experts import FUSED_LAYERS, witness_layer
-from awq.hf.install import install
+from awq.hf.install import install, install_ends
 from awq.hf.names import Names
 from awq.hf.tree import is_within, replace
 from awq.modules.act import ScaledActivation
 from awq.ops.cpu_support import trim_heap
-from awq.quant.spec import Shape
+from awq.quant.spec import Shape, WeightSpec
 from awq.support.messages import listing, summary
 
 # Constants that older transformers releases stored, and newer ones compute.
@@ -60,6 +61,10 @@ class Weights:
         # The tensors' names alone decide which layers are quantized: tools match the config's lists in several ways.
         packed = {key.rpartition(".")[0] for key in self._stored if key.rpartition(".")[2] in PART_NAMES}
         self.layers = dict(self._find_layers(packed)) if self._config else {}
+        self.specs = {name: self._spec(name) for name in self.layers}
+        self._ends = ends = find_ends(model) if self.layers else NO_ENDS
+        has_own = ends.head in self.layers or f"{ends.head}.weight" in self._stored
+        self.tied_head = ends.head if ends.are_tied and ends.embedding in self.layers and not has_own else None
         self.scaled_activations = dict(self._find_scaled_activations()) if self._config else {}
         if self._config and not self.layers:
             raise self._error("has quantization settings, but no quantized layer")
@@ -91,10 +96,9 @@ class Weights:
 
     def read_layer(self, name: str, device: torch.device | str = "cpu") -> QuantizedWeight:
         """The weight of one of `layers`."""
-        assert self._config is not None
         tensors = {part: self._read(f"{name}.{part}", device) for part in self._parts(name)}
         with self._blaming(name):
-            return self._format.unpack(tensors, self._config.spec, self.layers[name])
+            return self._format.unpack(tensors, self.specs[name], self.layers[name])
 
     def scales(self) -> Iterator[Tensor]:
         """The scales of each of `layers`, as stored."""
@@ -167,11 +171,15 @@ class Weights:
         for key in wanted(self._aliases):
             if key not in biases:
                 load(key)
+        if not name:
+            install_ends(module, self._ends, layers, self.tied_head is not None and self._ends.embedding in layers)
 
     def _find_layers(self, packed: set[str]) -> Iterator[tuple[str, Shape]]:
         for name, module in self._model.named_modules():
             if isinstance(module, nn.Linear) and name in packed:
                 yield name, Shape(module.out_features, module.in_features)
+            elif is_plain_embedding(module) and name in packed and self._format == COMPRESSED:
+                yield name, Shape(*module.weight.shape)
             elif isinstance(module, Conv1D) and name in packed:
                 yield name, Shape(*reversed(module.weight.shape))
             elif name in self.names.fused:
@@ -198,11 +206,16 @@ class Weights:
         module, _, parameter = key.rpartition(".")
         if parameter in FUSED_LAYERS:
             return witness_layer(module) in self.layers
-        return parameter == "weight" and module in self.layers
+        return parameter == "weight" and (module in self.layers or module == self.tied_head)
+
+    def _spec(self, name: str) -> WeightSpec:
+        assert self._config is not None
+        stored = {part: self._stored[key].shape for part in PART_NAMES if (key := f"{name}.{part}") in self._stored}
+        with self._blaming(name):
+            return self._config.stored_spec(name, self.layers[name], stored)
 
     def _layout(self, name: str) -> dict[str, Part]:
-        assert self._config is not None
-        spec, shape = self._config.spec, self.layers[name]
+        spec, shape = self.specs[name], self.layers[name]
         if not spec.divides(shape):
             raise self._error(f"packs {name}, whose shape {list(shape)} doesn't fit groups of {spec.group_size}")
         return self._format.layout(spec, shape)

@@ -18,6 +18,7 @@ from transformers.quantizers import auto
 
 from awq.checkpoint.files import CONFIG, find_settings, read_json
 from awq.errors import CheckpointError
+from awq.formats.compressed import OWN_GROUP
 from awq.integrations.quantizer import AwqConfig, AwqQuantizer, HandoverError
 
 
@@ -36,7 +37,7 @@ def _with_handover(original: Callable[..., Any]) -> Callable[..., Any]:
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
         adapter = dict(kwargs.get("adapter_kwargs") or {})  # transformers 4 empties it
-        if not _is_plainly_awq(name, kwargs.get("config")):
+        if not _is_ours(name, kwargs.get("config"), kwargs.get("quantization_config")):
             try:
                 return original(cls, name, *args, **kwargs)
             except HandoverError:
@@ -60,15 +61,19 @@ def _with_input_gradients(original: Callable[..., None]) -> Callable[..., None]:
     return gradient_checkpointing_enable
 
 
-def _is_plainly_awq(name: object, config: object) -> bool:
-    """Whether local files show an AWQ model.
+def _is_ours(name: object, config: object, asked: object) -> bool:
+    """Whether local files show a model for awq's loader.
 
-    That includes old spellings, for which transformers loads random weights.
+    That includes old spellings of AWQ, for which transformers loads random weights. It also includes awq's own sizes in
+    compressed-tensors, which transformers makes dense or can't load, unless a config for that library is `asked` for.
     """
     try:
         folder = Path(str(name))
         stored = config.to_dict() if isinstance(config, PretrainedConfig) else read_json(folder / CONFIG)
         settings: Any = find_settings(stored, folder) or {}
+        if settings.get("quant_method") == "compressed-tensors":
+            is_asked = asked is not None and not isinstance(asked, AwqConfig)
+            return not is_asked and any(group.startswith(OWN_GROUP) for group in settings["config_groups"])
         return settings["quant_method"] == "awq" if "quant_method" in settings else "zero_point" in settings
-    except (CheckpointError, OSError, ValueError, TypeError, AttributeError):
+    except (CheckpointError, OSError, ValueError, TypeError, AttributeError, KeyError):
         return False  # whatever is wrong with it, transformers will say

@@ -1,11 +1,11 @@
-"""A layer's experts with 4-bit weights."""
+"""A layer's experts with quantized weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from awq.formats import GEMM
+from awq.formats import output_format
 from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
 from awq.modules.packed import Form, PackedModule, join_scales, split_scales
@@ -31,11 +31,12 @@ class QuantExperts(PackedModule):
         count: int,
         activation: str = "silu",
         names: Sequence[str] = NAMES,
-        format: Format = GEMM,
+        format: Format | None = None,
     ) -> None:
         super().__init__()
-        self.num_experts, self.activation, self.names, self.format = count, activation, tuple(names), format
+        self.num_experts, self.activation, self.names = count, activation, tuple(names)
         self._pack(weight for gate, up, down in experts for weight in (gate, up, down))
+        self.format = format or output_format(self.stack.gate_up.spec)
 
     @property
     def stack(self) -> moe.Stack:
@@ -58,7 +59,7 @@ class QuantExperts(PackedModule):
         (spec, _), (_, (hidden, intermediate)) = self._forms.values()
         return (
             f"num_experts={self.num_experts}, hidden={hidden}, intermediate={intermediate}, "
-            f"group_size={spec.group_size}, activation={self.activation}"
+            f"bits={spec.bits}, group_size={spec.group_size}, activation={self.activation}"
         )
 
     def _stored_layers(self) -> dict[str, Form]:

@@ -44,7 +44,7 @@ class FusedLinear:
 def _can_join(layers: Sequence[QuantLinear]) -> bool:
     if any(layer.input_order is not None for layer in layers):
         return False  # its own `forward` reorders the inputs
-    if len({(layer.in_features, layer.group_size, layer.rounding) for layer in layers}) > 1:
+    if len({(layer.in_features, layer.spec.bits, layer.group_size, layer.rounding) for layer in layers}) > 1:
         return False
     factors = [layer.factors for layer in layers if layer.factors is not None]
     are_equal = all(torch.equal(factors[0], other) for other in factors[1:])  # by value: each layer has its own copy
@@ -64,4 +64,4 @@ def _join(layers: Sequence[QuantLinear]) -> PackedWeight:
         if words.is_cpu:
             trim_heap()
     shape = Shape(sum(layer.out_features for layer in layers), first.in_features)
-    return PackedWeight(settle(words), kernel_spec(first.group_size), shape)
+    return PackedWeight(settle(words), kernel_spec(first.group_size, first.spec.bits), shape)

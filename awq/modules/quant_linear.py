@@ -1,4 +1,4 @@
-"""A linear layer with 4-bit weights, and 16-bit inputs or inputs that it transforms and rounds."""
+"""A linear layer with quantized weights, and 16-bit inputs or inputs that it transforms and rounds."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -67,7 +67,11 @@ class QuantLinear(PackedModule):
         return replace(weight, input_order=self.input_order, transform=self._transform())
 
     def extra_repr(self) -> str:
-        kind = f"group_size={self.group_size}" if self.rounding is None else f"scheme={self.spec.scheme}"
+        kind = (
+            f"bits={self.spec.bits}, group_size={self.group_size}"
+            if self.rounding is None
+            else f"scheme={self.spec.scheme}"
+        )
         return f"in_features={self.in_features}, out_features={self.out_features}, {kind}, bias={self.bias is not None}"
 
     def _stored_layers(self) -> dict[str, Form]:

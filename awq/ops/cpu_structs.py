@@ -44,6 +44,19 @@ class CpuMatmul(NamedTuple):
     tokens: Int64
     outputs: Int64
     inputs: Int64
+    bits: Int64
+    group_size: Int64
+    dtype: Int64
+
+
+class CpuGather(NamedTuple):
+    rows: Tensor
+    weight: Tensor
+    y: Tensor
+    tokens: Int64
+    outputs: Int64
+    inputs: Int64
+    bits: Int64
     group_size: Int64
     dtype: Int64
 
@@ -151,7 +164,9 @@ class CpuExperts(NamedTuple):
     experts: Int64
     top_k: Int64
     intermediate: Int64
+    gate_up_bits: Int64
     gate_up_group: Int64
+    down_bits: Int64
     down_group: Int64
     activation: Int64
     dtype: Int64
@@ -252,4 +267,5 @@ KERNELS = (
     CpuTransform,
     CpuRounding,
     CpuIntegerMatmul,
+    CpuGather,
 )

@@ -25,6 +25,21 @@ class CudaMatmul(NamedTuple):
     tokens: Int32
     outputs: Int32
     inputs: Int32
+    bits: Int32
+    group: Int32
+    bfloat16: bool
+
+
+class CudaGather(NamedTuple):
+    """`gemm::Gather` in gemm/gather.h."""
+
+    rows: Tensor
+    weight: Tensor
+    y: Tensor
+    tokens: Int32
+    outputs: Int32
+    inputs: Int32
+    bits: Int32
     group: Int32
     bfloat16: bool
 
@@ -39,6 +54,7 @@ class CudaIntegerMatmul(NamedTuple):
     tokens: Int32
     outputs: Int32
     inputs: Int32
+    bits: Int32
     group: Int32
     bfloat16: bool
     token_scales: Tensor
@@ -203,7 +219,9 @@ class CudaExperts(NamedTuple):
     experts: Int32
     hidden: Int32
     intermediate: Int32
+    gate_up_bits: Int32
     gate_up_group: Int32
+    down_bits: Int32
     down_group: Int32
     activation: Int32
     bfloat16: bool

@@ -24,6 +24,10 @@ class Grid:
         A clip is the share of that range which the grid covers. The range always includes 0, as a zero point must.
         """
         low, high, top = low.clamp(max=0), high.clamp(min=0), self.spec.max_code
+        if self.spec.symmetric:
+            middle = self.spec.midpoint
+            scales = self.snap(torch.maximum(-low / middle, high / (middle - 1)) * clips)
+            return torch.full_like(scales, middle), scales
         scales = self.snap((high - low) / top * clips)
         return (top / 2 - (high + low) / 2 / scales).round().clamp(0, top), scales
 

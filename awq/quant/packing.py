@@ -1,28 +1,51 @@
-"""4-bit codes in sequence, eight to a 32-bit word."""
+"""Codes in sequence: a row is one stream of bits, from the lowest bit of its first 32-bit word up."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-CODE_BITS = 4
+CODE_BITS = 4  # in AWQ's formats, and in W4A8 and W4A4
 CODES_PER_WORD = 32 // CODE_BITS
 
 
-def words_for(codes: int) -> int:
-    return -(-codes // CODES_PER_WORD)
+def words_for(codes: int, bits: int = CODE_BITS) -> int:
+    return -(-codes * bits // 32)
 
 
-def pack_rows(codes: Tensor, words: int) -> Tensor:
-    """uint8 [rows, n] to int32 [rows, words], from the lowest nibble up, filled out with zeros."""
-    if padding := words * CODES_PER_WORD - codes.shape[1]:
+def pack_rows(codes: Tensor, words: int, bits: int = CODE_BITS) -> Tensor:
+    """uint8 [rows, n] to int32 [rows, words], filled out with zeros."""
+    period, size = _period(bits)
+    periods = -(-4 * words // size)
+    if padding := periods * period - codes.shape[1]:
         codes = functional.pad(codes, (0, padding))
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).reshape(-1).view(torch.int32).view(-1, words)
+    stream = codes.new_zeros((len(codes), periods, size))
+    for index in range(period):
+        byte, shift = divmod(index * bits, 8)
+        stream[..., byte].add_(codes[:, index::period], alpha=1 << shift)  # which drops what doesn't fit the byte
+        if shift + bits > 8:
+            stream[..., byte + 1].add_(codes[:, index::period] >> 8 - shift)
+    return stream.flatten(1)[:, : 4 * words].reshape(-1).view(torch.int32).view(-1, words)
 
 
-def unpack_rows(words: Tensor, count: int) -> Tensor:
+def unpack_rows(words: Tensor, count: int, bits: int = CODE_BITS) -> Tensor:
     """Integers [rows, words] to the first `count` codes of each row, as uint8."""
-    pairs = words.contiguous().view(-1).view(torch.uint8)
-    codes = pairs.new_empty((len(pairs), 2))
-    torch.bitwise_and(pairs, 0xF, out=codes[:, 0])  # with no temporaries, which would double the memory
-    torch.bitwise_right_shift(pairs, 4, out=codes[:, 1])
-    return codes.view(len(words), -1)[:, :count]
+    period, size = _period(bits)
+    stream = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    if padding := -stream.shape[1] % size:
+        stream = functional.pad(stream, (0, padding))
+    stream = stream.reshape(-1, size)
+    codes = stream.new_empty((len(stream), period))
+    for index in range(period):
+        byte, shift = divmod(index * bits, 8)
+        torch.bitwise_right_shift(stream[:, byte], shift, out=codes[:, index])  # a temporary would add to the peak
+        if shift + bits > 8:
+            codes[:, index].add_(stream[:, byte + 1], alpha=1 << 8 - shift)
+    return codes.bitwise_and_(2**bits - 1).view(len(words), -1)[:, :count]
+
+
+def _period(bits: int) -> tuple[int, int]:
+    """The fewest codes that fill whole bytes, and those bytes."""
+    common = math.gcd(8, bits)
+    return 8 // common, bits // common

@@ -1,11 +1,12 @@
 """How a weight is quantized, and which of a model's layers are quantized that way."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from awq.quant.choices import PER_CHANNEL
+from awq.quant.choices import PER_CHANNEL, W4A16
 
 
 class Shape(NamedTuple):
@@ -36,7 +37,8 @@ class WeightSpec:
 
     @property
     def scheme(self) -> str:
-        return f"w{self.bits}a{self.input_bits or 16}"
+        """As `--scheme` names it. W4A16 stands for weights of any width with whole activations."""
+        return f"w{self.bits}a{self.input_bits}" if self.input_bits else W4A16
 
     def inputs_per_group(self, inputs: int) -> int:
         return inputs if self.group_size == PER_CHANNEL else self.group_size
@@ -61,10 +63,14 @@ class Recipe:
 
     default: WeightSpec
     skipped: tuple[str, ...] = ()  # patterns, as `is_named_by` reads them
+    # Layers with a spec of their own, by full name. A stored config may also list patterns or classes, as other tools
+    # match them. Those are kept to be written again, and never matched here.
+    overrides: Mapping[str, WeightSpec] = field(default_factory=dict)
 
     def spec(self, layer: str) -> WeightSpec | None:
         """The spec of the layer with this full name, or None if it stays unquantized."""
-        return None if any(is_named_by(layer, pattern) for pattern in self.skipped) else self.default
+        is_skipped = any(is_named_by(layer, pattern) for pattern in self.skipped)
+        return None if is_skipped else self.overrides.get(layer, self.default)
 
 
 def is_named_by(name: str, pattern: str) -> bool:

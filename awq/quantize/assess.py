@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from torch import nn
+
 from awq.hf.export.regroup import stored_config
 from awq.hf.tree import is_within
 from awq.quant.metrics import Evaluation
 from awq.quantize.calibration import Samples
 from awq.quantize.job import BlockRecord, Job
-from awq.quantize.plan import ASKED, ROUTER, SERVED_DENSE, nothing_to_quantize
+from awq.quantize.plan import ASKED, ROUTER, SERVED_DENSE, Plan, nothing_to_quantize
 from awq.quantize.report import verdict
 from awq.quantize.report.result import LayerError, Result, grouped
 from awq.quantize.run.source import Source, load_streaming
@@ -23,14 +25,16 @@ def assess(
     job: Job,
     samples: Samples,
     records: Sequence[BlockRecord],
-    held_out: Sequence[Streams],
+    held_out: Sequence[Streams] | None,
     load_result: Callable[[], Source],
 ) -> Result:
-    """`held_out` are the streams of the held-out batches after the last block."""
+    """`held_out` are the streams of the held-out batches after the last block, unless the result has changed since."""
     evaluation, skipped = _evaluate(job, samples, held_out, load_result), _skipped(job, records)
     config = job.plan.config
     stored = stored_config(config, job.plan.inputs())
-    settings = {**stored.describe(), "Effort": job.effort.name}
+    layers = [LayerError(name, *error) for record in records for name, error in record.errors.items()]
+    quantized = [*job.ends, *(layer.name for layer in layers)]
+    settings = {**stored.describe(), **_describe_ends(job.plan), "Effort": job.effort.name}
     if stored != config:
         settings["Scales"] = "one for each output, repeated in its groups"
     if job.checkpoint.has_adapter:
@@ -42,26 +46,38 @@ def assess(
         settings,
         samples,
         evaluation,
-        [LayerError(name, *error) for record in records for name, error in record.errors.items()],
+        layers,
         skipped,
         thin,
         job.checkpoint.weight_bytes,
         scheme=config.spec.scheme,
         past_float16=[name for record in records for name in record.past_float16],
+        specs={name: config.recipe.overrides.get(name, config.spec) for name in quantized},
+        budget=job.plan.budget,
     )
 
 
-def _evaluate(job: Job, samples: Samples, held_out: Sequence[Streams], load_result: Callable[[], Source]) -> Evaluation:
-    if job.is_plain_chain:
+def _describe_ends(plan: Plan) -> dict[str, str]:
+    """A row for each end that is quantized."""
+    embedding, head, are_tied = plan.ends
+    labels = {embedding: "Embedding and head"} if are_tied else {embedding: "Embedding", head: "Head"}
+    return {label: f"{plan.spec(name).bits} bits" for name, label in labels.items() if name}
+
+
+def _evaluate(
+    job: Job, samples: Samples, held_out: Sequence[Streams] | None, load_result: Callable[[], Source]
+) -> Evaluation:
+    if job.is_plain_chain and held_out is not None:
         with job.exactly():
             streams = [(ids, *pair) for ids, pair in zip(samples.held_out, held_out, strict=True)]
-            return verdict.judge(job.runnable_chain().logits, streams)
-    # Both streams had the original's shared keys, or the like, which flatters the result. So run it as it is.
+            chain = job.runnable_chain()
+            return verdict.judge(chain.logits, (job.with_quantized_ends(chain) if job.ends else chain).logits, streams)
+    # Where blocks share keys or the like, both streams had the original's, which flatters the result. So run it.
     models = [load_streaming(job.model, source, job.device) for source in (job.source, load_result())]
     rows = (row[None].to(job.device) for batch in samples.held_out for row in batch)
     outputs = ((row, *(model(input_ids=row, use_cache=False).logits for model in models)) for row in rows)
     with job.exactly():
-        return verdict.judge(lambda logits: logits, outputs)
+        return verdict.judge(nn.Identity(), nn.Identity(), outputs)
 
 
 def _skipped(job: Job, records: Sequence[BlockRecord]) -> dict[str, str]:

@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -14,18 +13,22 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.corpus import Corpus
-from awq.corpus.passages import unbroken_runs
+from awq.corpus.passages import thinned, unbroken_runs
 from awq.corpus.spans import evenly
 from awq.errors import CheckpointError, InputError
+from awq.hf.ends import embedding_width
 from awq.hf.text import tokens
-from awq.quantize.generated import MAX_TOKENS, write_samples
+from awq.quantize.generated import MAX_TOKENS, continue_samples, write_samples
 from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
 
 DEFAULT_SAMPLES = {"cuda": 128, "cpu": 32}
-SAMPLES_PER_HELD_OUT = 8
-MIN_HELD_OUT, MAX_HELD_OUT = 2, 8  # samples
+MAX_HELD_OUT, ONE_HELD_OUT_IN = 8, 9  # samples; of a source's samples
+# Where the model adds to the text, it writes half as much again freely, which serves text unlike it. It also continues
+# pieces of the text, since a Hessian from little text is overfitted. That ends at a multiple of the text, at a number
+# of tokens, or at a number of values in their hidden states, whichever is least.
+FREE_SHARE, MAX_MULTIPLE, ENOUGH_TOKENS, MAX_STREAM_VALUES = 0.5, 16, 2**18, 2**28
 MIN_HELD_OUT_TOKENS = 256  # of the user's text; fewer would give a noisier verdict than the built-in text does
 PASSAGE = 16  # characters of a passage for each token of a sample, so that it holds a few samples
 MIN_PASSAGE, MIN_PASSAGES = 2048, 64  # characters of each, and how many a large source gives
@@ -81,37 +84,59 @@ def prepare(
     samples: int,
     length: int,
     load_whole: Callable[[], PreTrainedModel],
-    written_share: float = 0.0,
+    writes: bool = False,
 ) -> Samples:
-    """Samples from the corpus, and `written_share` times as many that the model writes. With none, it writes them all.
+    """Samples from the corpus, and with `writes` more that the model writes. With no corpus, it writes them all.
 
+    What is held out depends on the source and the length alone, so that any two runs on it can be compared.
     `model` may be a skeleton. `load_whole` gives a private copy that is ready to run, and is called only to write.
     """
-    spare = min(max(samples // SAMPLES_PER_HELD_OUT, MIN_HELD_OUT), MAX_HELD_OUT)
-    extra = math.ceil(samples * written_share)
+    load_whole = cache(load_whole)
     if corpus is None:
-        rows = write_samples(model, load_whole, spare + samples + extra, length)
-        return Samples(tokens.to_batches(rows[spare:]), tokens.to_batches(rows[:spare]), WRITTEN)
+        rows = write_samples(model, load_whole, samples + sum(written_counts(model, samples, length)) * writes, length)
+        held_out = write_samples(model, load_whole, MAX_HELD_OUT, length, seed=1)
+        return Samples(tokens.to_batches(rows), tokens.to_batches(held_out), WRITTEN)
 
     get_tokenizer = cache(get_tokenizer)
-    rows, opening = _draw(model, tokens.Encoder(get_tokenizer), corpus, samples + spare, length)
-    aside = evenly(range(len(rows)), max(len(rows) - samples, 0))
-    if aside and len(rows[-1]) < length:
-        aside[-1] = len(rows) - 1
-    rows, rest = [row for index, row in enumerate(rows) if index not in aside], [rows[index] for index in aside]
-    rows, held_out, held_out_origin = _hold_out(model, get_tokenizer, rows, rest, length)
+    encoder = tokens.Encoder(get_tokenizer)
+    pool, held_out, held_out_origin, opening = _draw(model, encoder, get_tokenizer, corpus, samples, length)
+    whole = [row for row in pool if len(row) == length]
+    rows = evenly(whole if len(whole) >= samples else pool, samples)
+    if len(rows) < len(pool):
+        logger.info("Drawing the samples from all over %s.", "what was read" if corpus.is_cut else corpus.name)
     if (count := _count(rows)) < samples * length:
         logger.warning(
-            "The calibration text has only %d of the %d tokens asked for. More text gives a better model.",
+            "The calibration text has only %d of the %d tokens asked for%s. More text gives a better model.",
             count,
             samples * length,
+            ", beside those held out" if held_out_origin == SAME_SOURCE else "",
         )
     origin = f"the start of {corpus.origin}" if corpus.is_cut else corpus.origin
-    if extra:
-        rows, origin = write_samples(model, load_whole, extra, length) + rows, f"{origin}, and {WRITTEN}"
+    if writes:
+        written = write_more(model, load_whole, rows, encoder.start(), samples, length)
+        rows, origin = written + rows, f"{origin}, and {WRITTEN}"
     return Samples(
         tokens.to_batches(rows), tokens.to_batches(held_out), origin, held_out_origin, opening, corpus.is_cut
     )
+
+
+def write_more(
+    model: PreTrainedModel,
+    load: Callable[[], PreTrainedModel],
+    given: Rows,
+    start: int | None,
+    samples: int,
+    length: int,
+) -> Rows:
+    """What the model adds to the `given` rows, where so many `samples` were asked for."""
+    free, continued = written_counts(model, samples, length)
+    return write_samples(model, load, free, length) + continue_samples(load, given, start, continued, length)
+
+
+def written_counts(model: PreTrainedModel, samples: int, length: int) -> tuple[int, int]:
+    """How many samples the model adds to so many: freely, and by continuing them."""
+    free, enough = math.ceil(samples * FREE_SHARE), min(ENOUGH_TOKENS, MAX_STREAM_VALUES // embedding_width(model))
+    return free, max(0, min(MAX_MULTIPLE * samples, enough // length) - samples - free)
 
 
 def are_alike(stored: Samples, given: Samples) -> bool:
@@ -140,44 +165,56 @@ def began_with(
     return not is_plain and _share_found(theirs, [ids], min(REPEAT_TOKENS, length - 1)) >= MIN_FOUND
 
 
-def _draw(model: PreTrainedModel, encoder: tokens.Encoder, corpus: Corpus, count: int, length: int) -> tuple[Rows, str]:
-    """`count` samples from all over the corpus, or else all of it. Also returns a digest of its opening."""
-    runs: list[Sequence[int]]
-    if count * length > MAX_TOKENS:
-        runs, opening = [encoder.first_tokens(corpus, MAX_TOKENS + 1)], ""
-        if len(runs[0]) > MAX_TOKENS:
-            raise InputError(f"Calibration takes at most {MAX_TOKENS:,} tokens. Ask for fewer or shorter samples.")
-        tokens.check_vocabulary(model, runs[0])
+def _draw(
+    model: PreTrainedModel,
+    encoder: tokens.Encoder,
+    get_tokenizer: Callable[[], PreTrainedTokenizerBase],
+    corpus: Corpus,
+    samples: int,
+    length: int,
+) -> tuple[Rows, Rows, str, str]:
+    """Samples to choose from, those to hold out, where the latter are from, and a digest of the corpus's opening."""
+
+    @cache
+    def encoded(numbers: tuple[int, ...]) -> Rows:
+        runs = unbroken_runs(kept[number] for number in numbers)
+        ids = (list(tokens.in_vocabulary(model, encoder.tokens(documents))) for documents in runs)
+        return [row for run in ids for row in tokens.cut(run, length, encoder.start())]
+
+    if samples * length > MAX_TOKENS and len(encoder.first_tokens(corpus, MAX_TOKENS + 1)) > MAX_TOKENS:
+        raise InputError(f"Calibration takes at most {MAX_TOKENS:,} tokens. Ask for fewer or shorter samples.")
+    count = max(min(samples, MAX_TOKENS // length) + MAX_HELD_OUT, MIN_PASSAGES)
+    first, passages = corpus.spread(count, max(PASSAGE * length, MIN_PASSAGE))
+    kept, opening = {each.number: each for each in passages}, hashlib.sha256(ascii(first.parts).encode()).hexdigest()
+    fixed = [each.number for each in thinned(passages, MIN_PASSAGES)]  # the same for any number of samples
+
+    if len(fixed) >= MIN_PASSAGES:  # then whole passages can be spared
+        aside = evenly(fixed, MAX_HELD_OUT)
+        spare = [row for number in aside for row in encoded((number,))[:1]]
+        rest, pool = (encoded(tuple(n for n in numbers if n not in aside)) for numbers in (fixed, kept))
+        everything = pool
     else:
-        first, kept = corpus.spread(max(count, MIN_PASSAGES), max(PASSAGE * length, MIN_PASSAGE))
-        opening = hashlib.sha256(ascii(first.parts).encode()).hexdigest()
-        runs = [array("i", tokens.in_vocabulary(model, encoder.tokens(documents))) for documents in unbroken_runs(kept)]
-    tokens.require_some(corpus, sum(map(len, runs)))
-    start = encoder.start()
-    step = length - (start is not None)
-    places = [(run, offset) for run in runs for offset in range(0, len(run) - step + 1, step)]
-    if len(places) < count:
-        return evenly(tokens.cut([token for run in runs for token in run], length, start), count), opening
-    logger.info("Drawing the samples from all over %s.", "what was read" if corpus.is_cut else corpus.name)
-    return [tokens.cut(run[at : at + length], length, start)[0] for run, at in evenly(places, count)], opening
+        everything = encoded(tuple(fixed))
+        tokens.require_some(corpus, _count(everything))
+        aside = evenly(range(len(everything)), min(len(everything) // ONE_HELD_OUT_IN, MAX_HELD_OUT))
+        spare = [everything[index] for index in aside]
+        rest = pool = [row for index, row in enumerate(everything) if index not in aside]
 
-
-def _hold_out(
-    model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], rows: Rows, rest: Rows, length: int
-) -> tuple[Rows, Rows, str]:
-    """The samples to calibrate on, those to hold out, and where the latter are from. Calibration has first claim."""
-    rest = _predicting(rest)
-    if _count(rest) >= min(MIN_HELD_OUT_TOKENS, length) and _share_found(rest, rows, REPEAT_TOKENS) <= MAX_REPEATED:
-        return rows, rest, SAME_SOURCE
+    spare = _predicting(spare)
+    if _count(spare) >= min(MIN_HELD_OUT_TOKENS, length) and _share_found(spare, rest, REPEAT_TOKENS) <= MAX_REPEATED:
+        return pool, spare, SAME_SOURCE, opening
     if built_in := _built_in(model, get_tokenizer, length):
-        return rows, built_in, BUILT_IN
-    if rest:
-        return rows, rest, SAME_SOURCE
+        return everything, built_in, BUILT_IN, opening
+    return *((pool, spare) if spare else _split_end(everything, length)), SAME_SOURCE, opening
+
+
+def _split_end(rows: Rows, length: int) -> tuple[Rows, Rows]:
+    """The start and the end of a text that is too short to spare a whole sample."""
     ids = [token for row in rows for token in row]
-    kept = len(ids) - min(max(len(ids) // SAMPLES_PER_HELD_OUT, 2), MAX_HELD_OUT * length)
+    kept = len(ids) - max(len(ids) // (ONE_HELD_OUT_IN - 1), 2)
     if kept < 2:
         raise InputError(f"{len(ids)} tokens are too few to calibrate on and hold some out. Give some pages of text.")
-    return tokens.cut(ids[:kept], length), _predicting(tokens.cut(ids[kept:], length)), SAME_SOURCE
+    return tokens.cut(ids[:kept], length), _predicting(tokens.cut(ids[kept:], length))
 
 
 def _built_in(model: PreTrainedModel, get_tokenizer: Callable[[], PreTrainedTokenizerBase], length: int) -> Rows:

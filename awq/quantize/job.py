@@ -1,10 +1,10 @@
 """One model with one set of options: its plan, its samples, and the solving of one block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +16,25 @@ from awq.corpus import Corpus
 from awq.formats.plain import QuantizedWeight
 from awq.hf.devices import CPU
 from awq.hf.text.tokens import fit_length
-from awq.hf.tree import is_within, working_copy
+from awq.hf.tree import is_within, set_parameter, working_copy
 from awq.quantize import calibration
 from awq.quantize.calibration import Samples
 from awq.quantize.options import EFFORTS, SCALES_ONLY, Options
 from awq.quantize.plan import make_plan
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.source import Source, load_writer
+from awq.quantize.serving import vllm_objections
 from awq.quantize.solve.block import solve_block
 from awq.quantize.solve.precision import exact_fp32
+from awq.quantize.solve.sensitivity import Sensitivity
 from awq.quantize.solve.streams import CalibrationBatch
 from awq.quantize.trace.blocks import find_blocks, with_linear_layers
 from awq.quantize.trace.chain import BlockChain, Call
-from awq.quantize.trace.structure import find_structure, probing_copy
+from awq.quantize.trace.ends import refused_ends
+from awq.quantize.trace.structure import Structure, find_structure, probing_copy
+from awq.support.messages import get_logger
+
+logger = get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,49 +68,83 @@ class Job:
     """`model` gives the shapes and may be a skeleton, and the weights come from `source`. Neither is changed."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: PreTrainedModel, source: Source, options: Options, workers: Workers
+        self,
+        checkpoint: Checkpoint,
+        model: PreTrainedModel,
+        source: Source,
+        options: Options,
+        workers: Workers,
+        carried: Mapping[str, Any] | None = None,
     ) -> None:
         self.checkpoint, self.model, self.source = checkpoint, model, source
         self.options, self.workers, self.device = options, workers, workers.device
-        self.plan = make_plan(model, options)
-        self.effort = EFFORTS[options.effort]
+        self.plan = make_plan(model, options, carried)
+        self.effort = options.adapted(EFFORTS[options.effort])
         default = calibration.DEFAULT_SAMPLES[self.device.type]
         self.sample_count = default if options.samples is None else options.samples
         self.length = fit_length(model.config, self.sample_count, options.length)
+        for objection in vllm_objections(model, self.plan) if workers.is_first else ():
+            logger.warning("%s", objection)
+        self.ends: dict[str, dict[str, Tensor]] = {}  # once they are quantized: their tensors in the plan's format
+        self._structures: dict[int, Structure] = {}
+
+    def choose(self, choices: Mapping[str, Sequence[int] | None]) -> None:
+        """Give units the group size, bits and symmetry that each has here, or leave them unquantized."""
+        default = self.plan.config.spec
+        specs = {
+            name: replace(default, group_size=choice[0], bits=choice[1], symmetric=bool(choice[2])) if choice else None
+            for name, choice in choices.items()
+            if name in self.plan.units
+        }
+        self.plan = self.plan.with_specs(specs)
 
     def blocks(self) -> list[str]:
         """The blocks that text passes through. Finding them runs the model once, so what can't work fails here."""
         return list(self._probed.chain.blocks)
 
     def draw_samples(
-        self, get_tokenizer: Callable[[], PreTrainedTokenizerBase], corpus: Corpus | None, share: float
+        self, get_tokenizer: Callable[[], PreTrainedTokenizerBase], corpus: Corpus | None, writes: bool
     ) -> Samples:
-        """The model writes `share` more samples for each of the corpus, and all of them if there is none."""
+        """With `writes`, the model writes more samples beside those of the corpus. With no corpus, it writes all."""
         self.blocks()  # a model that can't be quantized is refused before it writes for minutes
-        writer = partial(load_writer, self.model, self.source, self.device)
         with self.exactly():
-            return calibration.prepare(self.model, get_tokenizer, corpus, self.sample_count, self.length, writer, share)
+            return calibration.prepare(
+                self.model, get_tokenizer, corpus, self.sample_count, self.length, self.writer, writes
+            )
 
-    def embed(self, samples: Samples) -> list[CalibrationBatch]:
-        """This worker's batches, as they enter the first block. It has every `size`th, from its rank on."""
-        everything = [*((ids, False) for ids in samples.batches), *((ids, True) for ids in samples.held_out)]
+    def writer(self) -> PreTrainedModel:
+        """A copy of the model that can write text."""
+        return load_writer(self.model, self.source, self.device)
+
+    def embed(self, inputs: Iterable[tuple[Tensor, bool]]) -> list[CalibrationBatch]:
+        """Batches as they enter the first block, from their token ids and whether they are held out."""
         chain, batches = self.runnable_chain(), []
         with self.exactly():
-            for input_ids, held_out in everything[self.workers.rank :: self.workers.size]:
-                hidden, calls = chain.record(input_ids)
-                batches.append(CalibrationBatch(hidden, hidden, calls, held_out))
+            recorded = [(input_ids, held_out, *chain.record(input_ids)) for input_ids, held_out in inputs]
+            rounded = self.with_quantized_ends(chain) if self.plan.ends.embedding in self.ends else None
+            for input_ids, held_out, hidden, calls in recorded:
+                quantized = hidden if rounded is None else rounded.first_input(input_ids)
+                batches.append(CalibrationBatch(hidden, quantized, calls, held_out))
         return batches
 
-    def solve(self, index: int, batches: list[CalibrationBatch]) -> FinishedBlock:
-        """Quantize a block, and move the batches past it."""
+    def open_block(self, index: int) -> tuple[nn.Module, nn.Module, Structure]:
+        """A block on the host: as it is, with `nn.Linear` for all its linear layers, and its structure."""
         name, (_, noise, calls) = self.blocks()[index], self._probed
         original = self.source.load(name, CPU)
         block = with_linear_layers(working_copy(original, CPU, None))
-        wanted, fixed = (_within(name, names) for names in (self.plan.units, self.plan.fixed))
-        with self.exactly():
-            structure = find_structure(block, noise.to(self.device), calls[index].to(self.device), wanted, fixed)
+        if index not in self._structures:
+            wanted, fixed = (_within(name, names) for names in (self.plan.units, self.plan.fixed))
+            with self.exactly():
+                call = calls[index].to(self.device)
+                self._structures[index] = find_structure(block, noise.to(self.device), call, wanted, fixed)
+        return original, block, self._structures[index]
+
+    def solve(self, index: int, batches: list[CalibrationBatch], sensitivity: Sensitivity | None) -> FinishedBlock:
+        """Quantize a block, and move the batches past it."""
+        name, (original, block, structure) = self.blocks()[index], self.open_block(index)
+        specs = {unit: self.plan.spec(f"{name}.{unit}") for unit in _within(name, self.plan.units)}
         effort = SCALES_ONLY if self.options.scale_only else self.effort
-        solved = solve_block(name, index, block, structure, batches, self.plan.config.spec, effort, self.workers)
+        solved = solve_block(name, index, block, structure, batches, specs, effort, self.workers, sensitivity)
         record = BlockRecord(
             {f"{name}.{layer}": error for layer, error in solved.errors.items()},
             {f"{name}.{layer}": reason for layer, reason in structure.refused.items()},
@@ -133,6 +173,19 @@ class Job:
         """The chain with its embedding and head. Those can outweigh several blocks, so don't keep it."""
         return self._probed.chain.on(self._load_trunk())
 
+    def quantized_end(self, name: str, device: torch.device) -> QuantizedWeight:
+        tensors = {part: tensor.to(device) for part, tensor in self.ends[name].items()}
+        return self.plan.config.format.unpack(tensors, self.plan.spec(name))
+
+    def with_quantized_ends(self, chain: BlockChain) -> BlockChain:
+        """A copy of a runnable chain, whose ends have the values that they were rounded to."""
+        trunk, (embedding, head, are_tied) = working_copy(chain.model, None, None), self.plan.ends
+        for name in self.ends:
+            set_parameter(trunk, f"{name}.weight", self.quantized_end(name, self.device).dequantize())
+        if are_tied:
+            set_parameter(trunk, f"{head}.weight", trunk.get_parameter(f"{embedding}.weight"))
+        return chain.on(trunk)
+
     @contextmanager
     def exactly(self) -> Iterator[None]:
         with torch.no_grad(), exact_fp32(), torch.autocast(self.device.type, enabled=False):
@@ -142,6 +195,9 @@ class Job:
     def _probed(self) -> _Probed:
         with self.exactly():
             chain = BlockChain(self._load_trunk(), partial(_runnable_block, self.source, self.device))
+            if refused := refused_ends(chain, self.plan.ends):
+                self.plan = replace(self.plan, skipped=self.plan.skipped | refused).with_specs(dict.fromkeys(refused))
+                self.plan.require_fit()
             return _Probed(chain.on(self.model), *chain.probe())
 
     def _load_trunk(self) -> PreTrainedModel:

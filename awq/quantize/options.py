@@ -1,9 +1,23 @@
 """What a run is asked to do. This module imports no torch, so that a wrong option is refused at once."""
 
+import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from awq.errors import InputError
-from awq.quant.choices import AWQ, GROUP_SIZES, OUTPUT_FORMATS, PER_CHANNEL, SCHEMES, W4A16
+from awq.quant.choices import (
+    AWQ,
+    BITS,
+    COMPRESSED_TENSORS,
+    GROUP_SIZES,
+    OUTPUT_FORMATS,
+    PER_CHANNEL,
+    SCHEMES,
+    UNQUANTIZED,
+    W4A16,
+)
+from awq.support.messages import alternatives
+from awq.support.sizes import parse_size
 
 
 @dataclass(frozen=True)
@@ -16,10 +30,12 @@ class Effort:
     grids: int = 16  # tried for each group of each output
     sweeps: int = 3  # of coordinate descent, after rounding
     refits: bool = True  # carry a quantized stream, and aim at the original's outputs from it
-    weighs_outputs: bool = False  # by gradients through the original block
-    tunes: bool = False  # group scales and norms, by gradient descent
+    weighs_outputs: bool = False  # by the gradients of the whole model's KL
+    survey_tokens: int = 2**14  # to take those on; with more, they hardly change
+    output_parts: int = 6  # with those, a layer's rows are rounded in so many parts, and each makes up for the earlier
+    tunes: bool = False  # group scales and norms by gradient descent: in each block, and then in the whole model
     learns: bool = False  # the transforms of W4A8 and W4A4, in place of tuning
-    written_share: float = 0.0  # samples that the model writes for each one given
+    writes: bool = False  # more calibration text than is given, with the model itself
 
 
 EFFORTS = {
@@ -27,10 +43,29 @@ EFFORTS = {
     for effort in (
         Effort("fast", grids=4, sweeps=1, refits=False),
         Effort("default"),
-        Effort("best", sweeps=4, weighs_outputs=True, tunes=True, learns=True, written_share=0.5),
+        Effort("best", sweeps=4, weighs_outputs=True, output_parts=16, tunes=True, learns=True, writes=True),
     )
 }
 SCALES_ONLY = replace(EFFORTS["fast"], rounds=False)
+
+
+class Budget(NamedTuple):
+    """The most that a model's weight files may take."""
+
+    amount: float
+    is_per_weight: bool  # bits for each of the model's parameters; otherwise bytes in all
+
+    @classmethod
+    def parse(cls, size: str | int) -> "Budget":
+        if match := re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*bpw\s*", str(size), re.IGNORECASE):
+            return cls(float(match[1]), True)
+        try:
+            return cls(parse_size(size, "The size"), False)
+        except InputError:
+            raise InputError(f"The size must be such as 80MB, 7GB, 7.5GiB or 3.5bpw, not {size!r:.80}.") from None
+
+    def in_bytes(self, parameters: int) -> int:
+        return int(self.amount * parameters / 8 if self.is_per_weight else self.amount)
 
 
 @dataclass(frozen=True)
@@ -40,23 +75,70 @@ class Options:
     scheme: str = W4A16
     group_size: int | None = None  # None: the largest that fits the model
     skipped: tuple[str, ...] = ()  # patterns of modules that stay unquantized
-    format: str = AWQ
+    format: str | None = None  # None: AWQ's if that can hold the result
     effort: str = "default"
     samples: int | None = None  # None: by the kind of device
     length: int = 512  # of a sample, in tokens
     scale_only: bool = False  # fold the scales in, and round nothing
+    bits: int | None = None  # None: 4, or chosen for each layer if there is a size
+    head_bits: int | None = None  # of the head and the embedding; None: unquantized, or chosen if there is a size
+    size: str | int | None = None  # of the weight files, as `Budget.parse` reads it
 
     def __post_init__(self) -> None:
         if self.group_size not in (None, PER_CHANNEL, *GROUP_SIZES):
             raise InputError(f"The group size must be 32, 64, 128, or -1 for per channel, not {self.group_size}.")
-        for option, choices in (("format", OUTPUT_FORMATS), ("scheme", tuple(SCHEMES))):
-            if (value := getattr(self, option)) not in choices:
-                raise InputError(f"The {option} must be {' or '.join(choices)}, not {value!r:.80}.")
+        choices_by_option: dict[str, tuple[object, ...]] = {
+            "format": (None, *OUTPUT_FORMATS),
+            "scheme": tuple(SCHEMES),
+            "bits": (None, *BITS),
+            "head_bits": (None, *BITS, UNQUANTIZED),
+        }
+        for option, choices in choices_by_option.items():
+            if (value := getattr(self, option)) not in choices or isinstance(value, float):
+                offered = alternatives(filter(None, choices))
+                raise InputError(f"The {option.replace('_', ' ')} must be {offered}, not {value!r:.80}.")
         if self.effort not in tuple(EFFORTS):
             raise InputError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
-        if (scheme := self.scheme) == W4A16:
-            return
-        if self.format != AWQ:
+        if self.budget and self.bits:
+            raise InputError("A size chooses each layer's bits, so it can't be given with bits. Leave one out.")
+        if self.scale_only and (self.budget or self.quantizes_ends):
+            raise InputError("export_compatible leaves a plain model, so it takes no size or head bits. Leave it out.")
+        if self.scheme != W4A16:
+            self._check_scheme()
+        elif self.format == AWQ and not self.is_standard:
+            raise InputError(
+                f"The {AWQ} format holds 4-bit layers and a 16-bit embedding only. "
+                f"Leave the format out, or use {COMPRESSED_TENSORS}."
+            )
+
+    def adapted(self, effort: Effort) -> Effort:
+        """Below 4 bits, and wherever the gradients are taken anyway, the default effort weighs outputs by them too."""
+        if effort.weighs_outputs or not effort.refits:
+            return effort
+        if self.size is not None or self.quantizes_ends:
+            return replace(effort, weighs_outputs=True)
+        if (self.bits or 4) < 4:  # fewer sweeps and a shorter survey pay for part of the time, and lose next to nothing
+            return replace(effort, weighs_outputs=True, sweeps=1, survey_tokens=2**13)
+        return effort
+
+    @property
+    def budget(self) -> Budget | None:
+        return None if self.size is None else Budget.parse(self.size)
+
+    @property
+    def quantizes_ends(self) -> bool:
+        return self.size is not None if self.head_bits is None else self.head_bits != UNQUANTIZED
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the result has 4-bit layers and unquantized ends."""
+        return self.bits in (None, 4) and self.size is None and not self.quantizes_ends
+
+    def _check_scheme(self) -> None:
+        scheme = self.scheme
+        if not self.is_standard:
+            raise InputError(f"{scheme} has 4-bit layers and a 16-bit head. For other sizes, use the scheme {W4A16}.")
+        if self.format not in (None, AWQ):
             raise InputError(
                 f"{scheme} has a format of its own, and can't be written as {self.format}. Leave the format out."
             )

@@ -1,13 +1,23 @@
 """The one way that a model is quantized: block by block, into a sink. It holds the weights of one block at a time."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
+
+from awq.errors import InputError
 from awq.quantize.calibration import Samples, pack_samples, unpack_samples
 from awq.quantize.job import FinishedBlock, Job
+from awq.quantize.outline import Outline, make_outline
+from awq.quantize.plan import Plan
 from awq.quantize.solve.streams import CalibrationBatch, Streams
+from awq.quantize.survey.passes import Survey
+from awq.quantize.survey.spill import Spill
 from awq.support.messages import get_logger
+from awq.support.sizes import size
 
 logger = get_logger(__name__)
 
@@ -22,12 +32,18 @@ class Start(NamedTuple):
     samples: Samples
     done: int  # the number of blocks that the sink has already
     streams: list[Streams]  # as they left the last of those; the pipeline empties the list
+    outline: Outline | None = None  # if the sink has it already
 
 
 class Sink(Protocol[Outcome_co]):
     """Where quantized blocks go. Only the first worker has one."""
 
+    scratch: Path | None  # a folder for temporary files; None for the system's
+
     def start(self) -> Start: ...
+
+    def keep(self, outline: Outline) -> None:
+        """Take the outline, which comes before the first block."""
 
     def write(self, start: Start, blocks: Blocks) -> Outcome_co:
         """Take the remaining blocks, each of which is solved when it is asked for."""
@@ -39,10 +55,13 @@ def quantize(job: Job, sink: Sink[Outcome_co]) -> Outcome_co:
     with workers.together():
         start = sink.start()
     tensors, facts = pack_samples(start.samples)
-    workers.gather([start.done, facts])
+    workers.gather([start.done, facts, start.outline.choices if start.outline else None])
     for rank in range(1, workers.size):
         workers.move(tensors, 0, rank)
-    return sink.write(start, _solve(job, start, _batches(job, start)))
+        workers.move(start.outline.ends if start.outline else {}, 0, rank)
+    with TemporaryFile(dir=sink.scratch) as file:
+        survey = _prepare(job, start, Spill(file), sink.keep)
+        return sink.write(start, _solve(job, start, _batches(job, start), survey))
 
 
 def assist(job: Job) -> None:
@@ -50,19 +69,48 @@ def assist(job: Job) -> None:
     workers = job.workers
     with workers.together():
         job.blocks()
-    done, facts = workers.gather(None)[0]
-    start = Start(unpack_samples(workers.move(None, 0, workers.rank) or {}, facts), done, [])
-    deque(_solve(job, start, _batches(job, start)), maxlen=0)
+    done, facts, choices = workers.gather(None)[0]
+    tensors, ends = (dict(workers.move(None, 0, workers.rank) or {}) for _ in range(2))
+    start = Start(unpack_samples(tensors, facts), done, [], None if choices is None else Outline(choices, ends))
+    with TemporaryFile() as file:
+        survey = _prepare(job, start, Spill(file), lambda _: None)
+        deque(_solve(job, start, _batches(job, start), survey), maxlen=0)
+
+
+def _prepare(job: Job, start: Start, spill: Spill, keep: Callable[[Outline], None]) -> Survey | None:
+    """Gives the job its outline, if it needs one. Returns the survey, if the blocks' solver needs that."""
+    effort, outline, workers = job.effort, start.outline, job.workers
+    where = str(job.device) if workers.size == 1 else f"{workers.size} workers"
+    tokens = sum(batch.numel() for batch in start.samples.batches)
+    logger.info("Quantizing on %s with %s and %d calibration tokens.", where, _aim(job.plan), tokens)
+    job.blocks()  # running the model may take its ends out of the plan
+    measures = job.plan.needs_outline and outline is None
+    weighs = effort.weighs_outputs and not job.options.scale_only and start.done < len(job.blocks())
+    if (measures or weighs or effort.tunes or effort.learns) and torch.is_inference_mode_enabled():
+        raise InputError("These settings take gradients. Quantize outside torch.inference_mode().")
+    survey = Survey(job, spill, measures)
+    if measures or weighs:
+        survey.run(start.samples.batches, start.done)
+    if measures:
+        keep(outline := make_outline(job, survey))
+    if outline is not None:
+        outline.apply(job)
+    return survey if weighs else None
+
+
+def _aim(plan: Plan) -> str:
+    spec = plan.config.spec
+    if plan.budget is not None:
+        return f"a budget of {size(plan.budget)}"
+    return f"the scheme {spec.scheme}" if spec.input_bits else f"{spec.bits} bits, group size {spec.group_size}"
 
 
 def _batches(job: Job, start: Start) -> list[CalibrationBatch]:
-    """This worker's batches, as they enter the first block that remains."""
-    workers, spec, batches = job.workers, job.plan.config.spec, job.embed(start.samples)
-    kind = f"the scheme {spec.scheme}" if spec.input_bits else f"group size {spec.group_size}"
-    where = str(job.device) if workers.size == 1 else f"{workers.size} workers"
-    tokens = sum(batch.numel() for batch in start.samples.batches)
-    logger.info("Quantizing on %s with %s and %d calibration tokens.", where, kind, tokens)
-    for number in range(start.samples.batch_count if start.done else 0):
+    """This worker's batches, as they enter the first block that remains. It has every `size`th, from its rank on."""
+    workers, samples = job.workers, start.samples
+    everything = [*((ids, False) for ids in samples.batches), *((ids, True) for ids in samples.held_out)]
+    batches = job.embed(everything[workers.rank :: workers.size])
+    for number in range(samples.batch_count if start.done else 0):
         stored = start.streams.pop(0).named() if workers.is_first else None
         if ours := workers.move(stored, 0, number % workers.size):
             batch = batches[number // workers.size]
@@ -70,9 +118,12 @@ def _batches(job: Job, start: Start) -> list[CalibrationBatch]:
     return batches
 
 
-def _solve(job: Job, start: Start, batches: list[CalibrationBatch]) -> Blocks:
+def _solve(job: Job, start: Start, batches: list[CalibrationBatch], survey: Survey | None) -> Blocks:
     for index in range(start.done, len(job.blocks())):
-        yield job.solve(index, batches), _collect_streams(job, start.samples, batches)
+        yield (
+            job.solve(index, batches, survey.sensitivity(index) if survey else None),
+            _collect_streams(job, start.samples, batches),
+        )
 
 
 def _collect_streams(job: Job, samples: Samples, batches: list[CalibrationBatch]) -> list[Streams]:

@@ -1,30 +1,39 @@
 """What to quantize and in which groups, settled from the model's shapes alone."""
 
+import math
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from awq.errors import InputError
+from awq.checkpoint.reader import Checkpoint
+from awq.errors import CheckpointError, InputError
 from awq.formats import output_format
+from awq.formats.base import Format
 from awq.formats.config import QuantConfig
-from awq.formats.transformed import extra_bytes
+from awq.hf.ends import NO_ENDS, Ends, find_ends
 from awq.hf.experts import find_experts, is_router
 from awq.hf.export.regroup import stored_config
-from awq.hf.tree import is_within
-from awq.quant.choices import GROUP_SIZES, PER_CHANNEL, SCHEMES, W4A16
-from awq.quant.packing import CODES_PER_WORD
+from awq.hf.tree import is_within, weight_of
+from awq.quant.choices import BITS, COMPRESSED_TENSORS, GROUP_SIZES, PER_CHANNEL, SCHEMES, W4A16
+from awq.quant.packing import CODE_BITS, CODES_PER_WORD
 from awq.quant.spec import Recipe, Shape, WeightSpec, is_named_by, scale_dtype
+from awq.quantize.footprint import layer_bytes, other_bytes
 from awq.quantize.options import Options
 from awq.quantize.solve.rotate.hadamard import factor_sizes
 from awq.quantize.trace.blocks import find_blocks, unsupported
+from awq.support.sizes import size, size_to_type
 
 MAX_MISFIT = 0.02  # share of the weights that a group size may skip although a smaller one would take them
+SERVED_EMBEDDING_BITS = (2, 4, 8)  # vLLM 0.36 takes no code of an embedding to cross from one word to the next
 ASKED, SHARED, ROUTER = "modules_to_not_convert names it", "several blocks share it", "it is a router"
 SERVED_DENSE = "vLLM runs it unquantized"
 # vLLM 0.36 builds these without asking the checkpoint: parts of sparse attention's indexers, and hyper-connections.
@@ -48,36 +57,86 @@ class Unit:
     def fits(self, group_size: int) -> bool:
         return all(map(WeightSpec(group_size).divides, self.layers.values()))
 
+    def file_bytes(self, format: Format, spec: WeightSpec | None) -> int:
+        """Its size in a checkpoint, with that spec or unquantized."""
+        return sum(layer_bytes(name, shape, format, spec, self.itemsize) for name, shape in self.layers.items())
+
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run will quantize, by full names. Running a block may yet show that one of its `units` must be skipped."""
+    """What a run will quantize, by full names. Running a block may yet show that one of its `units` must be skipped.
+
+    With a budget, every unit has its smallest spec until `with_specs` gives it another.
+    """
 
     config: QuantConfig
     units: dict[str, Unit]
     skipped: dict[str, str]  # modules with a matrix, and why
     fixed: tuple[str, ...]  # modules that must not change at all, not even by a fold
-    source_bytes: int
+    other_bytes: int  # in the weight files, of all but the units
+    parameters: int
+    ends: Ends = NO_ENDS  # those to quantize; each is a unit too, but for a tied head
+    budget: int | None = None  # bytes
+    choices: Mapping[str, list[WeightSpec | None]] = field(default_factory=dict)  # by unit; None is unquantized
+
+    @property
+    def needs_outline(self) -> bool:
+        """Whether anything must be measured on the whole model before the first block is solved."""
+        return self.budget is not None or bool(self.ends.stored)
+
+    def spec(self, unit: str) -> WeightSpec:
+        return self.config.recipe.overrides.get(next(iter(self.units[unit].layers)), self.config.spec)
 
     def inputs(self) -> dict[str, int]:
         return {name: inputs for unit in self.units.values() for name, (_, inputs) in unit.layers.items()}
 
+    def unit_bytes(self, unit: str, spec: WeightSpec | None) -> int:
+        return self.units[unit].file_bytes(self.config.format, spec)
+
     def quantized_bytes(self) -> int:
-        size = self.source_bytes
-        for unit in self.units.values():
-            size += sum(map(self._layer_bytes, unit.layers.values())) - unit.weights * unit.itemsize
-        return size
+        """The size of the weight files. They may come out a little smaller, and never larger."""
+        return self.other_bytes + sum(self.unit_bytes(name, self.spec(name)) for name in self.units)
 
-    def _layer_bytes(self, shape: Shape) -> int:
-        spec = self.config.spec
-        return spec.nbytes(shape) + (extra_bytes(shape, factor_sizes(shape.inputs) or ()) if spec.input_bits else 0)
+    def largest_bytes(self) -> int:
+        """The same, whichever specs are chosen for a budget."""
+        largest = {name: max(specs, key=partial(self.unit_bytes, name)) for name, specs in self.choices.items()}
+        return min(self.with_specs(largest).quantized_bytes(), self.budget or sys.maxsize)
+
+    def with_specs(self, specs: Mapping[str, WeightSpec | None]) -> "Plan":
+        """The plan with other specs for some units. One that gets None is no longer a unit."""
+        kept = {name: spec for name in self.units if (spec := specs.get(name, self.spec(name)))}
+        ends = [name for name in self.ends[:2] if name in kept]
+        usual = Counter(spec for name, spec in kept.items() if name not in ends).most_common(1)
+        default = usual[0][0] if usual else self.config.spec
+        own = (name for name in kept if kept[name] != default or name in ends)
+        overrides = {layer: kept[name] for name in own for layer in self.units[name].layers}
+        embedding, head = (name if name in ends else None for name in self.ends[:2])
+        return replace(
+            self,
+            config=replace(self.config, recipe=replace(self.config.recipe, default=default, overrides=overrides)),
+            units={name: self.units[name] for name in kept},
+            other_bytes=self.other_bytes + sum(self.unit_bytes(name, None) for name in self.units if name not in kept),
+            ends=self.ends if embedding and self.ends.are_tied else Ends(embedding, head, False),
+            choices={name: choices for name, choices in self.choices.items() if name in kept},
+        )
+
+    def require_fit(self) -> None:
+        """Refuse a budget that even this plan exceeds."""
+        if self.budget is not None and (least := self.quantized_bytes()) > self.budget:
+            per_weight = math.ceil(least * 800 / self.parameters) / 100
+            raise InputError(
+                f"This model can't be made as small as {size(self.budget)}. "
+                f"The smallest size that can be met is {size_to_type(least)}, or {per_weight:g}bpw."
+            )
 
 
-def make_plan(model: PreTrainedModel, options: Options) -> Plan:
-    """The plan for a model, which may be a skeleton."""
+def make_plan(model: PreTrainedModel, options: Options, carried: Mapping[str, Any] | None = None) -> Plan:
+    """The plan for a model, which may be a skeleton. Its checkpoint will also hold the `carried` tensors."""
     input_bits = SCHEMES[options.scheme]
     dtype = torch.float16 if input_bits else scale_dtype(model.dtype)
-    recipe = Recipe(WeightSpec(PER_CHANNEL, scale_dtype=dtype, input_bits=input_bits), options.skipped)
+    recipe = Recipe(
+        WeightSpec(PER_CHANNEL, options.bits or CODE_BITS, scale_dtype=dtype, input_bits=input_bits), options.skipped
+    )
     blocks = find_blocks(model)
     units = {name: unit for prefix, block in blocks.items() for name, unit in _units(prefix, block)}
     if not units:
@@ -107,17 +166,73 @@ def make_plan(model: PreTrainedModel, options: Options) -> Plan:
         raise InputError("modules_to_not_convert leaves no layer to quantize. Name fewer modules.")
     if not units:
         raise nothing_to_quantize(model, skipped)
-    size = _group_size(units, PER_CHANNEL if input_bits else options.group_size)
-    skipped |= {name: f"groups of {size} don't divide its inputs" for name in units if not units[name].fits(size)}
+    if options.budget and options.group_size is None:
+        group_size = PER_CHANNEL  # which fits every unit, until each has its own
+    else:
+        group_size = _group_size(units, PER_CHANNEL if input_bits else options.group_size)
+    misfits = [name for name, unit in units.items() if not unit.fits(group_size)]
+    skipped |= dict.fromkeys(misfits, f"groups of {group_size} don't divide its inputs")
+    ends = _ends(model, recipe, skipped) if options.quantizes_ends else NO_ENDS
+    units = {name: unit for name, unit in units.items() if name not in skipped} | dict(_end_units(model, ends))
+    format = output_format(recipe.default, options.format if options.is_standard else COMPRESSED_TENSORS)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     plan = Plan(
-        QuantConfig(output_format(recipe.default, options.format), recipe).with_spec(group_size=size),
-        {name: unit for name, unit in units.items() if name not in skipped},
+        QuantConfig(format, recipe).with_spec(group_size=group_size),
+        units,
         skipped,
         tuple(fixed),
-        sum(parameter.nbytes for parameter in model.parameters()),
+        other_bytes(model, units, carried or {}),
+        parameters,
+        ends,
+        options.budget and options.budget.in_bytes(parameters),
     )
+    choices = {name: _choices(plan, name, options) for name in units if options.budget or name in ends[:2]}
+    smallest = {name: min(specs, key=partial(plan.unit_bytes, name)) for name, specs in choices.items()}
+    plan = replace(plan, choices=choices if options.budget else {}).with_specs(smallest)
+    plan.require_fit()
     stored_config(plan.config, plan.inputs())  # which refuses what couldn't be written
     return plan
+
+
+def _choices(plan: Plan, name: str, options: Options) -> list[WeightSpec | None]:
+    """The specs that a unit may have."""
+    unit, default, is_end = plan.units[name], plan.config.spec, name in plan.ends[:2]
+    sizes = [size for size in GROUP_SIZES if unit.fits(size)] or [PER_CHANNEL]
+    if not options.budget or options.group_size is not None:
+        sizes = [default.group_size] if unit.fits(default.group_size) else sizes[:1]
+    # vLLM looks rows up only in such an embedding. It can't load a tied one in any case.
+    symmetric = name == plan.ends.embedding and not plan.ends.are_tied
+    widths = [options.head_bits] if is_end and options.head_bits else SERVED_EMBEDDING_BITS if symmetric else BITS
+    specs = [replace(default, group_size=size, bits=bits, symmetric=symmetric) for bits in widths for size in sizes]
+    return [*specs, None] if is_end and not options.head_bits else [*specs]
+
+
+def _ends(model: PreTrainedModel, recipe: Recipe, skipped: dict[str, str]) -> Ends:
+    """The ends that can be quantized. The others are added to `skipped`."""
+    names = {module: name for name, module in model.named_modules()}
+    both = [names.get(end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    plain = find_ends(model)
+    reasons = {name: "it does more than look up or multiply" for name in both if name and name not in plain[:2]}
+    reasons |= {name: ASKED for name in both if name and recipe.spec(name) is None}
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    reasons |= {name: SHARED for name in plain[:2] if name and uses[id(weight_of(model, name))] > 1 + plain.are_tied}
+    if plain.are_tied and reasons:
+        reasons = {name: reasons.get(name, "it is tied to a module that is skipped") for name in both if name}
+    skipped |= reasons
+    embedding, head = (None if name in reasons else name for name in plain[:2])
+    return Ends(embedding, head, plain.are_tied and not reasons)
+
+
+def _end_units(model: PreTrainedModel, ends: Ends) -> Iterator[tuple[str, Unit]]:
+    for name in ends.stored:
+        weight = weight_of(model, name)
+        yield name, Unit({name: Shape(*weight.shape)}, weight.element_size())
+
+
+def require_unquantized(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.is_quantized:
+        raise CheckpointError(f"{checkpoint.name} is already quantized. Quantize the original model instead.")
+    return checkpoint
 
 
 def nothing_to_quantize(model: nn.Module, skipped: dict[str, str]) -> InputError:
@@ -150,7 +265,7 @@ def _holders(prefix: str, block: nn.Module, units: dict[str, Unit]) -> Iterator[
 
 def _objection(module: nn.Module, unit: Unit | None, recipe: Recipe) -> str | None:
     if unit is None:
-        return f"awq has no 4-bit form of a {type(module).__name__}"
+        return f"awq has no quantized form of a {type(module).__name__}"
     spec = recipe.default
     if any(recipe.spec(layer) is None for layer in unit.layers):
         return ASKED

@@ -42,6 +42,12 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(names[:MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def alternatives(choices: Iterable[object]) -> str:
+    """Such as "2, 3 or 4"."""
+    *rest, last = map(str, choices)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
 def torch_too_old(transformers_version: str, torch_version: str) -> str:
     """The advice for a transformers that has switched torch off: pip pairs any torch with the newest one."""
     return (

@@ -1,5 +1,6 @@
 """Numbers of bytes, as people write and read them."""
 
+import math
 import re
 
 from awq.errors import InputError
@@ -21,3 +22,9 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"
     return f"{count / 1e3:.1f} kB"
+
+
+def size_to_type(count: int) -> str:
+    """At least `count` bytes, as `parse_size` reads it, such as "36.41MB"."""
+    unit = "GB" if count >= 1e9 else "MB" if count >= 1e6 else "KB"
+    return f"{math.ceil((count + 1) * 100 / _UNITS[unit]) / 100:g}{unit}"

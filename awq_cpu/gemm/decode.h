@@ -14,38 +14,53 @@ namespace {
 
 constexpr int64_t kDecodeTaskBytes = 512 << 10;  // long enough a stream that starting it cold doesn't show
 
-template <class Isa>
+template <class Isa, int Bits>
 struct Decode {
     using Floats = typename Isa::Floats;
     using Words = typename Isa::Words;
+    using Dots = typename Isa::Dots;
     static constexpr int kVectors = kPanel / Isa::kLanes;
+    // A whole byte is too large for some dot products, so it is taken as two nibbles.
+    static constexpr int kPartBits = Bits == 8 ? 4 : Bits;
+    static constexpr int kRunQuads = Isa::kShortDots && kPartBits > 4 ? kChunkQuads >> (kPartBits - 4) : kChunkQuads;
 
-    // Adds one chunk's sums of code * (d0 + 256 d1) to `low`, and of code * d2 to `high`.
-    template <int Digits>
-    static AWQ_INLINE void add_chunk(const int32_t* codes, const int8_t (&digits)[kMaxDigits][kChunk],
-                                     Words (&low)[kVectors], Words (&high)[kVectors]) {
-        typename Isa::Dots dots[Digits][kVectors] = {};
-        AWQ_UNROLL
-        for (int line = 0; line < kChunkLines; ++line) {
-            prefetch(codes + line * kPanel, kStreamPrefetchBytes);
-            AWQ_UNROLL
-            for (int half = 0; half < 2; ++half) {
-                AWQ_UNROLL
-                for (int v = 0; v < kVectors; ++v) {
-                    const Words bytes = load_code_bytes<Isa>(codes + line * kPanel + v * Isa::kLanes, half);
-                    AWQ_UNROLL
-                    for (int d = 0; d < Digits; ++d) {
-                        const Words four_digits = Isa::splat_bytes(&digits[d][line * kLineInputs + half * kQuad]);
-                        dots[d][v] = Isa::dot(dots[d][v], bytes, four_digits);
-                        AWQ_PIN(dots[d][v]);
-                    }
-                }
-            }
-        }
+    // Adds the products of the quads from `Quad` to the end of its run, with their codes' bits from `Place` up.
+    template <int Digits, int Quad, int Place>
+    static AWQ_INLINE void add_quads(const int32_t* codes, const int8_t (&digits)[kMaxDigits][kChunk],
+                                     Dots (&dots)[Digits][kVectors]) {
         AWQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-            low[v] = Isa::add_dots(Isa::add_dots(low[v], dots[0][v], 0), dots[1][v], kDigitBits);
-            if constexpr (Digits == 3) high[v] = Isa::add_dots(high[v], dots[2][v], 0);
+            const int32_t* words = codes + v * Isa::kLanes;
+            Words bytes;
+            if constexpr (kPartBits == Bits) {
+                bytes = load_quad<Isa, Bits, Quad>(words);
+            } else {
+                bytes = load_quad<Isa, kPartBits, 2 * Quad + Place / kPartBits>(words);
+            }
+            AWQ_UNROLL
+            for (int d = 0; d < Digits; ++d) {
+                dots[d][v] = Isa::dot(dots[d][v], bytes, Isa::splat_bytes(&digits[d][Quad * kQuad]));
+                AWQ_PIN(dots[d][v]);
+            }
+        }
+        if constexpr ((Quad + 1) % kRunQuads != 0) add_quads<Digits, Quad + 1, Place>(codes, digits, dots);
+    }
+
+    // Adds one chunk's sums of code * (d0 + 256 d1) to `low`, and of code * d2 to `high`, a run at a time.
+    template <int Digits, int Quad = 0, int Place = 0>
+    static AWQ_INLINE void add_chunk(const int32_t* codes, const int8_t (&digits)[kMaxDigits][kChunk],
+                                     Words (&low)[kVectors], Words (&high)[kVectors]) {
+        Dots dots[Digits][kVectors] = {};
+        add_quads<Digits, Quad, Place>(codes, digits, dots);
+        AWQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+            low[v] = Isa::add_dots(Isa::add_dots(low[v], dots[0][v], Place), dots[1][v], kDigitBits + Place);
+            if constexpr (Digits == 3) high[v] = Isa::add_dots(high[v], dots[2][v], Place);
+        }
+        if constexpr (Quad + kRunQuads < kChunkQuads) {
+            add_chunk<Digits, Quad + kRunQuads, Place>(codes, digits, low, high);
+        } else if constexpr (Place + kPartBits < Bits) {
+            add_chunk<Digits, 0, Place + kPartBits>(codes, digits, low, high);
         }
     }
 
@@ -54,7 +69,10 @@ struct Decode {
         Words low[kVectors] = {}, high[kVectors] = {};
         prefetch(panel + term.scales_at, kStreamPrefetchBytes);
         for (int chunk = 0; chunk < term.chunks; ++chunk) {
-            add_chunk<Digits>(panel + term.codes_at + chunk * kChunkWords, term.digits[chunk], low, high);
+            const int32_t* codes = panel + term.codes_at + chunk * Bits * kPanel;
+            AWQ_UNROLL
+            for (int line = 0; line < Bits; ++line) prefetch(codes + line * kPanel, kStreamPrefetchBytes);
+            add_chunk<Digits>(codes, term.digits[chunk], low, high);
         }
         AWQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -83,41 +101,44 @@ struct Decode {
         AWQ_UNROLL
         for (int v = 0; v < kVectors; ++v) Isa::store(out + v * Isa::kLanes, sums[v]);
     }
-
-    static int64_t count_tasks(const Matmul& m, const Layout& layout, int threads) {
-        const int64_t bytes = m.tokens * layout.panels * layout.panel_words * int64_t{sizeof(int32_t)};
-        if (threads == 1 || bytes < kMinThreadedBytes) return 1;
-        return lesser(layout.panels, threads * greater(1, bytes / kDecodeTaskBytes / threads));
-    }
-
-    // Takes up to Isa::kDecodeTokens tokens. Returns false, with nothing written, if it can't take these.
-    static bool run(const Matmul& m, int threads) {
-        const Layout layout(m);
-        const Scratch<float> x(layout.padded_inputs);
-        const Scratch<Term> terms(m.tokens * term_capacity(layout));
-        if (!x || !terms) return false;
-
-        Term* bounds[Isa::kDecodeTokens + 1] = {terms.data()};  // token t has those from bounds[t] to bounds[t + 1]
-        for (int64_t token = 0; token < m.tokens; ++token) {
-            read_floats(m.dtype, m.x, token * m.inputs, m.inputs, layout.padded_inputs, x.data());
-            bounds[token + 1] = split_into_terms(x.data(), m.dtype, layout, bounds[token]);
-            if (!bounds[token + 1]) return false;
-        }
-
-        const int64_t tasks = count_tasks(m, layout, threads);
-        parallel_for(tasks, threads, [&](int64_t task, int) {
-            const int64_t end = layout.panels * (task + 1) / tasks;
-            for (int64_t panel = layout.panels * task / tasks; panel < end; ++panel) {
-                for (int64_t token = 0; token < m.tokens; ++token) {
-                    float sums[kPanel];
-                    multiply(m.weight + panel * layout.panel_words, bounds[token], bounds[token + 1], sums);
-                    write_outputs<kPanel>(m, token, panel * kPanel, kPanel, sums);
-                }
-            }
-        });
-        return true;
-    }
 };
+
+inline int64_t count_decode_tasks(const Matmul& m, const Layout& layout, int threads) {
+    const int64_t bytes = m.tokens * layout.panels * layout.panel_words * int64_t{sizeof(int32_t)};
+    if (threads == 1 || bytes < kMinThreadedBytes) return 1;
+    return lesser(layout.panels, threads * greater(1, bytes / kDecodeTaskBytes / threads));
+}
+
+// Takes up to Isa::kDecodeTokens tokens. Returns false, with nothing written, if it can't take these.
+template <class Isa>
+bool decode(const Matmul& m, int threads) {
+    const Layout layout(m);
+    const Scratch<float> x(layout.padded_inputs);
+    const Scratch<Term> terms(m.tokens * term_capacity(layout));
+    if (!x || !terms) return false;
+
+    Term* bounds[Isa::kDecodeTokens + 1] = {terms.data()};  // token t has those from bounds[t] to bounds[t + 1]
+    for (int64_t token = 0; token < m.tokens; ++token) {
+        read_floats(m.dtype, m.x, token * m.inputs, m.inputs, layout.padded_inputs, x.data());
+        bounds[token + 1] = split_into_terms(x.data(), m.dtype, layout, bounds[token]);
+        if (!bounds[token + 1]) return false;
+    }
+
+    const auto multiply =
+        with_bits(m.bits, [](auto bits) { return &Decode<Isa, decltype(bits)::value>::multiply; });
+    const int64_t tasks = count_decode_tasks(m, layout, threads);
+    parallel_for(tasks, threads, [&](int64_t task, int) {
+        const int64_t end = layout.panels * (task + 1) / tasks;
+        for (int64_t panel = layout.panels * task / tasks; panel < end; ++panel) {
+            for (int64_t token = 0; token < m.tokens; ++token) {
+                float sums[kPanel];
+                multiply(m.weight + panel * layout.panel_words, bounds[token], bounds[token + 1], sums);
+                write_outputs<kPanel>(m, token, panel * kPanel, kPanel, sums);
+            }
+        }
+    });
+    return true;
+}
 
 }  // namespace
 }  // namespace awq

@@ -107,8 +107,8 @@ private:
                 AWQ_VECTORIZE
                 for (int i = 0; i < kWidth; ++i) {
                     const int32_t header = headers[tile * kWidth + i];
-                    const float sum = static_cast<float>(totals[i] - (header & kCodeMask) * summary.sum);
-                    row[tile * kWidth + i] = sum * summary.scale * bit_cast<float>(header & ~kCodeMask);
+                    const float sum = static_cast<float>(totals[i] - (header & kZeroPointMask) * summary.sum);
+                    row[tile * kWidth + i] = sum * summary.scale * bit_cast<float>(header & ~kZeroPointMask);
                 }
             }
             write_outputs<kMaxBlockOutputs>(m_, task.first_token + token, task.first_tile * kWidth,
@@ -151,7 +151,7 @@ Status integer_matmul(const IntegerMatmul& a, int threads) {
         x.summaries[token] = summarize<Isa>(row, padded_inputs, a.bits, scale);
     });
     if (status != Status::kOk) return status;
-    const Matmul m{a.x, a.weight, a.bias, a.y, a.tokens, a.outputs, inputs, inputs, a.dtype};
+    const Matmul m{a.x, a.weight, a.bias, a.y, a.tokens, a.outputs, inputs, kIntegerBits, inputs, a.dtype};
     return Integer<Isa>::run(m, x, threads);
 }
 

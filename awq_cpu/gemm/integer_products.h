@@ -6,9 +6,20 @@
 namespace awq {
 namespace {
 
+// The weights have 4 bits, so a line holds two quads.
+constexpr int kIntegerBits = 4;
+constexpr int kMaxCode = (1 << kIntegerBits) - 1;
+constexpr int kChunkLines = kIntegerBits;
+constexpr int kLineInputs = kChunk / kChunkLines;
+
+template <class Isa>
+AWQ_INLINE typename Isa::Words load_code_bytes(const int32_t* line, int half) {
+    return half ? load_quad<Isa, kIntegerBits, 1>(line) : load_quad<Isa, kIntegerBits, 0>(line);
+}
+
 // A run is the inputs whose products are summed as dots, before those are widened to int32. A short dot takes one
 // pair from each four inputs, and must stay within int16 for any weight.
-constexpr int kShortDotLimit = INT16_MAX / kCodeMask;  // for the sum of its positive inputs, and of its negative ones
+constexpr int kShortDotLimit = INT16_MAX / kMaxCode;  // for the sum of its positive inputs, and of its negative ones
 constexpr int64_t run_for_any(int64_t bits) { return kShortDotLimit / (kChunk / 2 << (bits - 1)) * kChunk; }
 constexpr int kUsualRun = 128;  // holds for nearly every 8-bit token, since the transform spreads its values
 

@@ -51,7 +51,9 @@ private:
                 read_floats(m_.dtype, m_.x, offset, lesser(depth, m_.inputs - input), depth, x + token * kDepth);
             }
             for (int64_t tile = 0; tile < tiles; ++tile) {
-                dequantize_tile(first_tile + tile, input, depth, weights);
+                with_bits(m_.bits, [&](auto bits) {
+                    this->template dequantize_tile<decltype(bits)::value>(first_tile + tile, input, depth, weights);
+                });
                 multiply_tile(x, tokens, weights, depth, sums + tile * tokens * kWidth);
             }
         }
@@ -65,6 +67,7 @@ private:
         }
     }
 
+    template <int Bits>
     AWQ_NOINLINE void dequantize_tile(int64_t tile, int64_t input, int64_t depth, float* weights) const {
         const int64_t next_tile_bytes = Isa::kTilePanels * layout_.panel_words * int64_t{sizeof(int32_t)};
         for (int part = 0; part < Isa::kTilePanels; ++part) {
@@ -74,30 +77,35 @@ private:
             int64_t group = input / kChunk / layout_.group_chunks;
             int64_t chunk = input / kChunk % layout_.group_chunks;
             for (int64_t done = 0; done < depth; done += kChunk) {
-                dequantize_chunk(panel + layout_.scales_at(group), panel + layout_.codes_at(group, chunk),
-                                 next_tile_bytes, weights + done * kWidth + part * kPanel);
+                dequantize_chunk<Bits>(panel + layout_.scales_at(group), panel + layout_.codes_at(group, chunk),
+                                       next_tile_bytes, weights + done * kWidth + part * kPanel);
                 if (++chunk == layout_.group_chunks) chunk = 0, ++group;
             }
         }
     }
 
-    // Exact: a 4-bit code times a scale of at most 11 bits fits fp32.
+    // Exact: a code times a scale of at most 16 bits fits fp32.
+    template <int Bits>
     static AWQ_INLINE void dequantize_chunk(const int32_t* scales, const int32_t* codes, int64_t prefetch_bytes,
                                             float* weights) {
         prefetch(scales, prefetch_bytes);
-        for (int line = 0; line < kChunkLines; ++line) prefetch(codes + line * kPanel, prefetch_bytes);
+        for (int line = 0; line < Bits; ++line) prefetch(codes + line * kPanel, prefetch_bytes);
         for (int lane = 0; lane < kPanel; lane += Isa::kLanes) {
             const Floats scale = load_scales<Isa>(scales + lane);
             const Floats offset = Isa::fnma(load_zero_points<Isa>(scales + lane), scale, Floats{});
-            for (int line = 0; line < kChunkLines; ++line) {
-                const Words words = Isa::load(codes + line * kPanel + lane);
-                AWQ_UNROLL
-                for (int i = 0; i < kLineInputs; ++i) {
-                    const Floats code = Isa::to_floats(Isa::mask(Isa::shift_right(words, code_shift(i)), kCodeMask));
-                    Isa::store(weights + (line * kLineInputs + i) * kWidth + lane, Isa::fma(code, scale, offset));
-                }
-            }
+            dequantize_quads<Bits>(codes + lane, scale, offset, weights + lane);
         }
+    }
+
+    template <int Bits, int Quad = 0>
+    static AWQ_INLINE void dequantize_quads(const int32_t* codes, Floats scale, Floats offset, float* weights) {
+        const Words bytes = load_quad<Isa, Bits, Quad>(codes);
+        AWQ_UNROLL
+        for (int i = 0; i < kQuad; ++i) {
+            const Floats code = Isa::to_floats(Isa::mask(Isa::shift_right(bytes, i * kLaneBits), 0xFF));
+            Isa::store(weights + (Quad * kQuad + i) * kWidth, Isa::fma(code, scale, offset));
+        }
+        if constexpr (Quad + 1 < kChunkQuads) dequantize_quads<Bits, Quad + 1>(codes, scale, offset, weights);
     }
 
     static void multiply_tile(const float* x, int64_t tokens, const float* weights, int64_t depth, float* sums) {

@@ -10,7 +10,7 @@ namespace {
 template <class Isa>
 Status w4a16(const Matmul& m, int threads) {
     if constexpr (Isa::kDecodeTokens > 0) {
-        if (m.tokens <= Isa::kDecodeTokens && Decode<Isa>::run(m, threads)) return Status::kOk;
+        if (m.tokens <= Isa::kDecodeTokens && decode<Isa>(m, threads)) return Status::kOk;
     }
     return Tiled<Isa>::run(m, threads);
 }

@@ -37,6 +37,7 @@ struct Avx2 {
     static AWQ_INLINE Words load(const int32_t* p) { return _mm256_loadu_si256(reinterpret_cast<const Words*>(p)); }
     static AWQ_INLINE void store(int32_t* p, Words a) { _mm256_storeu_si256(reinterpret_cast<Words*>(p), a); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return _mm256_and_si256(a, _mm256_set1_epi32(bits)); }
+    static AWQ_INLINE Words join(Words a, Words b) { return _mm256_or_si256(a, b); }
     static AWQ_INLINE Words shift_right(Words a, int bits) { return bits ? _mm256_srli_epi32(a, bits) : a; }
     static AWQ_INLINE Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a); }
     static AWQ_INLINE Floats as_floats(Words a) { return _mm256_castsi256_ps(a); }

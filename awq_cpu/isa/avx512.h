@@ -39,6 +39,7 @@ struct Avx512 {
     static AWQ_INLINE Words load(const int32_t* p) { return _mm512_loadu_si512(p); }
     static AWQ_INLINE void store(int32_t* p, Words a) { _mm512_storeu_si512(p, a); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return _mm512_and_si512(a, _mm512_set1_epi32(bits)); }
+    static AWQ_INLINE Words join(Words a, Words b) { return _mm512_or_si512(a, b); }
     static AWQ_INLINE Words shift_right(Words a, int bits) { return bits ? _mm512_srli_epi32(a, bits) : a; }
     static AWQ_INLINE Floats to_floats(Words a) { return _mm512_cvtepi32_ps(a); }
     static AWQ_INLINE Floats as_floats(Words a) { return _mm512_castsi512_ps(a); }

@@ -5,14 +5,16 @@
 //   add, mul, max, fma, fnma    fma(a, b, c) is c + a b, and fnma(a, b, c) is c - a b
 //   sum                         of a vector's floats
 //   mask, shift_right           on each word, bringing in zeros
+//   join                        the bits that either word has
 //   to_floats, as_floats        by value, and by bits
 //   add_products(sums, a, b)    adds the products of 2 kLanes int8 and int16, two to each word
 //   swap_lanes(a, distance)     lane i takes lane i ^ distance, for a power of two
 //   splat_bytes(p)              the four bytes at p in each word
 //   Dots                        sums of products of bytes, for each word, in any form; `{}` is zero
-//   dot(dots, codes, digits)    adds each word's four products of 4-bit codes and signed bytes
+//   dot(dots, codes, digits)    adds each word's four products of codes of up to 6 bits and signed bytes
 //   add_dots(sums, dots, n)     sums + (dots << n), as int32
-//   kShortDots                  whether dots are int16, each taking up to two products a call. Those hold 8 calls.
+//   kShortDots                  whether dots are int16, each taking up to two products a call. Those hold 8 calls
+//                               of 4-bit codes, and half as many for each further bit.
 //   kTileTokens, kTilePanels    the sums that the tiled kernel keeps in registers
 //   kDecodeTokens               up to how many tokens the decode kernel is the faster; may be 0
 #pragma once
@@ -21,6 +23,7 @@
 #include "attention/prefill.h"
 #include "elementwise/activation.h"
 #include "elementwise/rotary.h"
+#include "gemm/gather.h"
 #include "gemm/integer.h"
 #include "gemm/w4a16.h"
 #include "head/logits.h"
@@ -46,7 +49,7 @@ constexpr Kernels kernels_for() {
     return {w4a16<Isa>, rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
             build_screen<Isa>, logits<Isa>, route<Isa>, quantized_experts<Isa>, add_shared_expert<Isa>,
             norm_queries_and_keys<Isa>, quantize_and_cache<Isa>, transform_tokens<Isa>, quantize_tokens<Isa>,
-            integer_matmul<Isa>};
+            integer_matmul<Isa>, gather};
 }
 
 }  // namespace

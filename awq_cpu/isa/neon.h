@@ -33,6 +33,7 @@ struct Neon {
     static AWQ_INLINE Words load(const int32_t* p) { return vld1q_s32(p); }
     static AWQ_INLINE void store(int32_t* p, Words a) { vst1q_s32(p, a); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return vandq_s32(a, vdupq_n_s32(bits)); }
+    static AWQ_INLINE Words join(Words a, Words b) { return vorrq_s32(a, b); }
     static AWQ_INLINE Words shift_right(Words a, int bits) {
         return bits ? vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-bits))) : a;
     }

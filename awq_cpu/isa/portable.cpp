@@ -40,6 +40,7 @@ struct Portable {
     static AWQ_INLINE Words load(const int32_t* p) { return each([&](int i) { return uint32_t(p[i]); }); }
     static AWQ_INLINE void store(int32_t* p, Words a) { std::memcpy(p, &a, sizeof(a)); }
     static AWQ_INLINE Words mask(Words a, int32_t bits) { return each([&](int i) { return a[i] & uint32_t(bits); }); }
+    static AWQ_INLINE Words join(Words a, Words b) { return each([&](int i) { return a[i] | b[i]; }); }
     static AWQ_INLINE Words shift_right(Words a, int bits) { return each([&](int i) { return a[i] >> bits; }); }
     static AWQ_INLINE Floats to_floats(Words a) { return each([&](int i) { return float(int32_t(a[i])); }); }
     static AWQ_INLINE Floats as_floats(Words a) { return bit_cast<Floats>(a); }

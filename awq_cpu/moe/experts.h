@@ -1,4 +1,4 @@
-// A layer's 4-bit experts, in two parallel passes however many are in use. Each task runs the dense matmul by itself.
+// A layer's quantized experts, in two parallel passes however many are in use. Each task runs the dense matmul by itself.
 //
 // The tokens' choices are sorted by expert, and cut into blocks. In the first pass a task is one of those by a block
 // of gate and up's outputs, with the activation. In the second it is a block of y's outputs, for all tokens in turn: so
@@ -71,9 +71,9 @@ private:
 // The experts' matrices of one kind, each cut into blocks of outputs, enough to give all threads as many tasks.
 class OutputBlocks {
 public:
-    OutputBlocks(const int32_t* stack, int64_t outputs, int64_t inputs, int64_t group_size, DType dtype,
+    OutputBlocks(const int32_t* stack, int64_t outputs, int64_t inputs, int64_t bits, int64_t group_size, DType dtype,
                  int64_t tasks_per_block, int threads)
-        : whole_{nullptr, stack, nullptr, nullptr, 0, outputs, inputs, group_size, dtype},
+        : whole_{nullptr, stack, nullptr, nullptr, 0, outputs, inputs, bits, group_size, dtype},
           layout_(whole_),
           units_(ceil_div(outputs, kUnit)) {
         const int64_t tasks = round_up(tasks_per_block * ceil_div(outputs, kMaxBlockOutputs), threads);
@@ -91,7 +91,7 @@ public:
         const int64_t panel = block.expert * layout_.panels + first_output(output_block) / kPanel;
         const int32_t* weight = whole_.weight + panel * layout_.panel_words;
         const int64_t outputs = width(output_block);
-        return {x, weight, nullptr, y, block.count, outputs, whole_.inputs, whole_.group_size, whole_.dtype};
+        return {x, weight, nullptr, y, block.count, outputs, whole_.inputs, whole_.bits, whole_.group_size, whole_.dtype};
     }
 
     int64_t count;
@@ -119,7 +119,7 @@ Status try_each(int64_t count, int threads, int64_t scratch_floats, const Body& 
 // Fills `inner` [known choices, intermediate], in their sorted order.
 template <class Isa>
 Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, int threads) {
-    const OutputBlocks output_blocks(e.gate_up, 2 * e.intermediate, e.hidden, e.gate_up_group, e.dtype,
+    const OutputBlocks output_blocks(e.gate_up, 2 * e.intermediate, e.hidden, e.gate_up_bits, e.gate_up_group, e.dtype,
                                      sorted.block_count, threads);
     const int64_t x_floats = sorted.longest_block * e.hidden, y_floats = sorted.longest_block * output_blocks.widest;
     const int64_t token_bytes = e.hidden * size_of(e.dtype);
@@ -148,7 +148,7 @@ Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, i
 
 template <class Isa>
 Status down_and_sum(const Experts& e, const SortedChoices& sorted, const char* inner, int threads) {
-    const OutputBlocks output_blocks(e.down, e.hidden, e.intermediate, e.down_group, e.dtype, 1, threads);
+    const OutputBlocks output_blocks(e.down, e.hidden, e.intermediate, e.down_bits, e.down_group, e.dtype, 1, threads);
     const int64_t scratch_floats = (e.tokens + sorted.longest_block) * output_blocks.widest;
     return try_each(output_blocks.count, threads, scratch_floats, [&](int64_t output_block, float* sums) {
         const int64_t width = output_blocks.width(output_block);

@@ -40,17 +40,17 @@ struct Share : SplitK {
   int stage_k_tiles, first_panel, panels;
 };
 
-template <int kGroup>
+template <typename P>
 __device__ __forceinline__ void produce_weights(const Problem& problem, const Share& share, Pipeline pipeline) {
-  constexpr int kBytes = panel_bytes(kGroup);
+  const int bytes = P::of(problem).panel_bytes();
   const uint64_t policy = cache_policy(true);
-  const int64_t panel_stride = int64_t(problem.k_tiles()) * kBytes;
+  const int64_t panel_stride = int64_t(problem.k_tiles()) * bytes;
   const char* first_panel = static_cast<const char*>(problem.weight) + share.first_panel * panel_stride;
 #pragma unroll 1
   for (int k_tile = share.first_k_tile; k_tile < share.end_k_tile; k_tile += share.stage_k_tiles, pipeline.advance()) {
     const int k_tiles = min(share.stage_k_tiles, share.end_k_tile - k_tile);
-    fill_weights<kGroup, kConsumerWarps>(pipeline, first_panel + k_tile * kBytes, panel_stride, share.panels, k_tiles,
-                                         share.stage_k_tiles, policy);
+    fill_weights<kConsumerWarps>(pipeline, first_panel + k_tile * bytes, bytes, panel_stride, share.panels, k_tiles,
+                                 share.stage_k_tiles, policy);
   }
 }
 
@@ -64,7 +64,7 @@ __device__ __forceinline__ void produce_activations(const TensorMap& x, const Sh
   }
 }
 
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Problem& problem, const Share& share, Pipeline pipeline, int warp)
@@ -80,7 +80,7 @@ class Consumer {
          k_tile += share_.stage_k_tiles, pipeline_.advance()) {
       pipeline_.consumer_wait();
       const SharedAddress x_tiles = pipeline_.activations() + k_slice_ * kTileHalves * S::kXTileBytes;
-      multiply_panel<T, kGroup>(sums_, pipeline_.weights() + warp_ * panel_bytes(kGroup), x_tiles, lane_);
+      multiply_panel<T, P>(sums_, pipeline_.weights() + warp_ * P::of(problem_).panel_bytes(), x_tiles, lane_);
       pipeline_.consumer_release();
     }
     reduce_and_store(epilogue);
@@ -125,7 +125,7 @@ class Consumer {
 
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     decode_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x, int stages,
                   int stage_k_tiles) {
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   const int busy_warps = share.panels * stage_k_tiles, inbox_bytes = busy_warps * S::kWarpSumBytes;
   const Pipeline pipeline(shared_address(decode_shared), inbox_bytes, stages,
-                          stage_k_tiles * kTileHalves * S::kXTileBytes, busy_warps * panel_bytes(kGroup));
+                          stage_k_tiles * kTileHalves * S::kXTileBytes, busy_warps * P::of(problem).panel_bytes());
   pipeline.init_barriers(busy_warps);
   if (threadIdx.x == 0) {
     pipeline.spare_barrier().init(1);
@@ -150,9 +150,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   const int warp = uniform_warp_index();
   if (warp < busy_warps) {
-    Consumer<T, S, kGroup>(problem, share, pipeline, warp).run();
+    Consumer<T, S, P>(problem, share, pipeline, warp).run();
   } else if (warp == kConsumerWarps) {
-    if (elect_one()) produce_weights<kGroup>(problem, share, pipeline);
+    if (elect_one()) produce_weights<P>(problem, share, pipeline);
   } else if (warp == kConsumerWarps + 1) {
     if (elect_one()) produce_activations<S>(x, share, pipeline);
   }
@@ -164,9 +164,8 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   TensorMap x;
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
   const Launch launch(device, dim3(plan.splits, plan.clusters), kThreads, plan.shared_bytes, stream, plan.splits);
-  return with_type_and_group(problem, [&](auto type, auto group) {
-    return launch.run<decode_matmul<decltype(type), S, decltype(group)::value>>(problem, x, plan.stages,
-                                                                                plan.stage_k_tiles);
+  return with_type_and_packing(problem, [&](auto type, auto packing) {
+    return launch.run<decode_matmul<decltype(type), S, decltype(packing)>>(problem, x, plan.stages, plan.stage_k_tiles);
   });
 }
 

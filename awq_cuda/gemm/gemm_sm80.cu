@@ -4,7 +4,7 @@
 namespace awq::gemm {
 namespace {
 
-template <typename T, typename S>
+template <typename T, typename S, typename P>
 __global__ void __launch_bounds__(S::kThreads, kMmaBlocksPerSm)
     mma_matmul(const __grid_constant__ Problem problem, int stages) {
   extern __shared__ __align__(128) char mma_shared[];
@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(S::kThreads, kMmaBlocksPerSm)
     const int token_tiles = ceil_div(problem.tokens, S::kTokens);
     const int first_panel = blockIdx.x / token_tiles * S::kRowWarps,
               first_token = blockIdx.x % token_tiles * S::kTokens;
-    MmaBlock<T, S>(problem, first_panel, first_token, stages, shared_address(mma_shared)).run([&](int first_row) {
+    MmaBlock<T, S, P>(problem, first_panel, first_token, stages, shared_address(mma_shared)).run([&](int first_row) {
       return Epilogue<T>(problem, first_row, first_token, threadIdx.x % kWarpSize);
     });
   }
@@ -21,8 +21,9 @@ __global__ void __launch_bounds__(S::kThreads, kMmaBlocksPerSm)
 template <typename S>
 cudaError_t launch(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
   const Launch launch(device, dim3(plan.clusters), S::kThreads, plan.shared_bytes, stream);
-  return with_type(problem.bfloat16,
-                   [&](auto type) { return launch.run<mma_matmul<decltype(type), S>>(problem, plan.stages); });
+  return with_type_and_usual_bits(problem, [&](auto type, auto packing) {
+    return launch.run<mma_matmul<decltype(type), S, decltype(packing)>>(problem, plan.stages);
+  });
 }
 
 template <int... kParameters>

@@ -32,7 +32,7 @@ __device__ __forceinline__ void produce_activations(const TensorMap& x, const Ti
 }
 
 // A consumer warp. It has one subpanel of each CTA tile.
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Problem& problem, const TileScheduler<S>& scheduler, Pipeline pipeline,
@@ -45,8 +45,8 @@ class Consumer {
     scheduler_.for_each_cta_tile([&](auto cta_tile) {
       const int first_row = cta_tile.first_panel * kPanelRows + warp_ * kSubpanelRows;
       Sums sums = {};
-      accumulate<T, kGroup>(sums, pipeline_, scheduler_.end_k_tile - scheduler_.first_k_tile, warp_, lane_,
-                            [&](auto& a, int half) { start_half<T>(sums, a, pipeline_.activations(), half); });
+      accumulate<T, P>(sums, pipeline_, P::of(problem_), scheduler_.end_k_tile - scheduler_.first_k_tile, warp_, lane_,
+                       [&](auto& a, int half) { start_half<T>(sums, a, pipeline_.activations(), half); });
       const Epilogue<T> epilogue(problem_, first_row, cta_tile.first_token, lane_);
       if (scheduler_.count() > 1) {
         reduce_and_store(sums, epilogue);
@@ -99,23 +99,23 @@ class Consumer {
 
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
     wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x,
                  const __grid_constant__ TensorMap y, int stages, bool staged_output) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_shared[];
   const Pipeline pipeline(shared_address(wgmma_shared), staged_output ? S::kOutputBytes : 0, stages,
-                          kTileHalves * S::kXTileBytes, S::kPanels * panel_bytes(kGroup));
+                          kTileHalves * S::kXTileBytes, S::kPanels * P::of(problem).panel_bytes());
   pipeline.init_barriers(S::kConsumerWarps);
   __syncthreads();
   const TileScheduler<S> scheduler(problem);
 
   const int warp = uniform_warp_index();
   if (warp < S::kConsumerWarps) {
-    Consumer<T, S, kGroup>(problem, scheduler, pipeline, warp).run(y, staged_output);
+    Consumer<T, S, P>(problem, scheduler, pipeline, warp).run(y, staged_output);
   } else if (warp == S::kConsumerWarps) {
-    if (elect_one()) produce_weights<S, kGroup>(problem, scheduler, pipeline);
+    if (elect_one()) produce_weights<S, P>(problem, scheduler, pipeline);
   } else {
     if (elect_one()) produce_activations(x, scheduler, pipeline);
   }
@@ -128,8 +128,8 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
   if (plan.staged_output) AWQ_TRY(make_tensor_map(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
   const Launch launch(device, dim3(plan.splits, plan.clusters), S::kThreads, plan.shared_bytes, stream, plan.splits);
-  return with_type_and_group(problem, [&](auto type, auto group) {
-    constexpr auto kKernel = wgmma_matmul<decltype(type), S, decltype(group)::value>;
+  return with_type_and_bits(problem, [&](auto type, auto packing) {
+    constexpr auto kKernel = wgmma_matmul<decltype(type), S, decltype(packing)>;
     return launch.run<kKernel>(problem, x, y, plan.stages, plan.staged_output);
   });
 }

@@ -6,17 +6,18 @@
 namespace awq::gemm {
 
 // Scaling a group's few sums is cheaper than scaling its weights.
-template <typename T, int kGroup, int kBlocks>
+template <typename T, typename P, int kBlocks>
 __device__ __forceinline__ void multiply_panel(float (&sums)[kSubpanelsPerPanel][kBlocks][4], SharedAddress panel,
                                                SharedAddress x_tiles, int lane) {
   constexpr int kXTileBytes = kBlocks * kBlockTokens * kSwizzleBytes;
-  constexpr int kGroupSteps = kGroup / kStepInputs;
-  Codes codes[kSubpanelsPerPanel];
+  constexpr int kGroupSteps = P::kGroup / kStepInputs;
+  constexpr int kSubpanelBytes = Packing{P::kBits, P::kGroup}.subpanel_bytes();
+  Codes<P::kBits> codes[kSubpanelsPerPanel];
   uint32_t b[kBlocks][2 * kMatrixSteps];
 #pragma unroll
   for (int first = 0; first < kTileSteps; first += kGroupSteps) {
-    const Dequantizer<T> dequantizers[kSubpanelsPerPanel] = {
-        {panel, first / kGroupSteps, lane}, {panel + subpanel_bytes(kGroup), first / kGroupSteps, lane}};
+    const Dequantizer<T, P::kBits> dequantizers[kSubpanelsPerPanel] = {
+        {panel, first / kGroupSteps, lane}, {panel + kSubpanelBytes, first / kGroupSteps, lane}};
     float unscaled[kSubpanelsPerPanel][kBlocks][4] = {};
 #pragma unroll
     for (int step = first; step < first + kGroupSteps; ++step) {
@@ -27,9 +28,9 @@ __device__ __forceinline__ void multiply_panel(float (&sums)[kSubpanelsPerPanel]
       }
 #pragma unroll
       for (int s = 0; s < kSubpanelsPerPanel; ++s) {
-        if (in_half == 0) codes[s] = load_codes(panel + s * subpanel_bytes(kGroup), half, lane);
+        if (in_half == 0) codes[s] = load_codes<P::kBits>(panel + s * kSubpanelBytes, half, lane);
         uint32_t a[4];
-        dequantizers[s].subtract_zero(a, codes[s].step[in_half]);
+        dequantizers[s].subtract_zero(a, codes[s], in_half);
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
           mma<T>(unscaled[s][block], a, b[block][2 * in_b], b[block][2 * in_b + 1]);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "gemm/dispatch.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/operands.cuh"
 
@@ -31,17 +32,23 @@ struct MmaShape {
   static constexpr int kSumBytes = kInputWarps * kSubpanels * kBlocks * kSumBlockBytes;
 
   static_assert(kSumBytes <= kTuringSharedBytes);
-  static_assert(kMinStages * (kWeightOffset + kStageKTiles * kSubpanels * subpanel_bytes(kMinGroup)) <=
-                kTuringSharedBytes);
+
+  static constexpr int least_shared_bytes(Packing packing) {
+    return kMinStages * (kWeightOffset + kStageKTiles * kSubpanels * packing.subpanel_bytes());
+  }
 };
 
-template <typename T, typename S>
+// Wide codes don't leave every shape room on every card. This one is the last resort.
+using SmallestMmaShape = MmaShape<8, 1, 8, 4>;
+static_assert(SmallestMmaShape::least_shared_bytes({kMaxBits, kMinGroup}) <= kTuringSharedBytes);
+
+template <typename T, typename S, typename P>
 class MmaBlock {
  public:
   __device__ __forceinline__ MmaBlock(const Problem& problem, int first_panel, int first_token, int stages,
                                       SharedAddress shared)
       : problem_(problem), first_panel_(first_panel), first_token_(first_token), stages_(stages), shared_(shared),
-        k_tiles_(problem.k_tiles()), subpanel_bytes_(subpanel_bytes(problem.group)),
+        k_tiles_(problem.k_tiles()), subpanel_bytes_(packing().subpanel_bytes()),
         stage_bytes_(S::kWeightOffset + S::kStageKTiles * S::kSubpanels * subpanel_bytes_) {}
 
   // `epilogue_at(first_row)` gives what stores a subpanel's sums.
@@ -78,6 +85,7 @@ class MmaBlock {
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
   static __device__ __forceinline__ int input_warp() { return warp() / S::kRowWarps; }
   static __device__ __forceinline__ int warp_subpanel(int i) { return warp() % S::kRowWarps * kSubpanelsPerPanel + i; }
+  __device__ __forceinline__ Packing packing() const { return P::of(problem_); }
   __device__ __forceinline__ SharedAddress stage(int index) const { return shared_ + index * stage_bytes_; }
 
   __device__ __forceinline__ void wait_for_oldest_stage() const {
@@ -90,8 +98,10 @@ class MmaBlock {
   // Each warp copies whole panels' K tiles. Panels past the last are left as they are: they reach only dropped sums.
   __device__ __forceinline__ void copy_weights(int round, SharedAddress stage) const {
     constexpr int kPieces = S::kStageKTiles * S::kRowWarps;
-    constexpr int kPassBytes = kWarpSize * kVectorBytes,
-                  kCodePasses = kSubpanelsPerPanel * kSubpanelCodeBytes / kPassBytes;
+    constexpr int kPassBytes = kWarpSize * kVectorBytes;
+    constexpr int kMostPasses =
+        ceil_div(Packing{P::kBits == kAny ? kMaxBits : P::kBits, kMinGroup}.panel_bytes(), kPassBytes);
+    constexpr int kFullPasses = kSubpanelsPerPanel * Packing{P::kBits, kMinGroup}.code_bytes() / kPassBytes;
     const int bytes = kSubpanelsPerPanel * subpanel_bytes_;
 #pragma unroll
     for (int first = 0; first < kPieces; first += S::kWarps) {
@@ -102,8 +112,8 @@ class MmaBlock {
       const char* from = static_cast<const char*>(problem_.weight) + offset;
       const SharedAddress to = stage + S::kWeightOffset + piece * bytes + lane() * kVectorBytes;
 #pragma unroll
-      for (int pass = 0; pass <= kCodePasses; ++pass) {
-        const bool inside = pass < kCodePasses || pass * kPassBytes + lane() * kVectorBytes < bytes;
+      for (int pass = 0; pass < kMostPasses; ++pass) {
+        const bool inside = pass < kFullPasses || pass * kPassBytes + lane() * kVectorBytes < bytes;
         if (inside) copy_async(to + pass * kPassBytes, from + pass * kPassBytes);
       }
     }
@@ -130,46 +140,25 @@ class MmaBlock {
     }
   }
 
-  // Works through one half in two chunks, as that is the smallest group and what one ldmatrix brings.
   __device__ __forceinline__ void multiply(SharedAddress stage, int half) {
-    constexpr int kChunkSteps = kMatrixSteps, kChunkInputs = kChunkSteps * kStepInputs;
-    const int group_shift = __ffs(problem_.group) - 1;
     const SharedAddress x_tile = stage + half * S::kXTileBytes;
-    SharedAddress subpanels[kSubpanelsPerPanel];
-    Codes codes[kSubpanelsPerPanel];
-    Dequantizer<T> dequantizers[kSubpanelsPerPanel];
-#pragma unroll
-    for (int s = 0; s < kSubpanelsPerPanel; ++s) {
-      subpanels[s] =
-          stage + S::kWeightOffset + (half / kTileHalves * S::kSubpanels + warp_subpanel(s)) * subpanel_bytes_;
-      codes[s] = load_codes(subpanels[s], half % kTileHalves, lane());
-    }
-#pragma unroll
-    for (int chunk = 0; chunk < kHalfSteps / kChunkSteps; ++chunk) {
-      uint32_t a[kSubpanelsPerPanel][kChunkSteps][4];
-#pragma unroll
-      for (int s = 0; s < kSubpanelsPerPanel; ++s) {
-        if (chunk == 0 || problem_.group == kChunkInputs) {
-          const int input = half % kTileHalves * kHalfInputs + chunk * kChunkInputs;
-          dequantizers[s] = Dequantizer<T>(subpanels[s], input >> group_shift, lane());
-        }
-#pragma unroll
-        for (int step = 0; step < kChunkSteps; ++step) {
-          dequantizers[s].dequantize(a[s][step], codes[s].step[chunk * kChunkSteps + step]);
-        }
-      }
+    const int first_subpanel = half / kTileHalves * S::kSubpanels + warp_subpanel(0);
+    uint32_t a[kSubpanelsPerPanel][kHalfSteps][4];
+    const SharedAddress weights = stage + S::kWeightOffset + first_subpanel * subpanel_bytes_;
+    dequantize_half<T, P::kBits>(a, packing(), weights, half % kTileHalves, lane(), [&](int first) {
+      static_assert(kChunkSteps == kMatrixSteps);
 #pragma unroll
       for (int block = 0; block < S::kBlocks; ++block) {
-        uint32_t b[2 * kChunkSteps];
-        load_activations(b, x_tile, block, chunk * kChunkSteps, lane());
+        uint32_t b[2 * kMatrixSteps];
+        load_activations(b, x_tile, block, first, lane());
 #pragma unroll
-        for (int step = 0; step < kChunkSteps; ++step) {
+        for (int step = 0; step < kMatrixSteps; ++step) {
 #pragma unroll
           for (int s = 0; s < kSubpanelsPerPanel; ++s)
-            mma<T>(sums_[s][block], a[s][step], b[2 * step], b[2 * step + 1]);
+            mma<T>(sums_[s][block], a[s][first + step], b[2 * step], b[2 * step + 1]);
         }
       }
-    }
+    });
   }
 
   __device__ __forceinline__ SharedAddress partial_sums(int input_warp, int subpanel, int block) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/wgmma.cuh"
+#include "gemm/dispatch.cuh"
 #include "gemm/operands.cuh"
 #include "gemm/pipeline_sm90.cuh"
 
@@ -9,16 +10,16 @@ namespace awq::gemm {
 
 // Loads a CTA tile's weights, one K tile a stage. Panels past the last are left as they are: they reach only sums that
 // are dropped.
-template <int kGroup, int kPanels>
+template <typename P, int kPanels>
 __device__ __forceinline__ void stream_weights(Pipeline& pipeline, const Problem& problem, int first_panel,
                                                int first_k_tile, int end_k_tile, uint64_t policy) {
-  constexpr int kBytes = panel_bytes(kGroup);
+  const int bytes = P::of(problem).panel_bytes();
   const int panels = min(kPanels, problem.panels() - first_panel);
-  const int64_t panel_stride = int64_t(problem.k_tiles()) * kBytes;
+  const int64_t panel_stride = int64_t(problem.k_tiles()) * bytes;
   const char* from = static_cast<const char*>(problem.weight) + first_panel * panel_stride;
 #pragma unroll 1
   for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile, pipeline.advance()) {
-    fill_weights<kGroup, kPanels>(pipeline, from + k_tile * kBytes, panel_stride, panels, 1, 1, policy);
+    fill_weights<kPanels>(pipeline, from + k_tile * bytes, bytes, panel_stride, panels, 1, 1, policy);
   }
 }
 
@@ -37,32 +38,57 @@ __device__ __forceinline__ void start_half(float (&sums)[kBlocks][4], uint32_t (
   wgmma_commit();
 }
 
+// A subpanel's K tile in a stage. If the packing is known, all of it is loaded at once, ahead of its use.
+template <typename T, typename P>
+class SubpanelTile {
+ public:
+  __device__ __forceinline__ SubpanelTile(Packing, SharedAddress subpanel, int lane)
+      : codes_{load_codes<P::kBits>(subpanel, 0, lane), load_codes<P::kBits>(subpanel, 1, lane)} {
+#pragma unroll
+    for (int group = 0; group < kTileInputs / P::kGroup; ++group) dequantizers_[group] = {subpanel, group, lane};
+  }
+
+  __device__ __forceinline__ void dequantize(uint32_t (&a)[1][kHalfSteps][4], int half) const {
+#pragma unroll
+    for (int step = 0; step < kHalfSteps; ++step) {
+      dequantizers_[(half * kHalfInputs + step * kStepInputs) / P::kGroup].dequantize(a[0][step], codes_[half], step);
+    }
+  }
+
+ private:
+  Codes<P::kBits> codes_[kTileHalves];
+  Dequantizer<T, P::kBits> dequantizers_[kTileInputs / P::kGroup];
+};
+
+template <typename T, int kBits>
+struct SubpanelTile<T, KnownPacking<kBits, kAny>> {
+  __device__ __forceinline__ void dequantize(uint32_t (&a)[1][kHalfSteps][4], int half) const {
+    dequantize_half<T, kBits>(a, packing, subpanel, half, lane, [](int) {});
+  }
+
+  Packing packing;
+  SharedAddress subpanel;
+  int lane;
+};
+
 // Adds the next `k_tiles` stages to one warp's sums. The warp has one subpanel, a quarter of its warpgroup's wgmma.
 // `start(a, half)` calls `start_half`. One half is always in flight, so a stage is released only once the next one's
 // first half has been started.
-template <typename T, int kGroup, int kBlocks, typename StartHalf>
-__device__ __forceinline__ void accumulate(float (&sums)[kBlocks][4], Pipeline& pipeline, int k_tiles, int warp,
-                                           int lane, StartHalf start) {
+template <typename T, typename P, int kBlocks, typename StartHalf>
+__device__ __forceinline__ void accumulate(float (&sums)[kBlocks][4], Pipeline& pipeline, Packing packing, int k_tiles,
+                                           int warp, int lane, StartHalf start) {
   Pipeline previous = pipeline;
   pin(sums);
   int k_tile = 0;
 #pragma unroll 1
   do {
     pipeline.consumer_wait();
-    const SharedAddress subpanel = pipeline.weights() + warp * subpanel_bytes(kGroup);
-    const Codes codes[kTileHalves] = {load_codes(subpanel, 0, lane), load_codes(subpanel, 1, lane)};
-    Dequantizer<T> dequantizers[kTileInputs / kGroup];
-#pragma unroll
-    for (int group = 0; group < kTileInputs / kGroup; ++group)
-      dequantizers[group] = Dequantizer<T>(subpanel, group, lane);
+    const SubpanelTile<T, P> tile{packing, pipeline.weights() + warp * packing.subpanel_bytes(), lane};
 #pragma unroll
     for (int half = 0; half < kTileHalves; ++half) {
-      uint32_t a[kHalfSteps][4];
-#pragma unroll
-      for (int step = 0; step < kHalfSteps; ++step) {
-        dequantizers[(half * kHalfInputs + step * kStepInputs) / kGroup].dequantize(a[step], codes[half].step[step]);
-      }
-      start(a, half);
+      uint32_t a[1][kHalfSteps][4];
+      tile.dequantize(a, half);
+      start(a[0], half);
       wgmma_wait<1>();
       if (half == 0 && k_tile > 0) previous.consumer_release();
     }

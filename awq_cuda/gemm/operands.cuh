@@ -2,56 +2,70 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "gemm/layout.h"
+#include "gemm/dispatch.cuh"
 
 namespace awq::gemm {
 
 // A lane's words of codes for one half of a subpanel.
+template <int kBits>
 struct Codes {
-  uint32_t step[kHalfSteps];
+  uint32_t words[kBits];
 };
 
-__device__ __forceinline__ Codes load_codes(SharedAddress subpanel, int half, int lane) {
-  const uint4 words = load_shared_uint4(subpanel + half * kHalfCodeBytes + lane * kVectorBytes);
-  return {{words.x, words.y, words.z, words.w}};
+template <int kBits>
+__device__ __forceinline__ Codes<kBits> load_codes(SharedAddress subpanel, int half, int lane) {
+  constexpr Packing kPacking = {kBits, kTileInputs};
+  Codes<kBits> codes;
+#pragma unroll
+  for (int word = 0; word < kBits; ++word) {
+    const int run = kPacking.run_of(word);
+    if (word % run) continue;
+    const SharedAddress from = subpanel + half * kPacking.half_bytes() + kPacking.word_offset(word, lane);
+    uint32_t* const to = codes.words + word;
+    if (run == 4) {
+      const uint4 four = load_shared_uint4(from);
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    } else if (run == 2) {
+      const uint2 two = load_shared_uint2(from);
+      to[0] = two.x, to[1] = two.y;
+    } else {
+      to[0] = load_shared_word(from);
+    }
+  }
+  return codes;
 }
 
 // The scales and zero points of a lane's two rows in one group.
 //
-// A code dropped into the mantissa of a constant is that constant plus the code, so no conversion is needed.
-template <typename T>
+// A code dropped into the mantissa of a constant is that constant plus the code, so no conversion is needed. The
+// mantissa may have room for a few neighbouring codes where they lie, and then one shift serves them all.
+template <typename T, int kBits>
 class Dequantizer {
  public:
   Dequantizer() = default;
 
   __device__ __forceinline__ Dequantizer(SharedAddress subpanel, int group_index, int lane) {
-    const uint2 words =
-        load_shared_uint2(subpanel + kSubpanelCodeBytes + group_index * kGroupScaleBytes + lane / 4 * 8);
+    constexpr int kCodeBytes = Packing{kBits, kTileInputs}.code_bytes();
+    const uint2 words = load_shared_uint2(subpanel + kCodeBytes + group_index * kGroupScaleBytes + lane / 4 * 8);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
-      wide_scale_[row] = __uint_as_float(word);  // the zero point changes it by 2^-19 at most
+      wide_scale_[row] = __uint_as_float(kBits > 4 ? word & ~kZeroPointMask : word);  // or it is off by 2^-19 at most
       scale_[row] = Pair<T>::round(wide_scale_[row], wide_scale_[row]);
-      offset_[row] = bit_cast<Values>(__byte_perm(word, kBias, kZeroUnderBiasTwice));
-    }
-    // See `subtract_zero`: (1024 + 16 q) / 16 + 960 - (1024 + zero) = q - zero.
-    if constexpr (kIsHalf<T>) offset_[1] = __hsub2(Pair<T>::round(960.f, 960.f), offset_[1]);
-  }
-
-  // The fragment q - zero, which is exact. Its sums then go through `add_scaled`.
-  __device__ __forceinline__ void subtract_zero(uint32_t (&fragment)[4], uint32_t codes) const {
+      const uint32_t zero = __byte_perm(word, kBias, kZeroUnderBiasTwice);
+      offset_[row][0] = kBits > kMantissaBits ? centered(zero) : bit_cast<Values>(zero);
+      // See `level`. With B for the bias and u for the unit, (B + u q) / u + (B - B / u) - (B + zero) = q - zero.
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const int row = r % 2;
-      if (kIsHalf<T> && row == 1) {
-        // fp16 has the mantissa to take a byte's upper nibble where it lies, which saves a shift.
-        const Values biased = bit_cast<Values>(mask_and_set(codes >> r / 2 * 8, kLowNibbles << 4, kBias));
-        fragment[r] = bit_cast<uint32_t>(__hfma2(biased, Pair<T>::round(1.f / 16, 1.f / 16), offset_[row]));
-      } else {
-        const Values biased = bit_cast<Values>(mask_and_set(codes >> r * 4, kLowNibbles, kBias));
-        fragment[r] = bit_cast<uint32_t>(__hsub2(biased, offset_[row]));
+      for (int slot = 1; slot < kSlots; ++slot) {
+        offset_[row][slot] = __hsub2(bias_less_share(slot), offset_[row][0]);
       }
     }
+  }
+
+  // A step's fragment q - zero, which is exact. Its sums then go through `add_scaled`.
+  __device__ __forceinline__ void subtract_zero(uint32_t (&fragment)[4], const Codes<kBits>& codes, int step) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) fragment[r] = bit_cast<uint32_t>(level(codes, 4 * step + r, offset_[r % 2]));
   }
 
   __device__ __forceinline__ void add_scaled(float (&sums)[4], const float (&unscaled)[4]) const {
@@ -59,22 +73,98 @@ class Dequantizer {
     for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[i], wide_scale_[i / 2], sums[i]);
   }
 
-  // The fragment (q - zero) * scale, rounded to T.
-  __device__ __forceinline__ void dequantize(uint32_t (&fragment)[4], uint32_t codes) const {
-    subtract_zero(fragment, codes);
+  // A step's fragment (q - zero) * scale, rounded to T.
+  __device__ __forceinline__ void dequantize(uint32_t (&fragment)[4], const Codes<kBits>& codes, int step) const {
+    subtract_zero(fragment, codes, step);
 #pragma unroll
     for (int r = 0; r < 4; ++r) fragment[r] = bit_cast<uint32_t>(__hmul2(bit_cast<Values>(fragment[r]), scale_[r % 2]));
   }
 
  private:
   using Values = typename Pair<T>::Type;
-  static constexpr uint32_t kLowNibbles = 0x000F000F;
+  static constexpr int kMantissaBits = kIsHalf<T> ? 10 : 7;
   static constexpr uint32_t kBias = kIsHalf<T> ? 0x64006400 : 0x43004300;  // 1024 or 128: where the last place is 1
-  static constexpr uint32_t kZeroUnderBiasTwice = 0x5050;                  // selects bytes
+  static constexpr uint32_t kOne = kIsHalf<T> ? 0x3C003C00 : 0x3F803F80;
+  static constexpr uint32_t kZeroUnderBiasTwice = 0x5050;  // selects bytes
+  // The codes that share a shift. Four are half a lane of 2-bit codes, so a fifth would save none.
+  static constexpr int kSlots = kBits > kMantissaBits ? 1 : kMantissaBits / kBits > 4 ? 4 : kMantissaBits / kBits;
+
+  // 1 / u and B - B / u, for a slot's unit u. They are spelt in bits, or each turn of a loop would convert them again.
+  static __device__ __forceinline__ Values inverse_unit(int slot) {
+    return bit_cast<Values>(kOne - slot * kBits * mask(1, kMantissaBits));
+  }
+  static __device__ __forceinline__ Values bias_less_share(int slot) {
+    return bit_cast<Values>(kBias - mask(1, kMantissaBits + 1 - slot * kBits));
+  }
+  static __device__ __forceinline__ uint32_t mask(int size, int place) {
+    return 0x00010001u * ((1 << size) - 1) << place;
+  }
+
+  // q - 128 for the low byte of each lane, which is too wide for bf16's mantissa. Its top bit doubles the bias instead.
+  static __device__ __forceinline__ Values centered(uint32_t bytes) {
+    const uint32_t low = mask_and_set(bytes, mask(7, 0), kBias), top = mask_and_set(~bytes, mask(1, 7), kBias);
+    return __hsub2(bit_cast<Values>(low), bit_cast<Values>(top));
+  }
+
+  static __device__ __forceinline__ Values level(const Codes<kBits>& codes, int code, const Values (&offset)[kSlots]) {
+    const Piece first = find_piece(kLaneBits, kBits, code, 0);
+    if constexpr (kBits > kMantissaBits) return __hsub2(centered(codes.words[first.word] >> first.shift), offset[0]);
+    if (const int slot = first.shift / kBits % kSlots; first.size == kBits && slot > 0) {
+      const int place = slot * kBits;
+      const uint32_t biased = mask_and_set(codes.words[first.word] >> (first.shift - place), mask(kBits, place), kBias);
+      return __hfma2(bit_cast<Values>(biased), inverse_unit(slot), offset[slot]);
+    }
+    uint32_t biased = kBias;
+    int next = 0;
+#pragma unroll
+    for (int place = 0; place < kBits; ++place) {
+      if (place < next) continue;
+      const Piece piece = find_piece(kLaneBits, kBits, code, place);
+      biased = mask_and_set(codes.words[piece.word] >> (piece.shift - place), mask(piece.size, place), biased);
+      next += piece.size;
+    }
+    return __hsub2(bit_cast<Values>(biased), offset[0]);
+  }
 
   float wide_scale_[2];
-  Values scale_[2], offset_[2];
+  Values scale_[2], offset_[2][kSlots];
 };
+
+constexpr int kChunkSteps = kMinGroup / kStepInputs;  // a chunk of a half lies within one group
+
+// Dequantizes one half of some neighbouring subpanels, where the group is known only at run time. So are the bits, if
+// `kBits` is kAny. All lanes take the same branches. It calls `use(first_step)` for each chunk, once that is in `a`.
+template <typename T, int kBits, int kSubpanels, typename Use>
+__device__ __forceinline__ void dequantize_half(uint32_t (&a)[kSubpanels][kHalfSteps][4], Packing packing,
+                                                SharedAddress first_subpanel, int half, int lane, Use use) {
+  if constexpr (kBits == kAny) {  // the use stays outside the branches, or it would be compiled for each
+    with_bits(packing.bits, [&](auto bits) {
+      dequantize_half<T, decltype(bits)::value>(a, packing, first_subpanel, half, lane, [](int) {});
+    });
+#pragma unroll
+    for (int first = 0; first < kHalfSteps; first += kChunkSteps) use(first);
+  } else {
+    const int first_group = half * packing.groups() / kTileHalves;
+    Codes<kBits> codes[kSubpanels];
+    Dequantizer<T, kBits> dequantizers[kSubpanels];
+#pragma unroll
+    for (int s = 0; s < kSubpanels; ++s)
+      codes[s] = load_codes<kBits>(first_subpanel + s * packing.subpanel_bytes(), half, lane);
+#pragma unroll
+    for (int first = 0; first < kHalfSteps; first += kChunkSteps) {
+#pragma unroll
+      for (int s = 0; s < kSubpanels; ++s) {
+        if (first == 0 || packing.group == kMinGroup) {
+          dequantizers[s] = {first_subpanel + s * packing.subpanel_bytes(), first_group + first / kChunkSteps, lane};
+        }
+#pragma unroll
+        for (int step = first; step < first + kChunkSteps; ++step)
+          dequantizers[s].dequantize(a[s][step], codes[s], step);
+      }
+      use(first);
+    }
+  }
+}
 
 // Where one of a token's vectors lies within an x tile.
 __device__ __forceinline__ int swizzled_offset(int token, int vector) {

@@ -67,16 +67,16 @@ class Pipeline {
 };
 
 // Loads `k_tiles` of each panel into the current stage, as [panel][stage_k_tiles]. `from` is the first panel's first.
-template <int kGroup, int kMostPanels>
-__device__ __forceinline__ void fill_weights(const Pipeline& pipeline, const char* from, int64_t panel_stride,
-                                             int panels, int k_tiles, int stage_k_tiles, uint64_t policy) {
-  constexpr int kBytes = panel_bytes(kGroup);
-  pipeline.producer_acquire(panels * k_tiles * kBytes);
+template <int kMostPanels>
+__device__ __forceinline__ void fill_weights(const Pipeline& pipeline, const char* from, int panel_bytes,
+                                             int64_t panel_stride, int panels, int k_tiles, int stage_k_tiles,
+                                             uint64_t policy) {
+  pipeline.producer_acquire(panels * k_tiles * panel_bytes);
 #pragma unroll
   for (int panel = 0; panel < kMostPanels; ++panel, from += panel_stride) {
     if (panel >= panels) break;
-    tma_load_bulk(pipeline.weights() + panel * stage_k_tiles * kBytes, from, k_tiles * kBytes, pipeline.full_barrier(),
-                  policy);
+    tma_load_bulk(pipeline.weights() + panel * stage_k_tiles * panel_bytes, from, k_tiles * panel_bytes,
+                  pipeline.full_barrier(), policy);
   }
 }
 

@@ -23,12 +23,15 @@ Plan mma_plan(const Problem& problem, const Device& device, const Kernel& kernel
   return {&kernel, blocks, 1, stages, kernel.stage_k_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
 }
 
-// The largest CTA tile that is not mostly padding and still gives most SMs one, or else the smallest.
+bool fits(const Plan& plan, const Device& device) { return plan.shared_bytes <= device.shared_bytes_per_block; }
+
+// The largest CTA tile that fits, is not mostly padding and still gives most SMs one, or else the smallest.
 Plan choose_mma_plan(const Problem& problem, const Device& device) {
   constexpr double kBusyShare = 0.7;
   for (const Kernel& kernel : mma_kernels()) {
     const bool snug = kernel.tokens < 2 * problem.tokens || kernel.tokens == kBlockTokens;
-    if (snug && cta_tiles(problem, kernel) >= kBusyShare * device.sm_count) return mma_plan(problem, device, kernel);
+    const Plan plan = mma_plan(problem, device, kernel);
+    if (snug && fits(plan, device) && plan.clusters >= kBusyShare * device.sm_count) return plan;
   }
   return mma_plan(problem, device, mma_kernels().back());
 }
@@ -73,6 +76,12 @@ void for_each_wgmma_plan(const Problem& problem, const Device& device, const Ker
   }
 }
 
+// Of one fragment, beside a 4-bit one: the ratio of their instructions.
+double dequantizing_cost(const Problem& problem) {
+  if (problem.bits == 8 && problem.bfloat16) return 1.6;
+  return problem.bits == 3 || problem.bits == 5 || problem.bits == 6 ? 1.15 : 1;
+}
+
 // The time of a wgmma plan in microseconds. The constants are a fit to timings of all plans on an H200; only the
 // order of the results matters.
 double estimate(const Problem& problem, const Device& device, const Plan& plan, int blocks_per_sm) {
@@ -91,16 +100,16 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan, 
   const double at_once = std::min<double>(per_sm, blocks_per_sm), sums = kernel.rows * kernel.tokens;
 
   const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.k_tiles(), plan.splits) * kTileSteps;
-  const double issue = kIssue + kIssuePerToken * kernel.tokens + kLatencyByWarps / (kernel.consumer_warps * at_once);
+  const double issue = kIssue * dequantizing_cost(problem) + kIssuePerToken * kernel.tokens +
+                       kLatencyByWarps / (kernel.consumer_warps * at_once);
   const double slowdown = plan.stages <= kEnoughStages ? kShallowPipelineSlowdown : 1;
   const double cta_tile = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) * slowdown + kCtaTile / at_once;
   const double stores = sums * (kStorePerSum + (per_sm - 1) * (plan.staged_output ? kStagePerSum : kStorePerSum));
   const double compute = per_sm * cta_tile + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
 
-  const double weight_bytes = double(problem.panels()) * problem.k_tiles() * panel_bytes(problem.group);
   const double copied_bytes =
       double(all_cta_tiles) * problem.k_tiles() * problem.k_tile_bytes(kernel.rows, kernel.tokens);
-  const double memory = kFirstReadPerByte * weight_bytes + kCopyPerByte * copied_bytes;
+  const double memory = kFirstReadPerByte * double(problem.weight_bytes()) + kCopyPerByte * copied_bytes;
   return (blocks_per_sm > 1 ? kOverlappedStart : kStart) + std::hypot(compute, memory);
 }
 
@@ -119,11 +128,12 @@ Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
 // The search costs about as much as a launch, and a model repeats a handful of shapes.
 Plan remembered_wgmma_plan(const Problem& problem, const Device& device) {
   constexpr int kRemembered = 16;
-  using Key = std::tuple<int, int, int, int, int>;
+  using Key = std::tuple<int, int, int, int, int, bool, int>;
   thread_local std::pair<Key, Plan> recent[kRemembered];
   thread_local int oldest = 0;
 
-  const Key key = {problem.tokens, problem.outputs, problem.inputs, problem.group, device.index};
+  const Key key = {problem.tokens, problem.outputs,  problem.inputs, problem.bits,
+                   problem.group,  problem.bfloat16, device.index};
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }
@@ -144,7 +154,9 @@ Plan choose_plan(const Problem& problem, const Device& device) {
 
 std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
-  for (const Kernel& kernel : mma_kernels()) plans.push_back(mma_plan(problem, device, kernel));
+  for (const Kernel& kernel : mma_kernels()) {
+    if (const Plan plan = mma_plan(problem, device, kernel); fits(plan, device)) plans.push_back(plan);
+  }
   if (!device.has_wgmma) return plans;
   for (const Kernel& kernel : decode_kernels()) {
     if (problem.tokens <= kernel.tokens) plans.push_back(decode_plan(problem, device, kernel));

@@ -49,13 +49,13 @@ struct TileScheduler : SplitK {
   int row_tiles, token_tiles;
 };
 
-template <typename S, int kGroup>
+template <typename S, typename P>
 __device__ __forceinline__ void produce_weights(const Problem& problem, const TileScheduler<S>& scheduler,
                                                 Pipeline pipeline) {
   const uint64_t policy = cache_policy(scheduler.token_tiles == 1);
   scheduler.for_each_cta_tile([&](auto cta_tile) {
-    stream_weights<kGroup, S::kPanels>(pipeline, problem, cta_tile.first_panel, scheduler.first_k_tile,
-                                       scheduler.end_k_tile, policy);
+    stream_weights<P, S::kPanels>(pipeline, problem, cta_tile.first_panel, scheduler.first_k_tile, scheduler.end_k_tile,
+                                  policy);
   });
 }
 

@@ -1,4 +1,4 @@
-// y = x * w' + bias, for 4-bit weights and fp16 or bf16 activations.
+// y = x * w' + bias, for weights of 2 to 8 bits and fp16 or bf16 activations.
 #pragma once
 
 #include <vector>
@@ -18,17 +18,20 @@ struct Problem {
   const void* bias;    // [outputs], or null
   void* y;             // [tokens][outputs], 16-byte aligned
   int tokens;
-  int outputs;  // a multiple of 8
-  int inputs;   // a multiple of 8
-  int group;    // 32, 64 or 128
+  int outputs;      // a multiple of 8
+  int inputs;       // a multiple of 8
+  int bits, group;  // see Packing
   bool bfloat16;
 
+  AWQ_HOST_DEVICE Packing packing() const { return {bits, group}; }
   AWQ_HOST_DEVICE int k_tiles() const { return ceil_div(inputs, kTileInputs); }
   AWQ_HOST_DEVICE int panels() const { return ceil_div(outputs, kPanelRows); }
+  AWQ_HOST_DEVICE int64_t panel_stride() const { return int64_t(k_tiles()) * packing().panel_bytes(); }
+  AWQ_HOST_DEVICE int64_t weight_bytes() const { return panels() * panel_stride(); }
 
   // Shared memory for one K tile of a CTA tile: its weights and its activations.
   AWQ_HOST_DEVICE int k_tile_bytes(int cta_rows, int cta_tokens) const {
-    return cta_rows / kPanelRows * panel_bytes(group) + cta_tokens * kTileInputs * kValueBytes;
+    return cta_rows / kPanelRows * packing().panel_bytes() + cta_tokens * kTileInputs * kValueBytes;
   }
 };
 

@@ -11,7 +11,10 @@ constexpr int kMaxInputs = 1 << 16;        // so that sums of products of codes 
 constexpr int kInputsMultiple = 32;        // so that a row of nibbles is whole vectors
 constexpr int kGroup = gemm::kTileInputs;  // a row's one scale is repeated in each K tile
 constexpr int kSpareTokenScales = 256;
-constexpr int kPanelBytes = gemm::panel_bytes(kGroup), kSubpanelBytes = gemm::subpanel_bytes(kGroup);
+constexpr int kWeightBits = 4;
+constexpr int kCodeBytes = gemm::Packing{kWeightBits, kGroup}.code_bytes();
+constexpr int kSubpanelBytes = gemm::Packing{kWeightBits, kGroup}.subpanel_bytes();
+constexpr int kPanelBytes = gemm::kSubpanelsPerPanel * kSubpanelBytes;
 
 // From Hopper on, int4 instructions are emulated.
 AWQ_HOST_DEVICE constexpr bool has_int4_tensor_cores(int architecture) { return architecture < 90; }

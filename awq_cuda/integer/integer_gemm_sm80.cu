@@ -109,12 +109,12 @@ class Block {
       uint32_t a[kWarpSubpanels][kChunkFragments][4], b[2 * kChunkFragments];
 #pragma unroll
       for (int s = 0; s < kWarpSubpanels; ++s) {
-        Codes codes;
+        Codes<kWeightBits> codes;
 #pragma unroll
         for (int i = 0; i < kChunkFragments; ++i) {
           const int half = (chunk * kChunkFragments + i) / Format::kHalfFragments, in_half = i % Format::kHalfFragments;
           if (in_half == 0)
-            codes = load_codes(stage + S::kWeightOffset + own_subpanel(s) * kSubpanelBytes, half, lane());
+            codes = load_codes<kWeightBits>(stage + S::kWeightOffset + own_subpanel(s) * kSubpanelBytes, half, lane());
           Format::unpack(a[s][i], codes, in_half);
         }
       }

@@ -58,7 +58,8 @@ __device__ __forceinline__ void multiply(int (&sums)[kBlocks][4], Pipeline& pipe
   do {
     pipeline.consumer_wait();
     const SharedAddress subpanel = pipeline.weights() + warp * kSubpanelBytes;
-    const Codes codes[kTileHalves] = {load_codes(subpanel, 0, lane), load_codes(subpanel, 1, lane)};
+    const Codes<kWeightBits> codes[kTileHalves] = {load_codes<kWeightBits>(subpanel, 0, lane),
+                                                   load_codes<kWeightBits>(subpanel, 1, lane)};
     const uint64_t x_tile = swizzled_operand(pipeline.activations());
 #pragma unroll
     for (int half = 0; half < kTileHalves; ++half) {
@@ -135,7 +136,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     consume<T>(problem, y, scheduler, pipeline, token_scales, warp);
   } else {
     if constexpr (S::kConsumers > 2) lower_registers<kProducerRegisters>();
-    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(problem, scheduler, pipeline);
+    if (warp == S::kConsumerWarps && elect_one())
+      produce_weights<S, KnownPacking<kWeightBits, kGroup>>(problem, scheduler, pipeline);
     if (warp == S::kConsumerWarps + 1 && elect_one()) produce_tokens(x, scheduler, pipeline);
   }
 #endif

@@ -12,9 +12,9 @@ struct Bytes {
   static constexpr int kBits = 8;
   static constexpr int kHalfFragments = 2;
 
-  static __device__ __forceinline__ void unpack(uint32_t (&a)[4], const gemm::Codes& codes, int fragment) {
+  static __device__ __forceinline__ void unpack(uint32_t (&a)[4], const gemm::Codes<kWeightBits>& codes, int fragment) {
 #pragma unroll
-    for (int r = 0; r < 4; ++r) a[r] = (codes.step[2 * fragment + r / 2] >> r % 2 * 4) & kLowNibbleOfEachByte;
+    for (int r = 0; r < 4; ++r) a[r] = (codes.words[2 * fragment + r / 2] >> r % 2 * 4) & kLowNibbleOfEachByte;
   }
 };
 
@@ -22,11 +22,11 @@ struct Nibbles {
   static constexpr int kBits = 4;
   static constexpr int kHalfFragments = 1;
 
-  static __device__ __forceinline__ void unpack(uint32_t (&a)[4], const gemm::Codes& codes, int) {
+  static __device__ __forceinline__ void unpack(uint32_t (&a)[4], const gemm::Codes<kWeightBits>& codes, int) {
 #pragma unroll
     for (int r = 0; r < 4; r += 2) {
-      a[r] = low_nibbles(codes.step[r], codes.step[r + 1]);
-      a[r + 1] = high_nibbles(codes.step[r], codes.step[r + 1]);
+      a[r] = low_nibbles(codes.words[r], codes.words[r + 1]);
+      a[r + 1] = high_nibbles(codes.words[r], codes.words[r + 1]);
     }
   }
 };
@@ -35,16 +35,15 @@ struct Nibbles {
 class RowScales {
  public:
   __device__ __forceinline__ RowScales(const Problem& problem, int first_row, int lane) {
-    constexpr uint32_t kZeroPoint = 0xFF;
     const int panel = min(first_row / gemm::kPanelRows, problem.panels() - 1);  // any will do for sums that are dropped
     const char* subpanel = static_cast<const char*>(problem.weight) + int64_t(panel) * problem.k_tiles() * kPanelBytes +
                            first_row / gemm::kSubpanelRows % gemm::kSubpanelsPerPanel * kSubpanelBytes;
-    const uint2 words = reinterpret_cast<const uint2*>(subpanel + gemm::kSubpanelCodeBytes)[lane / 4];
+    const uint2 words = reinterpret_cast<const uint2*>(subpanel + kCodeBytes)[lane / 4];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
-      zero_[row] = int(word & kZeroPoint);
-      scale_[row] = __uint_as_float(word & ~kZeroPoint);
+      zero_[row] = int(word & gemm::kZeroPointMask);
+      scale_[row] = __uint_as_float(word & ~gemm::kZeroPointMask);
     }
   }
 

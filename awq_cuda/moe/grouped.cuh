@@ -11,10 +11,6 @@
 
 namespace awq::moe {
 
-AWQ_HOST_DEVICE inline int64_t weight_bytes(int outputs, int inputs, int group) {
-  return int64_t(ceil_div(outputs, gemm::kPanelRows)) * ceil_div(inputs, gemm::kTileInputs) * gemm::panel_bytes(group);
-}
-
 struct alignas(kVectorBytes) Run {
   int expert, first, tokens;  // `first` is a place in the sorted order
 };
@@ -67,8 +63,7 @@ struct Matmul {
   // The dense matmul of a run, without its y.
   __device__ __forceinline__ gemm::Problem dense(const Run& run) const {
     gemm::Problem problem = all;
-    problem.weight =
-        static_cast<const char*>(all.weight) + run.expert * weight_bytes(all.outputs, all.inputs, all.group);
+    problem.weight = static_cast<const char*>(all.weight) + run.expert * all.weight_bytes();
     problem.x = static_cast<const uint16_t*>(all.x) + int64_t(first_input(run)) * all.inputs;
     problem.tokens = run.tokens;
     return problem;
@@ -141,7 +136,7 @@ constexpr int kFewTokensEach = 5;
 
 Kernel decode_kernel();
 Kernel wgmma_kernel(int tokens_each);
-Kernel mma_kernel(int tokens_each);
+Kernel mma_kernel(int tokens_each, const Layer& layer, const Device& device);
 
 // Fills the order, and copies each slot's token to its place in `outer`.
 cudaError_t sort(const Layer& layer, Cut cut, const Device& device, cudaStream_t stream);

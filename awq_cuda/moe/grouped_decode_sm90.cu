@@ -47,18 +47,18 @@ __device__ __forceinline__ void for_each_pass(const Matmul& matmul, Visit visit)
   }
 }
 
-template <int kGroup>
+template <typename P>
 __device__ __forceinline__ void produce_weights(const Matmul& matmul, Pipeline pipeline) {
-  constexpr int kBytes = panel_bytes(kGroup);
+  const int bytes = P::of(matmul.all).panel_bytes();
   const uint64_t policy = cache_policy(true);
   const int k_tiles = matmul.all.k_tiles();
-  const int64_t panel_stride = int64_t(k_tiles) * kBytes;
+  const int64_t panel_stride = int64_t(k_tiles) * bytes;
   for_each_pass(matmul, [&](const Pass& pass) {
     const char* from = static_cast<const char*>(matmul.dense(pass.run).weight) + pass.first_panel * panel_stride;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile += pass.stage_k_tiles, pipeline.advance()) {
-      fill_weights<kGroup, kConsumerWarps>(pipeline, from + k_tile * kBytes, panel_stride, pass.panels,
-                                           min(pass.stage_k_tiles, k_tiles - k_tile), pass.stage_k_tiles, policy);
+      fill_weights<kConsumerWarps>(pipeline, from + k_tile * bytes, bytes, panel_stride, pass.panels,
+                                   min(pass.stage_k_tiles, k_tiles - k_tile), pass.stage_k_tiles, policy);
     }
   });
 }
@@ -91,7 +91,7 @@ __device__ __forceinline__ void reduce(float (&sums)[kSubpanelsPerPanel][1][4], 
   }
 }
 
-template <typename T, int kGroup>
+template <typename T, typename P>
 __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline, int warp) {
   const int lane = threadIdx.x % kWarpSize, k_tiles = matmul.all.k_tiles();
   for_each_pass(matmul, [&](const Pass& pass) {
@@ -104,7 +104,7 @@ __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline,
       pipeline.consumer_wait();
       const SharedAddress x_tiles = pipeline.activations() + k_slice * kTileActivationBytes;
       if (k_tile < own_end)
-        multiply_panel<T, kGroup>(sums, pipeline.weights() + warp * panel_bytes(kGroup), x_tiles, lane);
+        multiply_panel<T, P>(sums, pipeline.weights() + warp * P::of(matmul.all).panel_bytes(), x_tiles, lane);
       pipeline.consumer_release();
     }
     if (pass.stage_k_tiles > 1)
@@ -121,22 +121,22 @@ __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline,
 
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
-template <typename T, int kGroup>
+template <typename T, typename P>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     decode_experts(const __grid_constant__ Matmul matmul, const __grid_constant__ TensorMap x, int stages) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char decode_experts_shared[];
   const Pipeline pipeline(shared_address(decode_experts_shared), kConsumerWarps * kWarpSumBytes, stages,
-                          kMaxStageKTiles * kTileActivationBytes, kConsumerWarps * panel_bytes(kGroup));
+                          kMaxStageKTiles * kTileActivationBytes, kConsumerWarps * P::of(matmul.all).panel_bytes());
   pipeline.init_barriers(kConsumerWarps);
   if (threadIdx.x == 0) prefetch_tensor_map(x);
   __syncthreads();
 
   const int warp = uniform_warp_index();
   if (warp < kConsumerWarps) {
-    consume<T, kGroup>(matmul, pipeline, warp);
+    consume<T, P>(matmul, pipeline, warp);
   } else if (warp == kConsumerWarps) {
-    if (elect_one()) produce_weights<kGroup>(matmul, pipeline);
+    if (elect_one()) produce_weights<P>(matmul, pipeline);
   } else {
     matmul.wait_for_runs();
     let_next_kernel_start();
@@ -150,11 +150,11 @@ cudaError_t launch(const Matmul& matmul, Cut, const Device& device, cudaStream_t
   TensorMap x;
   AWQ_TRY(make_tensor_map(&x, all.x, all.tokens, all.inputs, kBlockTokens));
   const int budget = device.shared_budget(kBlocksPerSm) - kRoomForSmallKernels;
-  const int stage_bytes = kMaxStageKTiles * kTileActivationBytes + kConsumerWarps * panel_bytes(all.group);
+  const int stage_bytes = kMaxStageKTiles * kTileActivationBytes + kConsumerWarps * all.packing().panel_bytes();
   const int stages = (budget - kBarrierBytes - kConsumerWarps * kWarpSumBytes) / stage_bytes;
   const Launch launch(device, dim3(device.sm_count * kBlocksPerSm), kThreads, budget, stream);
-  return with_type_and_group(all, [&](auto type, auto group) {
-    return launch.run<decode_experts<decltype(type), decltype(group)::value>>(matmul, x, stages);
+  return with_type_and_packing(all, [&](auto type, auto packing) {
+    return launch.run<decode_experts<decltype(type), decltype(packing)>>(matmul, x, stages);
   });
 }
 

@@ -7,7 +7,7 @@
 namespace awq::moe {
 namespace {
 
-template <typename T, typename S>
+template <typename T, typename S, typename P>
 __global__ void __launch_bounds__(S::kThreads, gemm::kMmaBlocksPerSm)
     mma_experts(const __grid_constant__ Matmul matmul, int stages) {
   extern __shared__ __align__(128) char mma_experts_shared[];
@@ -19,9 +19,8 @@ __global__ void __launch_bounds__(S::kThreads, gemm::kMmaBlocksPerSm)
     if (run.tokens == 0) return;
     const gemm::Problem problem = matmul.dense(run);
     const int first_panel = blockIdx.x % row_tiles * S::kRowWarps;
-    gemm::MmaBlock<T, S>(problem, first_panel, 0, stages, shared_address(mma_experts_shared)).run([&](int first_row) {
-      return Epilogue<T>(matmul, run, first_row, threadIdx.x % kWarpSize);
-    });
+    gemm::MmaBlock<T, S, P>(problem, first_panel, 0, stages, shared_address(mma_experts_shared))
+        .run([&](int first_row) { return Epilogue<T>(matmul, run, first_row, threadIdx.x % kWarpSize); });
   }
 }
 
@@ -35,24 +34,37 @@ cudaError_t launch(const Matmul& matmul, Cut cut, const Device& device, cudaStre
       std::clamp(device.shared_budget(gemm::kMmaBlocksPerSm) / stage_bytes, gemm::kMinStages, gemm::kMaxMmaStages);
   const dim3 grid = line_of(most_runs * ceil_div(matmul.all.outputs, S::kRows));
   const Launch launch(device, grid, S::kThreads, std::max(stages * stage_bytes, S::kSumBytes), stream);
-  return with_type(matmul.all.bfloat16,
-                   [&](auto type) { return launch.run<mma_experts<decltype(type), S>>(matmul, stages); });
+  return gemm::with_type_and_usual_bits(matmul.all, [&](auto type, auto packing) {
+    return launch.run<mma_experts<decltype(type), S, decltype(packing)>>(matmul, stages);
+  });
 }
 
-template <int... kParameters>
-Kernel kernel() {
-  using S = gemm::MmaShape<kParameters...>;
-  return {{S::kTokens, S::kTokens}, launch<S>};
+// The first of the shapes whose runs are about a half longer than the mean, so that most experts need one. It is the
+// last that fits the card if none are.
+template <typename... Shapes>
+Kernel choose(int tokens_each, const Layer& layer, const Device& device) {
+  constexpr double kFullest = 0.72;
+  const gemm::Packing widest = {std::max(layer.gate_up_bits, layer.down_bits),
+                                std::min(layer.gate_up_group, layer.down_group)};
+  const struct {
+    Kernel kernel;
+    int shared_bytes;
+  } choices[] = {{{{Shapes::kTokens, Shapes::kTokens}, launch<Shapes>}, Shapes::least_shared_bytes(widest)}...};
+  Kernel chosen = choices[0].kernel;
+  for (const auto& [kernel, shared_bytes] : choices) {
+    if (shared_bytes > device.shared_bytes_per_block) continue;
+    chosen = kernel;
+    if (tokens_each <= kFullest * kernel.cut.most_tokens) break;
+  }
+  return chosen;
 }
 
 }  // namespace
 
-// Runs are about a half longer than the mean, so that most experts need one.
-Kernel mma_kernel(int tokens_each) {
-  if (tokens_each <= kFewTokensEach) return kernel<8, 1, 8, 4>();
-  if (tokens_each <= 2 * kFewTokensEach) return kernel<16, 4, 2, 2>();
-  if (tokens_each <= 5 * kFewTokensEach) return kernel<32, 4, 2, 1>();
-  return kernel<64, 4, 2, 1>();
+Kernel mma_kernel(int tokens_each, const Layer& layer, const Device& device) {
+  using gemm::MmaShape;
+  return choose<gemm::SmallestMmaShape, MmaShape<16, 4, 2, 2>, MmaShape<32, 4, 2, 1>, MmaShape<64, 4, 2, 1>>(
+      tokens_each, layer, device);
 }
 
 }  // namespace awq::moe

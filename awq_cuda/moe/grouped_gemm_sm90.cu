@@ -45,11 +45,11 @@ __device__ __forceinline__ void for_each_cta_tile(const Matmul& matmul, Visit vi
                             [&](int row_tile, int index) { visit(matmul.run(index), row_tile * S::kPanels); });
 }
 
-template <typename S, int kGroup>
+template <typename S, typename P>
 __device__ __forceinline__ void produce_weights(const Matmul& matmul, Pipeline pipeline) {
   const uint64_t policy = cache_policy(matmul.run_count() <= matmul.layer.experts);
   for_each_cta_tile<S>(matmul, [&](const Run& run, int first_panel) {
-    stream_weights<kGroup, S::kPanels>(pipeline, matmul.dense(run), first_panel, 0, matmul.all.k_tiles(), policy);
+    stream_weights<P, S::kPanels>(pipeline, matmul.dense(run), first_panel, 0, matmul.all.k_tiles(), policy);
   });
 }
 
@@ -80,7 +80,7 @@ __device__ __forceinline__ void start_narrowest(Sums& sums, uint32_t (&a)[kHalfS
   }
 }
 
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline, int warp) {
   const int lane = threadIdx.x % kWarpSize;
   wait_for_previous_kernel();
@@ -88,33 +88,32 @@ __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline,
   for_each_cta_tile<S>(matmul, [&](const Run& run, int first_panel) {
     const int steps = uniform(ceil_div(run.tokens, kStep));
     float sums[S::kMostTokens / kBlockTokens][4] = {};
-    accumulate<T, kGroup>(sums, pipeline, matmul.all.k_tiles(), warp, lane, [&](auto& a, int half) {
-      start_narrowest<T, S>(sums, a, pipeline.activations(), half, steps);
-    });
+    accumulate<T, P>(sums, pipeline, P::of(matmul.all), matmul.all.k_tiles(), warp, lane,
+                     [&](auto& a, int half) { start_narrowest<T, S>(sums, a, pipeline.activations(), half, steps); });
     Epilogue<T>(matmul, run, first_panel * kPanelRows + warp * kSubpanelRows, lane).store(sums, steps * kStep);
   });
 }
 
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
-template <typename T, typename S, int kGroup>
+template <typename T, typename S, typename P>
 __global__ void __launch_bounds__(S::kThreads, 1)
     wgmma_experts(const __grid_constant__ Matmul matmul, const __grid_constant__ Maps<S> maps, int stages,
                   int most_tokens) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char wgmma_experts_shared[];
   const Pipeline pipeline(shared_address(wgmma_experts_shared), 0, stages, kTileHalves * most_tokens * kSwizzleBytes,
-                          S::kPanels * panel_bytes(kGroup));
+                          S::kPanels * P::of(matmul.all).panel_bytes());
   pipeline.init_barriers(S::kConsumerWarps);
   __syncthreads();
 
   const int warp = uniform_warp_index();
   if (warp < S::kConsumerWarps) {
     raise_registers<S::kConsumerRegisters>();
-    consume<T, S, kGroup>(matmul, pipeline, warp);
+    consume<T, S, P>(matmul, pipeline, warp);
   } else {
     lower_registers<kProducerRegisters>();
-    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, kGroup>(matmul, pipeline);
+    if (warp == S::kConsumerWarps && elect_one()) produce_weights<S, P>(matmul, pipeline);
     if (warp == S::kConsumerWarps + 1 && elect_one()) produce_activations<S>(matmul, maps, pipeline);
   }
 #endif
@@ -130,9 +129,12 @@ cudaError_t launch(const Matmul& matmul, Cut cut, const Device& device, cudaStre
   const int budget = device.shared_budget(1),
             stages = (budget - kBarrierBytes) / all.k_tile_bytes(S::kRows, cut.most_tokens);
   const Launch launch(device, dim3(1, device.sm_count), S::kThreads, budget, stream);
-  return with_type_and_group(all, [&](auto type, auto group) {
-    return launch.run<wgmma_experts<decltype(type), S, decltype(group)::value>>(matmul, maps, stages, cut.most_tokens);
-  });
+  const auto run = [&](auto type, auto packing) {
+    return launch.run<wgmma_experts<decltype(type), S, decltype(packing)>>(matmul, maps, stages, cut.most_tokens);
+  };
+  // A mainloop with every width of wgmma is slow to compile, so only the commonest packing has one to itself.
+  if (all.bits != 4 || all.group != kTileInputs) return with_type_and_usual_bits(all, run);
+  return with_type(all.bfloat16, [&](auto type) { return run(type, KnownPacking<4, kTileInputs>{}); });
 }
 
 // Square CTA tiles are the quicker, unless they leave more SMs idle in the last round.

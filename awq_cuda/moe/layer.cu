@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kSumThreads) weighted_sum(const __grid_constan
 // From the sizes alone, so that a CUDA graph holds whatever the routing.
 Kernel choose_kernel(const Layer& layer, const Device& device) {
   const int tokens_each = ceil_div(layer.slots(), layer.experts);
-  if (!device.has_wgmma) return mma_kernel(tokens_each);
+  if (!device.has_wgmma) return mma_kernel(tokens_each, layer, device);
   const bool few = tokens_each <= kFewTokensEach || layer.tokens <= gemm::kBlockTokens;
   return few ? decode_kernel() : wgmma_kernel(tokens_each);
 }
@@ -66,10 +66,11 @@ cudaError_t launch(const Layer& layer, const Device& device, cudaStream_t stream
                                  x_tokens,
                                  2 * layer.intermediate,
                                  layer.hidden,
+                                 layer.gate_up_bits,
                                  layer.gate_up_group,
                                  layer.bfloat16};
-  const gemm::Problem down = {layer.inner,  layer.down,         nullptr,          layer.outer,   layer.slots(),
-                              layer.hidden, layer.intermediate, layer.down_group, layer.bfloat16};
+  const gemm::Problem down = {layer.inner,  layer.down,         nullptr,         layer.outer,      layer.slots(),
+                              layer.hidden, layer.intermediate, layer.down_bits, layer.down_group, layer.bfloat16};
   AWQ_TRY(kernel.launch({gate_up, layer, order, true}, kernel.cut, device, stream));
   AWQ_TRY(kernel.launch({down, layer, order, false}, kernel.cut, device, stream));
 

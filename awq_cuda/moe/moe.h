@@ -42,7 +42,7 @@ struct Layer {
   void* outer;           // scratch: [slots][hidden]
   void* inner;           // scratch: [slots][intermediate]
   int* order;            // scratch: 5 * slots + 4
-  int tokens, chosen, experts, hidden, intermediate, gate_up_group, down_group;
+  int tokens, chosen, experts, hidden, intermediate, gate_up_bits, gate_up_group, down_bits, down_group;
   elementwise::Activation activation;
   bool bfloat16;
 

@@ -58,6 +58,12 @@ def test_json_has_a_row_for_everything(device, capsys):
     assert all(row["note"] for row in rows if row["provider"] == "humming")
 
 
+def test_each_width_is_an_op_of_its_own(device, capsys):
+    assert main(["bench", "w4a16", *SMALL, "--bits", "3", "8", "--providers", "awq", "--device", device, "--json"]) == 0
+    narrow, wide = json.loads(capsys.readouterr().out)["ops"].values()
+    assert all(row["p50"] and row["error"] < 2e-3 for row in narrow + wide)
+
+
 def test_the_engines_ops_are_right_in_the_harness(device, capsys):
     ops = [*attention.OPS, *elementwise.OPS]
     assert main(["bench", *ops, "--tokens", "40", "--device", device, "--json"]) == 0

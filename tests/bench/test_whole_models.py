@@ -74,6 +74,10 @@ def test_quality_ranks_the_steps_and_the_caches(rows, tmp_path, monkeypatch, dev
     kl = {(row["step"], row.get("kv_bits")): row["kl"] for row in found}
     assert 0 < kl["default", None] < kl["nearest", None] / 2
     assert kl["default", None] < kl["default", 4]
+    (sized,) = rows(
+        "quality", source, *files, "--steps", "fast", "--size", "140kB", "--seq-len", 32, "--device", device
+    )
+    assert 0.97 * 0.14 < sized["megabytes"] <= 0.14 and 0 < sized["kl"] < kl["default", None]
 
 
 @pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama.cpp's programs on the PATH")

@@ -84,10 +84,20 @@ def test_a_missing_tokenizer(refused, checkpoint):
     assert "has no tokenizer" in refused("generate", checkpoint, "--prompt", "a")
 
 
-@pytest.mark.parametrize("arguments", [[], ["quantize", "a", "b", "--samples", "0"], ["generate", "a"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "quantize a",
+        "quantize a b --samples 0",
+        "generate a",
+        "quantize a b --max-kl nan",
+        "quantize a b --max-kl=-1",
+    ],
+)
 def test_bad_usage_exits_with_2(arguments):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(arguments.split())
 
 
 def test_the_real_process_exits_with_one_line(tmp_path):

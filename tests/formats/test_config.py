@@ -8,7 +8,6 @@ from awq.compat.quant_config import read_quant_config
 from awq.errors import InputError
 from awq.formats import COMPRESSED, GEMM, GEMV_FAST
 from awq.formats.config import QuantConfig
-from awq.quant.choices import W4A16
 from awq.quant.spec import Recipe, WeightSpec
 from awq.quantize.options import Options
 
@@ -19,14 +18,14 @@ def config(format, group_size, *skipped, **spec):
 
 def test_autoawqs_settings_are_read():
     given = {"zero_point": True, "q_group_size": 64, "w_bit": 4, "version": "GEMM", "modules_to_not_convert": ["mlp"]}
-    assert read_quant_config(given, ["mlp", "q_proj"], False) == (64, ("mlp", "q_proj"))
+    assert read_quant_config(given, None, ["mlp", "q_proj"], False) == (4, 64, ("mlp", "q_proj"))
     assert QuantConfig.from_checkpoint(given) == config(GEMM, 64, "mlp")
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"w_bit": 8}, "bits is 8"),
+        ({"w_bit": 7}, "bits must be"),
         ({"zero_point": False}, "zero_point is False"),
         ({"version": "exl2"}, "version is 'exl2'"),
         ({"q_group_size": 48}, "32, 64, 128"),
@@ -40,7 +39,9 @@ def test_autoawqs_settings_are_read():
 )
 def test_unsupported_settings_are_refused(given, message):
     with pytest.raises(InputError, match=message):
-        Options(W4A16, *read_quant_config(given, None, False))
+        Options(
+            **dict(zip(("bits", "group_size", "skipped"), read_quant_config(given, None, None, False), strict=True))
+        )
 
 
 def compressed(weights=(), scheme=(), **settings):
@@ -56,6 +57,7 @@ def compressed(weights=(), scheme=(), **settings):
         ({"w_bit": 4, "q_group_size": 64, "version": "GEMV-Fast"}, config(GEMV_FAST, 64)),
         (compressed(ignore=["lm_head"]), config(COMPRESSED, 128, "lm_head", symmetric=True)),
         (compressed({"symmetric": False, "actorder": "weight"}), config(COMPRESSED, 128)),
+        (compressed({"num_bits": 3}), config(COMPRESSED, 128, symmetric=True, bits=3)),
         (compressed({"actorder": "group"}), config(COMPRESSED, 128, symmetric=True, activation_order=True)),
         (compressed({"strategy": "channel", "group_size": None}), config(COMPRESSED, -1, symmetric=True)),
         (compressed({"strategy": None}, quant_method=None), config(COMPRESSED, 128, symmetric=True)),
@@ -69,7 +71,7 @@ def test_other_formats_settings_round_trip(given, expected):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (compressed({"num_bits": 8}), "num_bits is 8"),
+        (compressed({"num_bits": 7}), "num_bits is 7"),
         (compressed({"type": "float"}), "type is 'float'"),
         (compressed({"strategy": "tensor"}), "strategy is 'tensor'"),
         (compressed(scheme={"input_activations": {"num_bits": 8}}), "input_activations is"),

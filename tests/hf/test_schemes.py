@@ -148,7 +148,7 @@ def test_experts_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"scheme": "w8a8"}, "must be w4a16 or w4a8 or w4a4"),
+        ({"scheme": "w8a8"}, "must be w4a16, w4a8 or w4a4"),
         ({"scheme": W4A8, "format": "compressed-tensors"}, "format of its own"),
         ({"scheme": W4A4, "quant_config": {"q_group_size": 64}}, "one scale per channel"),
     ],

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support.checkpoints import load, logits, relative_error
 from support.foreign import twins
-from support.tiny import tiny_model, token_ids
+from support.runs import quantize_folder
+from support.tiny import save_tiny, tiny_model, token_ids
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, pipeline
 
 from awq.cli import main
@@ -79,6 +80,18 @@ def test_an_adapter_trains_through_rounded_inputs(device, tmp_path):
     assert losses[-1] < 0.9 * losses[0]
     assert all(grad.any() for grad in gradients(model).values())  # the first block's come through all the others
     assert torch.equal(logits(model.unload()), before)
+
+
+def test_an_adapter_trains_on_mixed_widths_with_quantized_ends(device, tmp_path):
+    slow_calls, source = dispatch.slow_calls(), save_tiny(tmp_path / "source", tiny_model(tie_word_embeddings=True))
+    quantize_folder(source, tmp_path / "out", samples=1, size="6bpw")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "out", device_map=device)
+    model = adapted(peft.prepare_model_for_kbit_training(base), target_modules="all-linear")
+    before, losses = logits(model), train(model)
+    assert losses[-1] < 0.8 * losses[0] and len(gradients(model)) == 2 * 14
+    assert torch.equal(logits(model.unload()), before) and dispatch.slow_calls() == slow_calls
+    with pytest.raises(InputError, match="modules_to_save names a module that is quantized"):
+        adapted(load(tmp_path / "out").model, modules_to_save=["lm_head"])
 
 
 def test_the_engine_does_not_skip_an_adapter_that_was_added_in_place(quantized, adapter):

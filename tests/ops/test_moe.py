@@ -30,6 +30,7 @@ from awq.errors import InputError
 from awq.formats.plain import QuantizedWeight
 from awq.ops import dispatch, moe
 from awq.ops.moe import dense, reference
+from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
 
 INT32 = torch.iinfo(torch.int32)
@@ -88,6 +89,14 @@ def test_shapes(device, shape, dtype, kernels_only):
     layer = layer_of(count, *sizes, device)
     for tokens in TOKENS[device]:
         layer.check(*layer.inputs(tokens, top_k, dtype, seed=tokens), "gelu_tanh" if tokens % 5 == 0 else "silu")
+
+
+@pytest.mark.parametrize("bits", [bits for bits in BITS if bits != 4])
+def test_other_widths(device, bits, dtype, kernels_only):
+    for group in (32, 64, 128):
+        layer = Layer(4, 256, 384, group, device, bits)
+        for tokens in {"cpu": (1, 40), "cuda": (1, 7, 50, 200, 450)}[device]:
+            layer.check(*layer.inputs(tokens, 2, dtype, seed=tokens))
 
 
 @pytest.mark.gpu

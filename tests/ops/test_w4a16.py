@@ -14,6 +14,7 @@ from awq import _native
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
 from awq.ops import cuda_support, dispatch, w4a16
+from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
 
 
@@ -44,7 +45,7 @@ def test_any_shape_matches_the_reference(device, dtype, caplog):
     for seed in range(40):
         group = rng.choice([32, 64, 96, 128, 256, None])
         inputs = group * rng.randint(1, 9) if group else rng.randint(8, 600)
-        weight = QuantizedWeight.random(8 * rng.randint(2, 40), inputs, group or inputs, device, seed)
+        weight = QuantizedWeight.random(8 * rng.randint(2, 40), inputs, group or inputs, device, seed, rng.choice(BITS))
         leading = rng.choice([(), (1,), (rng.randint(2, 16),), (rng.randint(17, 90),), (2, 3, 5)])
         x = normal(*leading, inputs, dtype=dtype, device=device, seed=seed)
         bias = rng.choice([None, normal(weight.out_features, dtype=dtype, device=device)])

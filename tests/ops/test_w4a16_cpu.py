@@ -17,6 +17,7 @@ from awq.formats.plain import QuantizedWeight
 from awq.ops.cpu_structs import CpuMatmul
 from awq.ops.cpu_support import launcher
 from awq.ops.w4a16 import PackedWeight, cpu
+from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
 
 native = _native.load("cpu")
@@ -82,12 +83,13 @@ def test_python_threads_may_call_at_once():
     ),
     dtype=st.sampled_from([torch.float16, torch.bfloat16]),
     transposed=st.booleans(),
+    bits=st.sampled_from(BITS),
 )
-def test_unpack_undoes_pack(outputs, groups, dtype, transposed):
+def test_unpack_undoes_pack(outputs, groups, dtype, transposed, bits):
     shape = (outputs, groups[0] * groups[1], groups[1])
-    plain = QuantizedWeight.random(*shape)
+    plain = QuantizedWeight.random(*shape, bits=bits)
     parts = plain.q, plain.zeros, normal(*plain.scales.shape, dtype=dtype)
-    weight = QuantizedWeight(*(part.T.contiguous().T if transposed else part for part in parts))
+    weight = QuantizedWeight(*(part.T.contiguous().T if transposed else part for part in parts), bits=bits)
 
     packed = cpu.pack(weight)
     restored = cpu.unpack(PackedWeight(packed, weight.spec, weight.shape))
@@ -108,12 +110,14 @@ def test_another_dtype_is_refused():
 
 
 @pytest.mark.parametrize(
-    "change", [{"tokens": 0}, {"inputs": -64}, {"group_size": 0}, {"group_size": 16}, {"dtype": 3}], ids=str
+    "change",
+    [{"tokens": 0}, {"inputs": -64}, {"group_size": 0}, {"group_size": 16}, {"dtype": 3}, {"bits": 7}],
+    ids=str,
 )
 def test_the_extension_refuses_bad_arguments(change):
     launch, words = launcher(CpuMatmul), cpu.pack(QuantizedWeight.random(16, 64, 32))
     fields = {"x": torch.ones(64), "weight": words, "bias": None, "y": torch.empty(16)}
-    fields |= {"tokens": 1, "outputs": 16, "inputs": 64, "group_size": 32, "dtype": 0}
+    fields |= {"tokens": 1, "outputs": 16, "inputs": 64, "bits": 4, "group_size": 32, "dtype": 0}
     launch(**fields)
     with pytest.raises(ValueError, match="doesn't take"):
         launch(**fields | change)
@@ -133,7 +137,9 @@ def test_running_out_of_memory_is_an_error(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2**31 - 1)
     x = torch.ones(1)  # never read: the working memory, over a petabyte, is asked for first
     with pytest.raises(MemoryError, match="working memory"):
-        launcher(CpuMatmul)(x=x, weight=x, bias=None, y=x, tokens=192, outputs=2**40, inputs=32, group_size=32, dtype=0)
+        launcher(CpuMatmul)(
+            x=x, weight=x, bias=None, y=x, tokens=192, outputs=2**40, inputs=32, bits=4, group_size=32, dtype=0
+        )
 
 
 def test_the_instruction_sets_are_known_and_in_order():

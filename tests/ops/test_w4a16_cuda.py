@@ -1,5 +1,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from awq.formats.plain import QuantizedWeight
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
 from awq.ops.w4a16 import PackedWeight, cuda, reference
+from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
 
 FAMILIES = (1, 16, 40, 700)  # token counts that reach each kind of kernel
@@ -32,19 +35,30 @@ def dtype(request):
 
 
 @pytest.mark.parametrize("scale_dtype", cuda_support.DTYPES)
-def test_the_layout_loses_nothing(scale_dtype):
-    for shape in random_shapes(40):
-        weight = QuantizedWeight.random(*shape)
+def test_the_layout_loses_nothing(scale_dtype, monkeypatch):
+    monkeypatch.setattr(cuda, "SLAB_CODES", 2**15)
+    for shape, bits in zip(random_shapes(48), cycle(BITS)):
+        weight = QuantizedWeight.random(*shape, bits=bits)
         scales = weight.scales.to(scale_dtype)
         scales[0, 0], scales[-1, -1] = -6e-8, 65000
-        weight = QuantizedWeight(weight.q, weight.zeros, scales)
+        weight = replace(weight, scales=scales)
         packed = cuda.pack(weight)
         assert packed.numel() == cuda.packed_size(weight.spec, weight.shape)
         assert_same_weight(cuda.unpack(PackedWeight(packed, weight.spec, weight.shape)), weight)
 
 
-def test_a_weight_takes_four_and_a_quarter_bits():
-    assert cuda.packed_size(WeightSpec(128), Shape(4096, 14336)) * 32 == 4096 * 14336 * 4.25
+@pytest.mark.parametrize("bits", BITS)
+def test_a_weight_takes_a_quarter_of_a_bit_more_than_its_codes(bits):
+    assert cuda.packed_size(WeightSpec(128, bits), Shape(4096, 14336)) * 32 == 4096 * 14336 * (bits + 0.25)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("bits", [bits for bits in BITS if bits != 4])
+def test_every_plan_at_other_widths(bits, group_size, dtype):
+    for tokens in (1, 16, 130):
+        assert len(check_plans(tokens, 328, 1024 + group_size, group_size, dtype, bits=bits)) > 2
+    check_plans(3, 40008, 384, group_size, dtype, lambda name: name == "fastest" or "staged" in name, bits)
 
 
 @pytest.mark.gpu
@@ -69,7 +83,7 @@ def test_every_plan_with_more_cta_tiles_than_blocks(shape, dtype):
 def test_every_plan_on_any_shape(dtype):
     rng = random.Random(1)
     for shape in [(1, 1, 1), (8, 32, 32), *random_shapes(25)]:
-        assert check_plans(rng.choice([rng.randint(1, 16), rng.randint(17, 400)]), *shape, dtype)
+        assert check_plans(rng.choice([rng.randint(1, 16), rng.randint(17, 400)]), *shape, dtype, bits=rng.choice(BITS))
 
 
 @pytest.mark.gpu

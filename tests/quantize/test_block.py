@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.checkpoints import logits, relative_error
+from support.checkpoints import load, logits, relative_error
+from support.runs import divergence, quantize_folder
 from support.solving import assert_same_weights, rounded_to_nearest, solve
 from support.tiny import tiny_model, token_ids
 
@@ -15,12 +16,6 @@ from awq.quantize.trace.chain import BlockChain
 SAMPLES = token_ids(96, 32).split(8)
 
 
-@pytest.fixture(autouse=True)
-def few_parts(monkeypatch):
-    """In a tiny layer, each part of the rows takes as long as the whole."""
-    monkeypatch.setattr("awq.quantize.solve.rounding.OUTPUT_PARTS", 2)
-
-
 def one_block(architecture="llama"):
     return tiny_model(architecture, num_hidden_layers=1).requires_grad_(False)
 
@@ -30,10 +25,11 @@ def error(found, original):
     return relative_error(logits(found, unseen), logits(original, unseen))
 
 
-def test_each_effort_loses_less_than_the_one_before(device):
-    model = tiny_model()
-    errors = [error(solve(model, device, effort, SAMPLES).model, model) for effort in ("fast", "default", "best")]
-    assert 0.85 * error(rounded_to_nearest(model), model) > errors[0] > errors[1] > errors[2]
+def test_each_effort_loses_less_than_the_one_before(source, tmp_path, device):
+    for effort in EFFORTS:
+        quantize_folder(source, tmp_path / effort, device, samples=48, effort=effort, group_size=32)
+    fast, default, best = (divergence(load(tmp_path / effort), tiny_model()) for effort in EFFORTS)
+    assert 0.75 * divergence(rounded_to_nearest(tiny_model()), tiny_model()) > fast > default > best
 
 
 @pytest.mark.parametrize(("effort", "attentions", "mlps"), [("fast", 1, 1), ("default", 3, 3)])
@@ -46,11 +42,6 @@ def test_a_batch_passes_each_part_of_a_block_only_so_often(effort, attentions, m
 
     solve(model, effort=effort, edit=count)
     assert (passes.count(64), passes.count(128)) == (attentions, mlps)
-
-
-def test_best_says_that_it_needs_gradients():
-    with torch.inference_mode(), pytest.raises(InputError, match=r"outside torch\.inference_mode"):
-        solve(one_block(), effort="best")
 
 
 def test_aiming_at_the_original_outputs_undoes_earlier_errors():

@@ -43,15 +43,17 @@ def tokens(batches):
 
 
 def test_a_long_sample_is_cut_and_other_parts_of_it_are_held_out(model):
-    samples = prepare(model, [list(range(100))], get_tokenizer=no_tokenizer)
+    samples = prepare(model, [list(range(150))], get_tokenizer=no_tokenizer)
     found = rows(samples.batches) + rows(samples.held_out)
-    assert all(row in torch.arange(96).view(12, 8).tolist() for row in found) and len({row[0] for row in found}) == 6
+    assert all(row in torch.arange(144).view(18, 8).tolist() for row in found) and len({row[0] for row in found}) == 6
     assert (len(rows(samples.batches)), samples.held_out_origin) == (4, calibration.SAME_SOURCE)
 
 
-def test_what_is_left_of_a_short_text_is_held_out(model):
-    samples = prepare(model, [list(range(36))], get_tokenizer=no_tokenizer)
-    assert (tokens(samples.batches), tokens(samples.held_out)) == (list(range(32)), [32, 33, 34, 35])
+@pytest.mark.parametrize("words", [None, 20, 300, 3000, 200_000])
+def test_the_held_out_text_is_the_same_for_any_number_of_samples(model, words):
+    drawn = [prepare(model, words and [prose(0, words)], samples, length=32) for samples in (1, 7, 64, 300)]
+    assert all(rows(each.held_out) == rows(drawn[0].held_out) for each in drawn)
+    assert not any(row in rows(each.batches) for each in drawn for row in rows(each.held_out))
 
 
 def test_short_samples_are_packed_and_all_calibrate(model, caplog):
@@ -179,7 +181,8 @@ def test_thinning_keeps_all_passages_or_one_of_each_stretch(total, count):
 
 def test_more_tokens_than_the_limit_are_refused_only_if_the_source_has_them(model, monkeypatch):
     monkeypatch.setattr(calibration, "MAX_TOKENS", 100)
-    assert tokens(prepare(model, [list(range(100))], samples=10**9).batches) == list(range(100))
+    samples = prepare(model, [list(range(100))], samples=10**9)
+    assert sorted(tokens(samples.batches + samples.held_out)) == list(range(100))
     with pytest.raises(InputError, match="at most 100 tokens"):
         prepare(model, [list(range(101))], samples=10**9)
 
@@ -188,7 +191,7 @@ def test_each_sample_starts_as_the_tokenizer_would_start_it(model, text_file):
     plain = TOKENIZER(prose(0)).input_ids
     samples = prepare(model, text_file, get_tokenizer=lambda: tiny_tokenizer(adds_bos=True))
     possible = [[1, *plain[start : start + 7]] for start in range(0, len(plain), 7)]
-    assert [row in possible for row in rows(samples.batches + samples.held_out)] == [True] * 6
+    assert {row in possible for row in rows(samples.batches + samples.held_out)} == {True}
 
 
 @pytest.mark.parametrize("token", [264, -100, 2**70])
@@ -199,11 +202,12 @@ def test_another_tokenizers_ids_are_refused(model, token):
 
 def test_self_written_text_is_held_out_too_and_needs_no_tokenizer(model):
     samples = prepare(model, None, get_tokenizer=no_tokenizer)
-    assert len({tuple(row) for row in rows(samples.batches + samples.held_out)}) == 6
+    assert len({tuple(row) for row in rows(samples.batches + samples.held_out)}) == 4 + calibration.MAX_HELD_OUT
     assert len(rows(samples.batches)) == 4
 
 
 def test_written_text_can_be_added(model, text_file):
-    plain, more = (prepare(model, text_file, written_share=share) for share in (0, 0.5))
-    assert rows(more.batches)[2:] == rows(plain.batches) and rows(more.held_out) == rows(plain.held_out)
+    plain, more = (prepare(model, text_file, writes=writes) for writes in (False, True))
+    assert len(rows(more.batches)) == 4 * calibration.MAX_MULTIPLE
+    assert rows(more.batches)[-4:] == rows(plain.batches) and rows(more.held_out) == rows(plain.held_out)
     assert more.origin == "a text file, and text that the model wrote"

@@ -26,7 +26,15 @@ def metadata(read):
 
 def test_the_card_has_the_settings_and_figures():
     card = model_card(made_up(skipped={"a.0.gate": "a router", "a.1.gate": "a router"}, thin_experts={"a.0.e.3": 0}))
-    for fact in ("0.0390 nats", "89.1%", "15.29", "14.68", "| Group size | 64 |", "32 tokens in 4 samples", "112.0 MB"):
+    for fact in (
+        "in nats | 0.0390",
+        "89.1%",
+        "15.29",
+        "14.68",
+        "| Group size | 64 |",
+        "32 tokens in 4 samples",
+        "112.0 MB",
+    ):
         assert fact in card
     assert "a.\\*.gate (2 layers): a router" in card and "reached 1 expert." in card
     assert "may be poor" not in card and "may be poor" in model_card(made_up(evaluation=PLAIN_ROUNDING))

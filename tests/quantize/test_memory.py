@@ -22,13 +22,13 @@ def status(key):
     return int(re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def quantize_both(folder):
+def quantize_both(folder, options):
     """The deep model gets no more memory than the shallow one left to the process, plus half of its own size."""
     import resource
 
     # Left to itself, glibc raises this and keeps a few freed blocks, more or fewer as the threads happen to run.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
-    settings = {"samples": 1, "skipped": ("mlp",)}  # which makes large blocks quick
+    settings = {"samples": 1, "skipped": ("mlp",)} | options  # which makes large blocks quick
     quantize_folder(folder / "shallow", folder / "out-shallow", **settings)
     peak = status("VmHWM")
     resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + ROOM, resource.RLIM_INFINITY))
@@ -42,15 +42,17 @@ def quantize_both(folder):
     platform.libc_ver()[0] != "glibc" or "VmHWM" not in Path("/proc/self/status").read_text(),
     reason="needs glibc and Linux's accounting",
 )
-def test_ten_times_the_layers_fit_under_a_cap_that_the_model_exceeds(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"bits": 3, "head_bits": 8, "effort": "default"}], ids=["plain", "surveyed"])
+def test_ten_times_the_layers_fit_under_a_cap_that_the_model_exceeds(tmp_path, options):
     for name, layers in (("shallow", 2), ("deep", 20)):
         save_tiny(tmp_path / name, tiny_model(num_hidden_layers=layers, intermediate_size=8192))
     assert (tmp_path / "deep" / "model.safetensors").stat().st_size > 2 * ROOM
-    assert finish(start(quantize_both, tmp_path)) == [0]
+    assert finish(start(quantize_both, tmp_path, options)) == [0]
 
 
+@pytest.mark.parametrize("options", [{}, {"size": "8bpw"}], ids=str)
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
-def test_a_block_is_freed_before_the_next_is_read(architecture, tmp_path, monkeypatch):
+def test_a_block_is_freed_before_the_next_is_read(architecture, options, tmp_path, monkeypatch):
     blocks, alive, load = [], [], Weights.load
 
     def counting_load(self, name, *args, **kwargs):
@@ -63,7 +65,7 @@ def test_a_block_is_freed_before_the_next_is_read(architecture, tmp_path, monkey
     monkeypatch.setattr(Weights, "load", counting_load)
     gc.disable()  # a reference cycle would hold the memory until the collector happens to run
     try:
-        quantize_folder(tmp_path / "source", tmp_path / "out", samples=1)
+        quantize_folder(tmp_path / "source", tmp_path / "out", samples=1, **options)
     finally:
         gc.enable()
     assert len(alive) > 4 and not any(alive)

@@ -36,7 +36,9 @@ def test_the_page_has_every_figure_and_needs_nothing_else():
     assert "may be poor" not in page.text and "may be poor" in Page(evaluation=PLAIN_ROUNDING).text
 
 
-@pytest.mark.parametrize(("scheme", "finer"), [("w4a16", "a smaller group size"), ("w4a4", "a scheme with more bits")])
+@pytest.mark.parametrize(
+    ("scheme", "finer"), [("w4a16", "more bits, a smaller group size"), ("w4a4", "a scheme with more bits")]
+)
 def test_a_poor_model_gets_the_advice_for_its_scheme(scheme, finer):
     assert f"more calibration text, {finer} or a higher effort" in Page(evaluation=PLAIN_ROUNDING, scheme=scheme).text
 

@@ -33,19 +33,17 @@ def run(source, text_file, capsys):
 def solved(monkeypatch):
     """The numbers of the blocks that are solved from now on."""
     numbers, solve = [], Job.solve
-    monkeypatch.setattr(
-        Job, "solve", lambda self, index, batches: (numbers.append(index), solve(self, index, batches))[1]
-    )
+    monkeypatch.setattr(Job, "solve", lambda self, index, *rest: (numbers.append(index), solve(self, index, *rest))[1])
     return numbers
 
 
 def stop_at_the_second_block(arguments):
     solve = Job.solve
 
-    def solve_one(self, index, batches):
+    def solve_one(self, index, *rest):
         if index:
             raise KeyboardInterrupt
-        return solve(self, index, batches)
+        return solve(self, index, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Job, "solve", solve_one)
@@ -94,7 +92,10 @@ def test_a_kill_at_any_moment_loses_no_finished_block_and_no_file(run, checkpoin
         assert solved == list(range(max(finished, default=0), 2)) and contents(moment) == contents(work)
 
 
-@pytest.mark.parametrize("options", ["--effort default", "--effort best", "--effort best --scheme w4a4"])
+@pytest.mark.parametrize(
+    "options",
+    ["--effort default", "--effort best", "--effort best --scheme w4a4", "--size 6bpw", "--bits 3 --head-bits 5"],
+)
 def test_a_resumed_run_writes_the_same_bytes_and_no_new_text(run, source, text_file, tmp_path, device, options):
     more = ["--device", device, *options.split()]
     run(tmp_path / "unbroken", *more)
@@ -103,6 +104,13 @@ def test_a_resumed_run_writes_the_same_bytes_and_no_new_text(run, source, text_f
         patch.setattr("awq.quantize.job.load_writer", lambda *_: pytest.fail("the text was kept"))
         assert "Resuming after 1 of 2 blocks" in run(tmp_path / "out", *more)[1]
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_a_resumed_budget_is_not_surveyed_again(run, source, text_file, tmp_path, monkeypatch):
+    stop_at_the_second_block([source, tmp_path / "out", "--calib", text_file, *SMALL, "--size", "6bpw"])
+    assert "the size in bytes" in run(tmp_path / "out", "--size", "7bpw")[1]
+    monkeypatch.setattr("awq.quantize.outline.allocate", lambda *_: pytest.fail("the choices were kept"))
+    assert run(tmp_path / "out", "--size", "6bpw")[0] == 0
 
 
 def die_after_publishing(*arguments):
@@ -127,6 +135,9 @@ def test_a_real_death_frees_the_output_even_after_it_has_appeared(run, source, t
         (["--effort", "fast"], "the effort default, not fast"),
         (["--format", "compressed-tensors"], "the format gemm, not compressed-tensors"),
         (["--scheme", "w4a8"], "the scheme w4a16, not w4a8"),
+        (["--head-bits", 8], "the head bits unset, not 8"),
+        (["--size", "7bpw"], "the size in bytes"),
+        (["--bits", 3], "the bits 4, not 3"),
         (["--samples", 5], "the number of samples 4, not 5"),
         (["--seq-len", 16], "the sample length 32, not 16"),
     ],

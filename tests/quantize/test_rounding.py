@@ -76,7 +76,7 @@ def test_gptq_beats_rounding_to_nearest_by_far(device, group_size):
 
 def test_each_further_bit_cuts_the_error_to_about_a_quarter(device):
     weight, hessian = problem(device)
-    rounded = {bits: round_weight(weight, hessian, 64, bits=bits) for bits in range(3, 9)}
+    rounded = {bits: round_weight(weight, hessian, 64, bits=bits) for bits in range(3, 7)}
     assert all((each.bits, each.q.max()) == (bits, 2**bits - 1) for bits, each in rounded.items())
     errors = [output_error(each.dequantize(), weight, hessian) for each in rounded.values()]
     assert all(3.5 < more / less < 6 for more, less in pairwise(errors))

@@ -63,7 +63,10 @@ def no_rounding(monkeypatch):
     monkeypatch.setattr("awq.quantize.solve.block.solve", exactly)
     monkeypatch.setattr(QuantizedWeight, "__post_init__", lambda _: None)
     monkeypatch.setattr("awq.quantize.solve.scales.SEARCH_DTYPE", torch.float32)
-    monkeypatch.setattr("awq.quantize.solve.fp32_block.WorkingBlock.with_scales", lambda self, weight, scales: weight)
+    monkeypatch.setattr(
+        "awq.quantize.solve.fp32_block.WorkingBlock.with_scales",
+        lambda self, weight, scales: replace(weight, scales=scales),
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import logging
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,12 @@ from torch.nn import functional
 
 from awq.errors import InputError
 from awq.evaluate import evaluate
+from awq.quant.metrics import compare
 from awq.quantize.report import verdict
+
+
+def figures(evaluation):
+    return list(vars(evaluation).values())[:5]
 
 
 def streams(device="cpu"):
@@ -25,17 +31,18 @@ def test_the_figures_match_their_definitions_and_the_tail_sees_only_slices(devic
         return 2 * hidden
 
     ids, original, quantized = streams(device)
-    result = verdict.judge(tail, [(ids, original, quantized)])
+    result = verdict.judge(tail, tail, [(ids, original, quantized)])
     theirs, ours = (2 * each[:, :-1].flatten(0, 1).cpu() for each in (original, quantized))
     kl = functional.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="batchmean")
     top1 = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
     perplexities = [functional.cross_entropy(each, ids[:, 1:].flatten()).exp() for each in (ours, theirs)]
-    assert list(vars(result).values()) == pytest.approx([*torch.stack([kl, top1, *perplexities]).tolist(), 598], 1e-4)
+    assert figures(result) == pytest.approx([*torch.stack([kl, top1, *perplexities]).tolist(), 598], 1e-4)
 
 
 def test_a_token_that_the_model_rules_out_changes_nothing():
-    padded = verdict.judge(lambda hidden: functional.pad(hidden, (0, 1), value=-torch.inf), [streams()])
-    assert vars(padded) == pytest.approx(vars(verdict.judge(lambda hidden: hidden, [streams()])))
+    tails = (lambda hidden: functional.pad(hidden, (0, 1), value=-torch.inf), torch.clone)
+    padded, plain = (figures(verdict.judge(tail, tail, [streams()])) for tail in tails)
+    assert padded == pytest.approx(plain)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -44,7 +51,7 @@ def test_broken_logits_are_blamed_on_their_model(value, stream, blamed):
     batch = streams()
     batch[stream][1, 200, 3] = value
     with pytest.raises(InputError, match=f"The {blamed} gives NaN"):
-        verdict.judge(lambda hidden: hidden, [batch])
+        verdict.judge(torch.clone, torch.clone, [batch])
 
 
 @pytest.mark.parametrize(
@@ -71,4 +78,18 @@ def test_a_runs_figures_are_those_of_its_saved_checkpoint(tmp_path, effort, mode
     result = quantize_folder(source, tmp_path / "out", effort=effort)
     held_out = torch.cat(result.samples.held_out)
     saved = evaluate(tmp_path / "out", source, held_out, samples=len(held_out), seq_len=held_out.shape[1], device="cpu")
-    assert vars(result.evaluation) == pytest.approx(vars(saved), rel=2e-3)
+    assert figures(result.evaluation) == pytest.approx(figures(saved), rel=2e-3)
+
+
+def test_an_interval_holds_the_true_mean_19_times_in_20():
+    """Each sample has a level of its own, so its positions are far from independent."""
+    generator, following = torch.Generator().manual_seed(0), torch.zeros(4, dtype=torch.long)
+
+    def sample():
+        chance = (-1 - torch.rand(1, generator=generator)).exp().expand(4)  # its loss is 1 to 2 nats
+        scores = torch.stack([chance, 1 - chance], dim=1).log()
+        return [(scores, scores, following)]
+
+    intervals = [compare(sample() for _ in range(8)).perplexity_interval for _ in range(400)]
+    assert 0.92 < sum(low < math.exp(1.5) < high for low, high in intervals) / 400 < 0.98
+    assert compare([sample()]).perplexity_interval is None

@@ -24,12 +24,12 @@ def worker(folder, arguments, dies_after):
     os.chdir(folder)
     solve = Job.solve
 
-    def solve_or_die(self, index, batches):
+    def solve_or_die(self, index, *rest):
         if dies_after and index == 1:
             while not dies_after.exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-        return solve(self, index, batches)
+        return solve(self, index, *rest)
 
     Job.solve = solve_or_die
     with (folder / "log").open("w", encoding="utf-8", buffering=1) as sys.stderr:
@@ -61,10 +61,10 @@ def settings(tmp_path):
     return ["--calib", str(tmp_path / "text.txt"), "--samples", "128", "--seq-len", "32"]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])
-def test_two_workers_do_as_well_as_one(architecture, settings, tmp_path, device):
+@pytest.mark.parametrize(("architecture", "more"), [("llama", ""), ("qwen2_moe", ""), ("llama", "--size 6bpw")])
+def test_two_workers_do_as_well_as_one(architecture, more, settings, tmp_path, device):
     original = build(architecture)
-    source, settings = save_tiny(tmp_path / "source", original), [*settings, "--device", device]
+    source, settings = save_tiny(tmp_path / "source", original), [*settings, "--device", device, *more.split()]
     assert main(["quantize", str(source), str(tmp_path / "alone"), *settings]) == 0
     codes, logs = launch(tmp_path, *[[source, "out", *settings]] * 2)
     assert codes == [0, 0] and "on 2 workers" in logs[0], logs

@@ -4,13 +4,17 @@ import math
 import platform
 import random
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import torch
 from support.matmuls import normal
 
 from awq.formats.plain import QuantizedWeight
+from awq.ops import embedding, w4a16
 from awq.ops.w4a16 import cpu, reference
+from awq.quant.choices import BITS
 
 MAX_CODE = 15
 ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -77,9 +81,9 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def uniform_weight(outputs, inputs, code, zero, scale=1.0, dtype=torch.float16):
+def uniform_weight(outputs, inputs, code, zero, scale=1.0, dtype=torch.float16, bits=4):
     q, zeros = torch.full((outputs, inputs), code), torch.full((outputs, 1), zero)
-    return QuantizedWeight(q.byte(), zeros.byte(), torch.full((outputs, 1), scale, dtype=dtype))
+    return QuantizedWeight(q.byte(), zeros.byte(), torch.full((outputs, 1), scale, dtype=dtype), bits=bits)
 
 
 @check
@@ -90,7 +94,7 @@ def random_shapes():
         inputs = group_size * rng.randint(1, 5) if group_size else rng.choice([1, 7, 33, rng.randint(1, 700)])
         outputs = rng.choice([1, 15, 16, 17, 33, rng.randint(1, 100)])
         tokens, dtype = rng.choice([1, rng.randint(2, 8), rng.randint(9, 30)]), rng.choice(cpu.DTYPES)
-        weight = QuantizedWeight.random(outputs, inputs, group_size or inputs, seed=seed)
+        weight = QuantizedWeight.random(outputs, inputs, group_size or inputs, seed=seed, bits=BITS[seed % len(BITS)])
         bias = normal(outputs, dtype=dtype, seed=seed) * 0.01 if rng.random() < 0.5 else None
         assert_matches(normal(tokens, inputs, dtype=dtype, seed=seed), weight, bias, rng.randint(1, 2))
 
@@ -120,12 +124,24 @@ def same_bits_for_any_thread_count():
 
 @check
 def every_code_and_zero_point_is_exact():
-    weight = QuantizedWeight.random(48, 64, 32)
-    for scales in (weight.scales, -weight.scales.bfloat16() * 1e-20, weight.scales * 1e-3):
-        scaled = QuantizedWeight(weight.q, weight.zeros, scales)
-        for tokens in (2, 64):
-            outputs = [matmul(x, scaled) for x in torch.eye(64).split(tokens)]
-            assert_same(torch.cat(outputs), scaled.dequantize().T)
+    for bits in BITS:
+        weight = QuantizedWeight.random(48, 64, 32, bits=bits)
+        for scales in (weight.scales, -weight.scales.bfloat16() * 1e-20, weight.scales * 1e-3):
+            scaled = replace(weight, scales=scales)
+            for tokens in (2, 64):
+                outputs = [matmul(x, scaled) for x in torch.eye(64).split(tokens)]
+                assert_same(torch.cat(outputs), scaled.dequantize().T)
+
+
+@check
+def rows_are_gathered_exactly():
+    rows = torch.tensor([[36, 0, 17], [37, -1, 2**40]])
+    for bits, dtype in zip(BITS, cpu.DTYPES * 2, strict=True):
+        for inputs, group_size in [(192, 64), (50, 50)]:
+            weight = QuantizedWeight.random(37, inputs, group_size, bits=bits)
+            known, unknown = embedding.gather(rows, w4a16.pack(weight), dtype)
+            assert_same(known, weight.dequantize(dtype)[rows[0]])
+            assert unknown.isnan().all()
 
 
 @check
@@ -161,11 +177,11 @@ def any_magnitude():
 @check
 def integer_sums_do_not_overflow():
     extremes = [2 - 2**-23, 1 + 0x7F7F * 2**-21, 1 + 0x8080 * 2**-21, 1 + 2**-6]
-    for dtype in cpu.DTYPES:
-        for code, zero in [(MAX_CODE, 0), (0, MAX_CODE)]:
+    for dtype, bits in product(cpu.DTYPES, (4, 5, 6, 8)):
+        for code, zero in [(2**bits - 1, 0), (0, 2**bits - 1)]:
             for value in extremes:
                 x = torch.tensor([[value], [-value]]).expand(2, 1024).to(dtype).contiguous()
-                assert_matches(x, uniform_weight(16, 1024, code, zero))
+                assert_matches(x, uniform_weight(16, 1024, code, zero, 2.0 ** (4 - bits), bits=bits))
 
 
 @check

@@ -6,7 +6,9 @@ import torch
 from support import experts, integer_cases, kv_cases, step_cases
 from support.every_plan import check_plans, gpu, gpu_dtypes
 
-from awq.ops import kronecker
+from awq.formats.plain import QuantizedWeight
+from awq.ops import kronecker, w4a16
+from awq.ops.embedding import gather
 
 
 def main():
@@ -15,6 +17,13 @@ def main():
     check_plans(5, 72, 1696, 32, half, lambda name: " of 1," in name or " of 3," in name or "decode" in name)
     check_plans(13, 40, 8256, 64, last, lambda name: name.startswith(("decode", "wgmma 64x32, 1 clusters of 1")))
     check_plans(129, 17288, 136, 136, last, lambda name: "staged" in name and "x128" in name)
+    for bits in (3, 8):
+        check_plans(9, 40, 416, 32, last, lambda name: name.startswith(("mma", "decode", "wgmma 64x32, 1 cl")), bits)
+        gather(
+            torch.tensor([39, 40, -1], device=gpu()),
+            w4a16.pack(QuantizedWeight.random(40, 96, 32, gpu(), 0, bits)),
+            last,
+        )
 
     integer_cases.check_transform(kronecker.transform, 2500, 17, 16, half, gpu())  # with a second stage
     integer_cases.check_rounding(kronecker.quantize, 420, 70, 64, 8, half, gpu())  # the same, with idle warps

@@ -15,14 +15,15 @@ def gpu_dtypes():
     return cuda_support.dtypes(gpu())
 
 
-def check_plans(tokens, outputs, inputs, group_size, dtype, wanted=lambda name: True):
+def check_plans(tokens, outputs, inputs, group_size, dtype, wanted=lambda name: True, bits=4):
     """Returns the names of the plans that ran."""
-    x, weight, bias = exact_case(tokens, outputs, inputs, group_size, dtype, gpu())
+    x, weight, bias = exact_case(tokens, outputs, inputs, group_size, dtype, gpu(), bits)
     expected, packed = reference.linear(x, weight, bias), cuda.pack(weight)
     plans = [(cuda.FASTEST, "fastest"), *enumerate(cuda.plans(gpu(), tokens, weight.spec, weight.shape))]
     plans = [(plan, name) for plan, name in plans if wanted(name)]
     for plan, name in plans:
         torch.full_like(expected, torch.nan, dtype=dtype)  # freed at once, so the output gets this memory
         y = cuda.kernel(gpu(), dtype, weight.spec, weight.shape, plan)(x, packed, bias)
-        assert is_rounded(y, expected), f"{name}: {tokens} x {inputs} x {outputs}, group {group_size}, {dtype}"
+        case = f"{tokens} x {inputs} x {outputs}, {bits} bits, group {group_size}, {dtype}"
+        assert is_rounded(y, expected), f"{name}: {case}"
     return [name for _, name in plans]

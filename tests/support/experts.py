@@ -1,5 +1,7 @@
 """Seeded mixtures of experts, and what their result must satisfy."""
 
+from dataclasses import replace
+
 import torch
 from support.matmuls import normal
 
@@ -10,12 +12,12 @@ from awq.ops.moe import reference
 PER_CHANNEL = 0
 
 
-def random_experts(count, hidden, intermediate, group=32, device="cpu"):
+def random_experts(count, hidden, intermediate, group=32, device="cpu", bits=4):
     """Scaled so that inputs near 1 give outputs near 1, and the activation is far from linear."""
 
     def weight(outputs, inputs, seed):
-        random = QuantizedWeight.random(outputs, inputs, group or inputs, device, seed)
-        return QuantizedWeight(random.q, random.zeros, random.scales * (50 * inputs**-0.5))
+        random = QuantizedWeight.random(outputs, inputs, group or inputs, device, seed, bits)
+        return replace(random, scales=random.scales * (50 * inputs**-0.5))
 
     shapes = [(intermediate, hidden), (intermediate, hidden), (hidden, intermediate)]
     return [tuple(weight(*shape, 3 * index + part) for part, shape in enumerate(shapes)) for index in range(count)]
@@ -47,8 +49,8 @@ def assert_each_token_close(y, expected, dtype):
 
 
 class Layer:
-    def __init__(self, count, hidden, intermediate, group=32, device="cpu"):
-        experts = random_experts(count, hidden, intermediate, group, device)
+    def __init__(self, count, hidden, intermediate, group=32, device="cpu", bits=4):
+        experts = random_experts(count, hidden, intermediate, group, device, bits)
         self.stack, self.dense = moe.pack(experts, count), dense_stack(experts)
         self.count, self.hidden, self.device = count, hidden, device
 

@@ -45,10 +45,11 @@ def model_of(model_type):
 
 def random_like(name, shape, spec):
     outputs, inputs = shape
-    weight = QuantizedWeight.random(outputs, inputs, spec.inputs_per_group(inputs), seed=sum(name.encode()) + outputs)
-    weight = replace(weight, scales=(weight.scales.float() * (30 / inputs**0.5)).to(spec.scale_dtype))
+    seed, levels = sum(name.encode()) + outputs, 2**spec.bits
+    weight = QuantizedWeight.random(outputs, inputs, spec.inputs_per_group(inputs), seed=seed, bits=spec.bits)
+    weight = replace(weight, scales=(weight.scales.float() * (30 / inputs**0.5 * 16 / levels)).to(spec.scale_dtype))
     if spec.symmetric:
-        weight = replace(weight, zeros=torch.full_like(weight.zeros, 8), symmetric=True)
+        weight = replace(weight, zeros=torch.full_like(weight.zeros, levels // 2), symmetric=True)
     if spec.activation_order:
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(sum(name.encode())))
         weight = replace(weight, input_order=order.view(-1, weight.group_size).sort().values.flatten().int())

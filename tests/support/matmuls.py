@@ -1,5 +1,7 @@
 """Seeded inputs for the W4A16 op, and what its result must satisfy."""
 
+from dataclasses import replace
+
 import torch
 
 from awq.formats.plain import QuantizedWeight
@@ -17,15 +19,16 @@ def assert_close(y, x, weight, bias=None):
 
 
 def assert_same_weight(found, expected):
+    assert found.bits == expected.bits
     assert torch.equal(found.q, expected.q)
     assert torch.equal(found.zeros, expected.zeros)
     assert torch.equal(found.scales.float(), expected.scales.float())
 
 
-def exact_case(tokens, outputs, inputs, group_size, dtype, device):
+def exact_case(tokens, outputs, inputs, group_size, dtype, device, bits=4):
     """Small integers and powers of two: any order of summing is exact, so one wrong term in one output shows."""
-    weight = QuantizedWeight.random(outputs, inputs, group_size, device, seed=outputs + inputs)
-    weight = QuantizedWeight(weight.q, weight.zeros, torch.exp2(weight.scales.float().log2().round() + 5).half())
+    weight = QuantizedWeight.random(outputs, inputs, group_size, device, seed=outputs + inputs, bits=bits)
+    weight = replace(weight, scales=torch.exp2(weight.scales.float().log2().round() + 1 + bits).half())
     x = normal(tokens, inputs, device=device, seed=tokens).round().to(dtype)
     return x, weight, normal(outputs, device=device, seed=1).round().to(dtype)
 

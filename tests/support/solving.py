@@ -65,7 +65,8 @@ def solve(
         block = model.get_submodule(name)
         if edit is not None:  # only now that its structure is known
             edit(block)
-        solved = solve_block(name, index, block, found, result.batches, spec, effort, Workers(device, group))
+        specs = dict.fromkeys((*linear_layers(block), *(each.module for each in found.experts)), spec)
+        solved = solve_block(name, index, block, found, result.batches, specs, effort, Workers(device, group))
         result.blocks.append(solved)
         views = matrices(target)
         for layer, weight in solved.weights.items():

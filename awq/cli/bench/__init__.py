@@ -2,12 +2,15 @@
 
 import argparse
 import re
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from awq.bench import shapes
 from awq.cli.arguments import at_least
 from awq.cli.bench.common import add_device, measuring_on, print_result
 from awq.errors import InputError
+from awq.quant.choices import BITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source("--model", default=shapes.DEFAULT, help="a config.json, its folder, or a preset (default: %(default)s)")
     source("--shape", metavar="KxN", type=_shape, nargs="+", help="inputs x outputs of each matmul")
     add("--tokens", metavar="N", type=at_least(1), nargs="+", help="(default: a range that suits the device)")
+    add("--bits", metavar="B", type=int, choices=BITS, nargs="+", default=[4], help="of the weights (default: 4)")
     add("--group-size", metavar="G", type=int, choices=(32, 64, 128, -1), default=128, help="(default: %(default)s)")
     add("--dtype", help="float16, bfloat16 or float32 (default: float16 on a GPU, float32 on a CPU)")
     add_device(parser)
@@ -47,17 +51,20 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in names if name not in offered]:
         choices = "; ".join(f"{name} ({op.purpose})" for name, op in offered.items())
         raise InputError(f"There is no benchmark {unknown[0]!r} on {device.type}. Use {choices}.")
+    if set(args.bits) != {settings.bits} and (fixed := [name for name in names if name not in w4a16.OPS | experts.OPS]):
+        raise InputError(f"{fixed[0]} has no choice of --bits. Time it on its own.")
     if args.plot:
-        if plot.OP not in names:
-            raise InputError(f"--plot draws {plot.OP}. Add it to the ops.")
+        if plot.OP not in names or settings.bits not in args.bits:
+            raise InputError(f"--plot draws {plot.OP} with {settings.bits} bits. Add it to the ops.")
         plot.check_can_draw(args.plot)
 
     results = {}
     with measuring_on(device):
         roofline = Roofline.measure(device, dtype)
-        for name in names:
+        for name, bits in product(names, dict.fromkeys(args.bits)):
             tokens = sorted(set(args.tokens or ops[name].tokens[device.type]))
-            results[name] = harness.run(ops[name], settings, tokens, roofline, args.providers)
+            rows = harness.run(ops[name], replace(settings, bits=bits), tokens, roofline, args.providers)
+            results[name if bits == settings.bits else f"{name}, {bits} bits"] = rows
     result = report.build(settings, roofline, results)
     print_result(result, report.table(result), args.json)
     if args.plot:

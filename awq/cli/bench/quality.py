@@ -5,6 +5,7 @@ import argparse
 from awq.bench.steps import STEPS
 from awq.cli.arguments import at_least
 from awq.cli.bench.common import add_device, add_json, show
+from awq.errors import InputError
 from awq.quant.choices import SCHEMES, W4A16
 from awq.quantize.options import EFFORTS, Options
 
@@ -17,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-model", metavar="MODEL", help="also measure on this model's answers to 16 questions")
     add("--steps", choices=STEPS, nargs="+", default=list(EFFORTS), help="(default: the three efforts)")
     add("--kv-bits", type=int, choices=(8, 4), nargs="+", default=[], help="also measure with such a cache")
-    add("--scheme", choices=SCHEMES, default=W4A16, help="as for awq quantize, like the next three")
+    add("--scheme", choices=SCHEMES, default=W4A16, help="as for awq quantize, like the next six")
+    add("--size", metavar="S")
+    add("--bits", metavar="B", type=int)
+    add("--head-bits", metavar="B", type=int)
     add("--group-size", metavar="G", type=int)
     add("--samples", metavar="N", type=at_least(1), default=32)
     add("--seq-len", metavar="N", type=at_least(2), default=512)
@@ -30,7 +34,10 @@ def run(args: argparse.Namespace) -> int:
     from awq.corpus import Corpus
     from awq.hf.devices import resolve_device
 
-    options = Options(args.scheme, args.group_size, samples=args.samples, length=args.seq_len)
+    names = ("scheme", "group_size", "samples", "bits", "head_bits", "size")
+    options = Options(length=args.seq_len, **{name: getattr(args, name) for name in names})
+    if "nearest" in args.steps and (options.size or options.quantizes_ends):
+        raise InputError("The step nearest rounds the blocks alone, to one width. Leave out --size and --head-bits.")
     device, calib = resolve_device(args.device), None if args.calib is None else Corpus(args.calib)
     rows = quality.run(args.model, Corpus(args.text), calib, args.chat_model, args.steps, options, args.kv_bits, device)
     return show(rows, device, args.json)

@@ -14,8 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", choices=MODELS, default=DEFAULT, help="the shape (default: %(default)s)")
     add("--layers", metavar="N", type=at_least(1), nargs="+", default=[3], help="the blocks of each run's model")
-    add("--effort", choices=EFFORTS, default="default", help="as for awq quantize, like the next three")
+    add("--effort", choices=EFFORTS, default="default", help="as for awq quantize, like the next five")
     add("--scheme", choices=SCHEMES, default=W4A16)
+    add("--size", metavar="S")
+    add("--bits", metavar="B", type=int)
     add("--samples", metavar="N", type=at_least(1))
     add("--seq-len", metavar="N", type=at_least(2), default=512)
     add("--cap", metavar="GB", type=at_least(1), help="the GPU memory that torch may take")
@@ -27,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from awq.bench import quantize
     from awq.hf.devices import resolve_device
 
-    options = Options(args.scheme, effort=args.effort, samples=args.samples, length=args.seq_len)
+    names = ("scheme", "effort", "samples", "bits", "size")
+    options = Options(length=args.seq_len, **{name: getattr(args, name) for name in names})
     device, shapes = resolve_device(args.device), (replace(MODELS[args.model], layers=count) for count in args.layers)
     return show((quantize.run(shape, options, device, args.cap) for shape in shapes), device, args.json)

@@ -10,6 +10,7 @@ from awq.errors import KernelError
 from awq.hf.activations import kernel_activation
 from awq.hf.experts import can_replace_experts
 from awq.hf.grouped_blocks import GroupedBlock
+from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import QuantExperts
 from awq.modules.narrow import NarrowEmbedding, NarrowLinear
 from awq.modules.quant_linear import QuantLinear
@@ -32,7 +33,7 @@ _ROLES: dict[str, str | tuple[str, ...]] = {
 }
 # By how a module's name ends: the classes from outside transformers that it may have.
 _PLAIN = {
-    "embed_tokens": (nn.Embedding, NarrowEmbedding),
+    "embed_tokens": (nn.Embedding, NarrowEmbedding, QuantEmbedding),
     "layers": (nn.ModuleList,),
     "dropout": (nn.Dropout,),
     "experts": (QuantExperts,),
@@ -97,7 +98,7 @@ def _global_hooks() -> tuple[int, int]:
 def _is_stock(name: str, module: nn.Module, package: str) -> bool:
     kind = type(module).__bases__[-1] if isinstance(module, GroupedBlock) else type(module)
     if name.endswith(("_proj", "lm_head")):
-        return kind in (QuantLinear, nn.Linear, NarrowLinear)
+        return kind in (QuantLinear, nn.Linear, NarrowLinear, TiedHead)
     if name.endswith(("act_fn", "activation_fn")):
         is_exact_gelu = kind.__name__ == "GELUActivation" and kind.__module__.startswith("transformers.")
         return is_exact_gelu or kernel_activation(module) is not None

@@ -13,6 +13,7 @@ from awq.engine.weights import Architecture, LayerWeights, MLPWeights, ModelWeig
 from awq.hf.activations import kernel_activation
 from awq.hf.context import context_length
 from awq.hf.experts import experts_activation, fused_weights
+from awq.modules.embedding import QuantEmbedding
 from awq.modules.experts import QuantExperts
 from awq.modules.fused import FusedLinear
 from awq.ops.head import Head
@@ -30,7 +31,7 @@ class Snapshot:
         self._norms: list[tuple[Tensor, Tensor]] = []  # our copies, and the model's tensors
         self._biases: list[tuple[Tensor, Tensor]] = []
 
-        config, trunk, head = model.config, model.model, model.lm_head
+        config, trunk, head, embedding = model.config, model.model, model.lm_head, model.model.embed_tokens
         architecture = _architecture(model, self._family)
         rotary, self._dynamic_limit = read_rotary(model, architecture.context)
         blocks = trunk.layers[: config.num_hidden_layers]
@@ -40,7 +41,7 @@ class Snapshot:
             device=self._device,
             dtype=self._dtype,
             rotary=rotary,
-            embeddings=trunk.embed_tokens.weight.detach(),
+            embeddings=embedding.packed_weight if isinstance(embedding, QuantEmbedding) else embedding.weight.detach(),
             layers=tuple(self._layer(block, index, config) for index, block in enumerate(blocks)),
             final_norm=self._norm(trunk.norm),
             head=self._linear(model, "lm_head"),
@@ -135,7 +136,7 @@ def _architecture(model: Any, family: Family) -> Architecture:
     embedding_scale = torch.tensor(config.hidden_size**0.5, dtype=model.dtype).item()  # rounded, as Gemma's is
     bos_token = getattr(config, "bos_token_id", None)
     return Architecture(
-        hidden_size=trunk.embed_tokens.weight.shape[1],
+        hidden_size=trunk.embed_tokens.embedding_dim,
         vocabulary=model.lm_head.out_features,
         key_heads=config.num_key_value_heads,
         head_size=trunk.layers[0].self_attn.head_dim,

@@ -24,7 +24,8 @@ from awq.hf.export.save import Contents, adapt_card, write_checkpoint
 from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.weights import Weights
 from awq.ops.cpu_support import trim_heap
-from awq.quant.choices import DENSE, W4A16
+from awq.quant.choices import AWQ, DENSE, W4A16
+from awq.quant.packing import CODE_BITS
 from awq.quant.spec import Recipe, WeightSpec, scale_dtype
 from awq.support.progress import progress
 
@@ -47,11 +48,13 @@ def convert(source: Checkpoint, output: Output, format: str) -> int:
     weights = Weights(source, model)
 
     side_files = SideFiles(source, [output.folder])
-    size = sum(weights.sizes().values()) + weights.carried_bytes + side_files.size
+    sizes = weights.sizes()
+    size = sum(sizes.values()) + weights.carried_bytes + side_files.size
 
     if format == DENSE:
         codes = sum(layer.outputs * layer.inputs for layer in weights.layers.values())
-        output.require_space(size + codes * model.dtype.itemsize - codes // 2)
+        packed = sum(sizes[name] for name in weights.layers)
+        output.require_space(size - packed + codes * model.dtype.itemsize)
         target, tensors = None, _dense(model, weights)
     else:
         output.require_space(size)
@@ -77,6 +80,11 @@ def _counted(layers: Collection[str]) -> Iterator[str]:
 def _target(weights: Weights, source: QuantConfig, format: Format) -> QuantConfig:
     """The settings that hold these weights exactly. Each look at the layers ends at the first that decides it."""
     if format == GEMM:
+        if source.recipe.overrides or source.spec.bits != CODE_BITS:
+            raise CheckpointError(
+                f"The {AWQ} format holds {CODE_BITS}-bit layers with one group size and a 16-bit embedding, and this "
+                f"checkpoint has others. Convert it to {DENSE}, or quantize the original with the default sizes."
+            )
         return QuantConfig(GEMM, Recipe(WeightSpec(source.spec.group_size)))
     for name in weights.scaled_activations:
         if not (weights.read(f"{name}.scales") == 1).all():
@@ -84,6 +92,8 @@ def _target(weights: Weights, source: QuantConfig, format: Format) -> QuantConfi
                 f"{COMPRESSED.name} has no place for {name}.scales, by which this model divides an activation. "
                 f"Convert it to awq or {DENSE}, or quantize the original model with --format {COMPRESSED.name}."
             )
+    if source.recipe.overrides:
+        return source
     is_symmetric = source.spec.symmetric or all(
         (weights.read_layer(name).zeros == source.spec.midpoint).all() for name in weights.layers
     )
@@ -106,7 +116,8 @@ def _repacked(weights: Weights, target: QuantConfig, usual: torch.dtype) -> Tens
 
 
 def _pack(weight: QuantizedWeight, target: QuantConfig) -> dict[str, Tensor]:
-    return target.format.pack(dataclasses.replace(weight, symmetric=target.spec.symmetric))
+    symmetric = weight.symmetric if target.recipe.overrides else target.spec.symmetric
+    return target.format.pack(dataclasses.replace(weight, symmetric=symmetric))
 
 
 def _is_in_order(weight: QuantizedWeight) -> bool:
@@ -166,7 +177,8 @@ def _carried(weights: Weights, source: QuantConfig, target: QuantConfig | None, 
     for layer, parts in layers.items():
         try:
             tensors = {part: weights.carried[f"{layer}.{part}"].read() for part in parts}
-            weight = source.format.unpack(tensors, source.spec)
+            sizes = {part: tensor.shape for part, tensor in tensors.items()}
+            weight = source.format.unpack(tensors, source.stored_spec(layer, source.format.shape_of(tensors), sizes))
             converted = {"weight": weight.dequantize(dtype)} if target is None else _pack(weight, target)
         except InputError as error:
             raise CheckpointError(f"Can't convert {layer} without loss: {error} Use another format.") from error

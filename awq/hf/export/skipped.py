@@ -13,11 +13,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from awq.formats import COMPRESSED, PART_NAMES
+from awq.formats.compressed import EMBEDDING
 from awq.formats.config import QuantConfig
 from awq.hf.experts import FUSED_LAYERS
 from awq.hf.names import Names
+from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import QuantExperts
 from awq.modules.quant_linear import QuantLinear
+from awq.quant.spec import Recipe, WeightSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EXPERTS = re.compile(r"(.*\.experts)\.")
@@ -32,7 +35,7 @@ def with_skipped_layers(
     skipped = list(_skipped_modules(model, names, holders, is_awq))
     listed = dict.fromkeys(spelling for name in skipped for spelling in (names.disk_module(name), name))
     listed |= dict.fromkeys(_carried_modules({**names.carried, **(beside or {})}, is_awq))
-    if not listed and not config.spec.input_bits:
+    if not listed and not config.spec.input_bits and not config.recipe.overrides:
         # Given none, vLLM leaves dense the parent of every float tensor, and all in it: a whole mixer for its `A_log`.
         ends = (model.get_output_embeddings(), model.get_input_embeddings())
         unquantized = (name for end in ends for name, module in model.named_modules() if module is end)
@@ -41,7 +44,8 @@ def with_skipped_layers(
         towers = [name for name, module in model.named_modules() if isinstance(module, PreTrainedModel) and name]
         outermost = [name for name in towers if name not in holders and name.rpartition(".")[0] in {"", *holders}]
         listed |= dict.fromkeys(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}\..*" for name in outermost)
-    return config.format.write_config(replace(config.recipe, skipped=tuple(listed)))
+    overrides = dict(_targets(config.recipe, model, names, quantized))
+    return config.format.write_config(replace(config.recipe, skipped=tuple(listed), overrides=overrides))
 
 
 def loaded_section(config: QuantConfig, model: Any) -> dict[str, Any]:
@@ -55,6 +59,8 @@ def quantized_inputs(model: nn.Module) -> dict[str, int]:
     for name, module in model.named_modules():
         if isinstance(module, QuantLinear):
             inputs[name] = module.in_features
+        elif isinstance(module, QuantEmbedding):
+            inputs[name] = module.embedding_dim
         elif isinstance(module, QuantExperts):
             hidden, intermediate = module.stack.down.shape
             layers = dict(zip(module.names, (hidden, hidden, intermediate), strict=True))
@@ -62,9 +68,31 @@ def quantized_inputs(model: nn.Module) -> dict[str, int]:
     return inputs
 
 
+def _targets(
+    recipe: Recipe, model: PreTrainedModel, names: Names, quantized: Collection[str]
+) -> Iterator[tuple[str, WeightSpec]]:
+    """The recipe's overrides, in all the spellings that other tools look for."""
+    embedding = _embedding_name(model) if recipe.overrides else None
+    for name, spec in recipe.overrides.items():
+        for spelling in (names.disk_module(name), name) if name in quantized else (name,):
+            experts = _EXPERTS.match(spelling) if name in quantized else None
+            yield (_all_within(experts[1]) if experts else spelling), spec
+        if name == embedding:  # vLLM gives most models' embeddings no name
+            yield EMBEDDING, spec
+
+
+def _embedding_name(model: PreTrainedModel) -> str | None:
+    embedding = model.get_input_embeddings()
+    return next((name for name, module in model.named_modules() if module is embedding), None)
+
+
+def _all_within(module: str) -> str:
+    return rf"re:{re.escape(module)}\..*"
+
+
 def _skipped_modules(model: PreTrainedModel, names: Names, holders: set[str], is_awq: bool) -> Iterator[str]:
     """vLLM asks AWQ's list about a module of experts, and compressed-tensors' list about each expert's layers."""
-    head = model.get_output_embeddings()
+    head, lists_embeddings = model.get_output_embeddings(), _embedding_name(model) in holders
     for name, module in model.named_modules():
         if name in holders:
             continue
@@ -76,7 +104,9 @@ def _skipped_modules(model: PreTrainedModel, names: Names, holders: set[str], is
             yield from (key.removesuffix(".weight") for expert in experts for key in expert)
         elif module is head and is_awq:  # AWQ's readers skip the head by themselves
             continue
-        elif weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding):  # routers too
+        elif isinstance(module, nn.Embedding):
+            yield from [name] if lists_embeddings else ()
+        elif isinstance(module, TiedHead) or (weight is not None and weight.dim() == 2):  # routers too
             yield name
 
 
@@ -90,4 +120,4 @@ def _carried_modules(shapes: Shapes, is_awq: bool) -> Iterator[str]:
         elif is_awq:
             yield experts[1]
         else:
-            yield rf"re:{re.escape(experts[1])}\..*"
+            yield _all_within(experts[1])

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, groupby, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,7 +91,8 @@ def fit_length(config: PretrainedConfig, samples: int, length: int) -> int:
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:
-    return len(model.get_input_embeddings().get_parameter("weight"))
+    embedding: Any = model.get_input_embeddings()
+    return getattr(embedding, "num_embeddings", None) or len(embedding.weight)
 
 
 def in_vocabulary(model: PreTrainedModel, tokens: Iterable[int]) -> Iterator[int]:

@@ -16,6 +16,7 @@ from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, run_ker
 from awq.ops.integer import reference
 from awq.ops.kronecker import layout
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
+from awq.quant.packing import CODE_BITS
 from awq.quant.spec import Shape
 
 __all__ = ["has_kernel", "linear"]
@@ -46,7 +47,7 @@ def _run(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, factors: Tensor, columns: int, clip: float, bits: int
 ) -> Tensor:
     device, shape = x.device, weight.shape
-    size, factor_words = _sizes(device, x.dtype, shape, weight.spec.group_size, columns, clip, bits)
+    size, factor_words = _sizes(device, x.dtype, shape, weight.spec.group_size, weight.spec.bits, columns, clip, bits)
     bias = w4a16.checked_bias(x, device, weight, bias, size)
     kronecker.check_factors(factors, factor_words, device)
     if not x.numel():
@@ -59,17 +60,28 @@ def _run(
 
 @functools.lru_cache(maxsize=1024)
 def _sizes(
-    device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int, columns: int, clip: float, bits: int
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: Shape,
+    group_size: int,
+    weight_bits: int,
+    columns: int,
+    clip: float,
+    bits: int,
 ) -> tuple[int, int]:
     """The words of the packed weight and of the factors. It checks all that needn't be checked per call."""
     if shape.inputs > MAX_INPUTS:
         raise InputError(f"An integer matmul takes up to {MAX_INPUTS} inputs, not {shape.inputs}. Use W4A16.")
     if group_size != shape.inputs:
         raise InputError(f"An integer matmul takes one group a row, not groups of {group_size}. Use W4A16.")
+    if weight_bits != CODE_BITS:
+        raise InputError(f"An integer matmul takes {CODE_BITS}-bit weights, not {weight_bits} bits. Use W4A16.")
     if not dtype.is_floating_point:
         raise InputError(f"The inputs of a quantized layer must be floats, not {dtype}.")
     kronecker.check_rounding(clip, bits)
-    return w4a16.packed_size(device, kernel_spec(group_size), shape), kronecker.packed_size(shape.inputs, columns)
+    return w4a16.packed_size(device, kernel_spec(group_size, CODE_BITS), shape), kronecker.packed_size(
+        shape.inputs, columns
+    )
 
 
 def _run_flattened(

@@ -15,6 +15,7 @@ from awq.ops.integer import INPUTS_MULTIPLE
 from awq.ops.kronecker import cuda as kronecker
 from awq.ops.w4a16 import cuda as w4a16
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec
+from awq.quant.packing import CODE_BITS
 from awq.quant.spec import Shape
 
 INT4_ARCHITECTURES = range(75, 90)
@@ -56,6 +57,7 @@ def multiply(
         tokens=count,
         outputs=outputs,
         inputs=inputs,
+        bits=CODE_BITS,
         group=w4a16.TILE_INPUTS,
         bfloat16=dtype is torch.bfloat16,
         token_scales=scales,
@@ -82,4 +84,4 @@ def takes_nibbles(device: torch.device, bits: int) -> bool:
 
 @functools.cache
 def _w4a16_kernel(device: torch.device, dtype: torch.dtype, shape: Shape) -> Callable[..., Tensor]:
-    return w4a16.kernel(device, dtype, kernel_spec(shape.inputs), shape)
+    return w4a16.kernel(device, dtype, kernel_spec(shape.inputs, CODE_BITS), shape)

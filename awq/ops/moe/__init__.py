@@ -49,11 +49,11 @@ def experts(
     x          [tokens, H]
     indices    int32 or int64 [tokens, k]; one that names no expert adds nothing
     weights    floats [tokens, k]
-    stack      4-bit weights from `pack`; or two tensors in the dtype of x: [experts, 2 * I, H] with the gate's rows
+    stack      quantized weights from `pack`; or two tensors in the dtype of x: [experts, 2 * I, H] with the gate's rows
                first, and [experts, H, I]
     activation "silu" or "gelu_tanh"
 
-    With 4-bit weights it has a gradient for `x` and `weights`.
+    With quantized weights it has a gradient for `x` and `weights`.
     """
     if not isinstance(stack, Stack):
         if not isinstance(stack, tuple | list) or len(stack) != 2 or not all(isinstance(t, Tensor) for t in stack):
@@ -85,7 +85,7 @@ def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, ac
     device, count = x.device, gate_up.words.shape[:1]
     if (found := gate_up.words.device) != device:
         raise InputError(f"The input is on {device} and the experts on {found}. Move one with `.to(...)`.")
-    *sizes, is_padded = _layout(device, gate_up.shape, gate_up.spec.group_size, down.shape, down.spec.group_size)
+    *sizes, is_padded = _layout(device, gate_up.flatten()[1:], down.flatten()[1:])
     for words, size in zip((gate_up.words, down.words), sizes, strict=True):
         whole = words.dtype is torch.int32 and words.shape == (*count, size) and words.is_contiguous()
         if not whole or count in ((), (0,)) or words.device != device or words.data_ptr() % w4a16.PACKED_ALIGNMENT:
@@ -128,13 +128,12 @@ def _narrowed(indices: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Ten
 
 
 @functools.cache
-def _layout(
-    device: torch.device, gate_up: Shape, gate_up_group: int, down: Shape, down_group: int
-) -> tuple[int, int, bool]:
+def _layout(device: torch.device, *sizes: tuple[int, int, int, int]) -> tuple[int, int, bool]:
     """The words of an expert's two weights, and whether packing has padded the groups of either."""
+    forms = [(kernel_spec(group_size, bits), Shape(outputs, inputs)) for outputs, inputs, group_size, bits in sizes]
+    (_, gate_up), (_, down) = forms
     if gate_up != (2 * down.inputs, down.outputs):
         raise InputError(_MISPACKED.format(device))
-    forms = (kernel_spec(gate_up_group), gate_up), (kernel_spec(down_group), down)
     first, second = (w4a16.packed_size(device, *form) for form in forms)
     return first, second, any(w4a16.group_padding(*form) for form in forms)
 

@@ -20,7 +20,7 @@ def dense_experts(
     if not x.is_cpu:
         warn_of_slow_path(
             "torch's grouped matmul takes contiguous bf16 experts with sizes that are multiples of 8, on Hopper "
-            "(torch 2.8) or Blackwell (torch 2.9). Use those, or 4-bit experts."
+            "(torch 2.8) or Blackwell (torch 2.9). Use those, or quantized experts."
         )
     return mixture(x, indices, weights, len(down), lambda index: (gate_up[index], down[index]), activation).to(x.dtype)
 

@@ -1,4 +1,4 @@
-"""The 4-bit weights of a layer's experts, stacked in the layout of their device's kernels."""
+"""The quantized weights of a layer's experts, stacked in the layout of their device's kernels."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,12 +31,12 @@ def pack(experts: Iterable[Expert], count: int) -> Stack:
         if seen > count:
             break
         if not stacked:
-            expected = _form(gate), _form(gate), (gate.in_features, gate.out_features, down.group_size, _form(gate)[3])
+            expected = _form(gate), _form(gate), (*gate.shape[::-1], down.bits, down.group_size, gate.scales.dtype)
             device = gate.q.device
         if (found := (_form(gate), _form(up), _form(down))) != expected:
             raise InputError(
-                f"Experts are stacked only if they are alike. In expert {seen - 1}, the outputs, inputs, group size "
-                f"and scale type of gate, up and down are {found}, and they should be {expected}."
+                f"Experts are stacked only if they are alike. In expert {seen - 1}, the outputs, inputs, bits, "
+                f"group size and scale type of gate, up and down are {found}, and they should be {expected}."
             )
         symmetric &= gate.symmetric and up.symmetric and down.symmetric
         rows = w4a16.pack(_interleave(gate.to(device), up.to(device))), w4a16.pack(down.to(device))
@@ -71,13 +71,13 @@ def _unpack_both(stack: Stack, index: int) -> list[QuantizedWeight]:
     return [w4a16.unpack(weight._replace(words=weight.words[index])) for weight in stack]
 
 
-def _form(weight: QuantizedWeight) -> tuple[int, int, int, torch.dtype]:
-    return weight.out_features, weight.in_features, weight.group_size, weight.scales.dtype
+def _form(weight: QuantizedWeight) -> tuple[int, int, int, int, torch.dtype]:
+    return weight.out_features, weight.in_features, weight.bits, weight.group_size, weight.scales.dtype
 
 
 def _interleave(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
     for weight in (gate, up):
-        weight.require("A stack of experts")
+        weight.require_plain("A stack of experts")
     pairs = (gate.q, up.q), (gate.zeros, up.zeros), (gate.scales, up.scales)
     q, zeros, scales = (torch.stack(pair, dim=1).flatten(0, 1) for pair in pairs)
-    return QuantizedWeight(q, zeros, scales)
+    return QuantizedWeight(q, zeros, scales, bits=gate.bits)

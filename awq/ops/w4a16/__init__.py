@@ -1,4 +1,4 @@
-"""`y = x @ w.T + bias` for 4-bit weights, packed once for their device, and floating-point activations."""
+"""`y = x @ w.T + bias` for weights of 2 to 8 bits, packed once for their device, and floating-point activations."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,9 @@ from awq.ops.cpu_support import on_huge_pages
 from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, warn_of_slow_path, warn_once
 from awq.ops.w4a16 import cpu, cuda, reference
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
+from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
+from awq.support.messages import alternatives
 
 __all__ = ["PackedWeight", "linear", "pack", "packed_size", "repack", "round_scales", "unpack"]
 
@@ -28,7 +30,9 @@ Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the packed w
 
 def pack(weight: QuantizedWeight) -> PackedWeight:
     """The weight in the kernel layout of its device. Scales with more than 16 significant bits are refused."""
-    weight.require("A kernel's layout")
+    weight.require_plain("A kernel's layout")
+    if weight.bits not in BITS:
+        raise InputError(f"The kernels take weights of {alternatives(BITS)} bits, not {weight.bits}.")
     spec, shape, scales = weight.spec, weight.shape, weight.scales
     if scales.dtype.itemsize > 2 and (scales.dtype != torch.float32 or not torch.equal(round_scales(scales), scales)):
         raise InputError(f"The kernels take fp16 or bf16 scales, or fp32 from `round_scales`, not {scales.dtype}.")
@@ -54,7 +58,7 @@ def unpack(weight: PackedWeight) -> QuantizedWeight:
     words, spec, shape = weight
     padded = _backend(words.device).unpack(PackedWeight(words, *_padded(spec, shape)))
     q = padded.q.unflatten(1, (-1, padded.group_size))[..., : spec.group_size].flatten(1)
-    return QuantizedWeight(q, padded.zeros, padded.scales.to(spec.scale_dtype), symmetric=spec.symmetric)
+    return replace(padded, q=q, scales=padded.scales.to(spec.scale_dtype), symmetric=spec.symmetric)
 
 
 def repack(weight: PackedWeight, source: torch.device, target: torch.device) -> PackedWeight:
@@ -85,7 +89,7 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tenso
 
 def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     device = x.device
-    kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size)
+    kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size, weight.spec.bits)
     return kernel(x.contiguous(), weight.words, checked_bias(x, device, weight, bias, size))
 
 
@@ -96,20 +100,26 @@ def checked_bias(
 
     `device` is x's, and `size` the weight's `packed_size` there.
     """
-    words, outputs, inputs, shape = weight.words, weight.shape.outputs, weight.shape.inputs, x.shape
+    outputs, inputs, shape = weight.shape.outputs, weight.shape.inputs, x.shape
     if not shape or shape[-1] != inputs:
         raise InputError(f"This layer takes {inputs} inputs, and the input has the shape {list(shape)}.")
-    if words.device != device:
-        raise InputError(f"The input is on {device} and the layer on {words.device}. Move one with `.to(...)`.")
-    whole = words.dtype is torch.int32 and words.numel() == size and words.is_contiguous()
-    if not whole or words.data_ptr() % PACKED_ALIGNMENT:
-        group_size = weight.spec.group_size
-        raise InputError(f"The weight wasn't packed on {device} as {outputs} x {inputs}, group {group_size}.")
+    check_words(weight, device, size)
     if bias is None:
         return None
     if bias.shape != (outputs,) or bias.device != device:
         raise InputError(f"The bias must be [{outputs}] on {device}, not {list(bias.shape)} on {bias.device}.")
     return bias if bias.dtype is x.dtype and bias.is_contiguous() else bias.to(x.dtype).contiguous()
+
+
+def check_words(weight: PackedWeight, device: torch.device, size: int) -> None:
+    """Refuses a weight that a kernel on `device` would misread. `size` is its `packed_size` there."""
+    words, spec, shape = weight
+    if words.device != device:
+        raise InputError(f"The input is on {device} and the layer on {words.device}. Move one with `.to(...)`.")
+    whole = words.dtype is torch.int32 and words.numel() == size and words.is_contiguous()
+    if not whole or words.data_ptr() % PACKED_ALIGNMENT:
+        form = f"{shape.outputs} x {shape.inputs}, group {spec.group_size}, with {spec.bits} bits"
+        raise InputError(f"The weight wasn't packed on {device} as {form}.")
 
 
 def group_padding(spec: WeightSpec, shape: Shape) -> int:
@@ -118,14 +128,14 @@ def group_padding(spec: WeightSpec, shape: Shape) -> int:
 
 
 @functools.cache
-def _select(device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int) -> tuple[Kernel, int]:
+def _select(device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int, bits: int) -> tuple[Kernel, int]:
     """The kernel for a kind of call and the size of its packed weight: all that needn't be decided per call.
 
     The key holds the spec's fields rather than the spec, whose hash would be computed in Python on each call.
     """
     if not dtype.is_floating_point:
         raise InputError(f"A quantized layer takes floating-point inputs, not {dtype}.")
-    spec, backend = kernel_spec(group_size), _backend(device)
+    spec, backend = kernel_spec(group_size, bits), _backend(device)
     size, padded = packed_size(device, spec, shape), _padded(spec, shape)
     try:
         kernel: Kernel = backend.kernel(device, dtype, *padded)
@@ -151,7 +161,7 @@ def _backend(device: torch.device) -> ModuleType:
 def _padded(spec: WeightSpec, shape: Shape) -> tuple[WeightSpec, Shape]:
     """The spec and shape that the kernels see."""
     group_size = spec.group_size + group_padding(spec, shape)
-    return kernel_spec(group_size), Shape(shape.outputs, spec.groups(shape.inputs) * group_size)
+    return kernel_spec(group_size, spec.bits), Shape(shape.outputs, spec.groups(shape.inputs) * group_size)
 
 
 def _pad_groups(tensor: Tensor, group_size: int, padding: int) -> Tensor:

@@ -7,6 +7,7 @@ from awq.quantize.report.result import Result, counted, grouped
 from awq.support.version import version
 
 MAX_LISTED = 20  # kinds of skipped layer
+MEASURES = ("KL divergence in nats", "Top-1 agreement", "Perplexity", "The original's perplexity")
 
 
 def model_card(result: Result, source: Card | None = None) -> str:
@@ -15,20 +16,15 @@ def model_card(result: Result, source: Card | None = None) -> str:
     original = f"[{escape(hub_id)}](https://huggingface.co/{hub_id})" if (hub_id := result.hub_id) else "the original"
     lineage = {"base_model": hub_id, "base_model_relation": "quantized"} if hub_id else {}
     parts = [
-        front_matter(source, {**lineage, "tags": ["awq", "4-bit"]}),
-        f"# {escape(result.name)} in 4 bits",
+        front_matter(source, {**lineage, "tags": ["awq", f"{result.bits}-bit" if result.bits else "mixed-precision"]}),
+        f"# {escape(result.title)}",
         f"The weights of {original}, quantized with awq {version()}. The original's licence and limits apply.",
         "## Quality",
         *([f"> **This model may be poor.** {' '.join(concerns)}"] if concerns else []),
-        "Against the original, on text that was held out from calibration:",
+        "Against the original, on text that was held out from calibration, with 95% intervals:",
         table(
             "Measure",
-            {
-                "KL divergence": f"{evaluation.kl:.4f} nats",
-                "Top-1 agreement": f"{evaluation.top1:.1%}",
-                "Perplexity": verdict.perplexity(evaluation.perplexity),
-                "The original's perplexity": verdict.perplexity(evaluation.reference_perplexity),
-            },
+            dict(zip(MEASURES, evaluation.spelled(), strict=True)),
         ),
         "## Settings",
         table("Setting", result.facts()),

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import jinja2
 
+from awq.quant.metrics import spell_perplexity
+from awq.quant.spec import WeightSpec
 from awq.quantize.report import verdict
 from awq.quantize.report.result import LayerError, Result, counted, grouped, pattern
 from awq.support.version import version
@@ -64,12 +66,13 @@ def render(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=_percent, counted=counted, perplexity=verdict.perplexity, spread=Spread.of)
+    environment.filters.update(percent=_percent, counted=counted, perplexity=spell_perplexity, spread=Spread.of)
     return environment.get_template("page.html").render(
         version=version(),
         result=result,
         evaluation=result.evaluation,
         verdict=verdict,
+        intervals=[figure.partition(" (")[2].removesuffix(")") for figure in result.evaluation.spelled()],
         blocks=blocks,
         strips=strips,
         top=top,
@@ -77,6 +80,7 @@ def render(result: Result) -> str:
         worst=sorted(result.layers, key=lambda layer: -layer.error)[:WORST_LAYERS],
         skipped=grouped(result.skipped),
         thin=thin,
+        allocation=_allocation(result.specs),
     )
 
 
@@ -99,6 +103,15 @@ def _strips(layers: Sequence[LayerError]) -> list[Strip]:
         )
         for kind, by_block in kinds.items()
     ]
+
+
+def _allocation(specs: Mapping[str, WeightSpec]) -> dict[str, dict[str, WeightSpec]]:
+    """The specs by kind of layer and by block, which is "" for an end. It is empty if they are all the same."""
+    kinds: dict[str, dict[str, WeightSpec]] = {}
+    for name, spec in specs.items() if len(set(specs.values())) > 1 else ():
+        block, within = _split(name)
+        kinds.setdefault(pattern(within), {})[block] = spec
+    return kinds
 
 
 def _chart_top(bars: Iterable[Spread]) -> float:

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from awq.quant.choices import W4A16
 from awq.quant.metrics import Evaluation
+from awq.quant.packing import CODE_BITS
+from awq.quant.spec import WeightSpec
 from awq.quantize.calibration import Samples
 from awq.support.sizes import size
 
@@ -37,6 +39,18 @@ class Result:
     quantized_bytes: int = 0  # known once they are written
     scheme: str = W4A16
     past_float16: Sequence[str] = ()  # layers whose activations would overflow it
+    specs: Mapping[str, WeightSpec] = field(default_factory=dict)  # of `layers`, and of the quantized ends
+    budget: int | None = None  # bytes
+
+    @property
+    def bits(self) -> int | None:
+        """Those of all the blocks' layers, unless a budget chose each one's."""
+        found = (self.specs[layer.name].bits for layer in self.layers if layer.name in self.specs)
+        return None if self.budget else next(found, CODE_BITS)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {f'{self.bits} bits' if self.bits else size(self.quantized_bytes)}"
 
     @property
     def hub_id(self) -> str | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from awq.quant.choices import W4A16
-from awq.quant.metrics import Evaluation, compare
+from awq.quant.metrics import Evaluation, Prediction, compare
 from awq.quantize.report.result import Result
 from awq.support.messages import get_logger
 
@@ -22,20 +22,22 @@ MAX_REFERENCE_PERPLEXITY = 1000  # trained models stay far below this on text in
 
 
 @torch.no_grad()
-def judge(logits_of: Callable[[Tensor], Tensor], streams: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Evaluation:
+def judge(
+    original_logits: Callable[[Tensor], Tensor],
+    quantized_logits: Callable[[Tensor], Tensor],
+    streams: Iterable[tuple[Tensor, Tensor, Tensor]],
+) -> Evaluation:
     """Evaluate batches of token ids [B, T], each with the last block's output in the original and the result.
 
-    `logits_of` is the rest of the model, from hidden states [1, t, H] to logits [1, t, V].
+    The two functions are the rest of each model, from hidden states [1, t, H] to logits [1, t, V].
     """
 
-    def predictions() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for batch in streams:
-            for ids, original, quantized in zip(*batch, strict=True):
-                runs = (each.split(POSITIONS_AT_ONCE) for each in (quantized[:-1], original[:-1], ids[1:]))
-                for ours, theirs, following in zip(*runs, strict=True):
-                    yield logits_of(ours[None])[0], logits_of(theirs[None])[0], following
+    def predictions(ids: Tensor, original: Tensor, quantized: Tensor) -> Iterator[Prediction]:
+        runs = (each.split(POSITIONS_AT_ONCE) for each in (quantized[:-1], original[:-1], ids[1:]))
+        for ours, theirs, following in zip(*runs, strict=True):
+            yield quantized_logits(ours[None])[0], original_logits(theirs[None])[0], following
 
-    return compare(predictions())
+    return compare(predictions(*sample) for batch in streams for sample in zip(*batch, strict=True))
 
 
 def concerns(evaluation: Evaluation) -> list[str]:
@@ -53,7 +55,13 @@ def concerns(evaluation: Evaluation) -> list[str]:
 
 
 def advice(result: Result) -> str:
-    finer = "a smaller group size" if result.scheme == W4A16 else "a scheme with more bits"
+    finer = (
+        "a larger size"
+        if result.budget
+        else "more bits, a smaller group size"
+        if result.scheme == W4A16
+        else "a scheme with more bits"
+    )
     return f"Try more calibration text, {finer} or a higher effort, and check the model before you use it."
 
 
@@ -66,19 +74,12 @@ def float16_warning(result: Result) -> str | None:
 def announce(result: Result) -> None:
     evaluation = result.evaluation
     logger.info(
-        "Against the original, on %d held-out tokens (%s): KL %.4f, top-1 agreement %.1f%%, perplexity %s from %s.",
+        "Against the original, on %d held-out tokens (%s): KL %s, top-1 agreement %s, perplexity %s from %s.",
         evaluation.tokens,
         result.samples.held_out_origin,
-        evaluation.kl,
-        100 * evaluation.top1,
-        perplexity(evaluation.perplexity),
-        perplexity(evaluation.reference_perplexity),
+        *evaluation.spelled(),
     )
     if found := concerns(evaluation):
         logger.warning("The quantized model may be poor. %s %s", " ".join(found), advice(result))
     if warning := float16_warning(result):
         logger.warning("%s", warning)
-
-
-def perplexity(value: float) -> str:
-    return f"{value:,.2f}" if value < 1e5 else f"{value:.1e}"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from awq.checkpoint.files import CARD
 from awq.checkpoint.output import Output
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.side_files import SideFiles
-from awq.checkpoint.writer import SHARD_BYTES
+from awq.checkpoint.writer import SHARD_BYTES, write_tensors
 from awq.corpus import Corpus
 from awq.errors import InputError
 from awq.hf.devices import CPU
+from awq.hf.ends import embedding_width
 from awq.hf.export import save
 from awq.hf.export.config_file import source_config
 from awq.hf.text.tokenizer import load_tokenizer
@@ -27,14 +29,17 @@ from awq.ops.cpu_support import trim_heap
 from awq.quantize import calibration
 from awq.quantize.assess import assess
 from awq.quantize.calibration import Samples
+from awq.quantize.distill import can_distill, distill
 from awq.quantize.job import FinishedBlock
+from awq.quantize.outline import Outline
 from awq.quantize.pipeline import Blocks, Start, quantize
 from awq.quantize.report.card import model_card
 from awq.quantize.report.result import Result
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.journal import Journal
-from awq.quantize.run.stored_job import StoredJob, difference
+from awq.quantize.run.stored_job import LATER_SETTINGS, StoredJob, difference
 from awq.quantize.solve.streams import Streams
+from awq.quantize.survey.passes import spill_bytes
 from awq.support.messages import get_logger
 from awq.support.progress import progress
 from awq.support.version import version
@@ -63,6 +68,7 @@ def quantize_to_folder(job: StoredJob, output: Output, corpus: Corpus | None) ->
 class FolderSink:
     def __init__(self, job: StoredJob, output: Output, corpus: Corpus | None) -> None:
         self._job, self._output, self._corpus, self._journal = job, output, corpus, Journal(output)
+        self.scratch: Path | None = output.workspace
 
     def start(self) -> Start:
         """Go on with the output's unfinished run if it is this one, and otherwise begin."""
@@ -73,20 +79,23 @@ class FolderSink:
         def has_same_text(stored: Samples) -> bool:
             if corpus is not None and stored.opening is None:
                 return calibration.began_with(stored, corpus, get_tokenizer, job.sample_count, job.length)
-            return corpus is None or calibration.are_alike(stored, draw(0.0))
+            return corpus is None or calibration.are_alike(stored, draw(False))
 
         settings = {**job.identity, "source of text": "the model" if corpus is None else "--calib"}
         machine = _describe_machine(job.workers)
         self._require_space(tokens=0)
         if (unfinished := _run_to_resume(self._output, journal, settings, has_same_text)) is None:
-            journal.begin(settings, machine, draw(job.effort.written_share))
+            journal.begin(settings, machine, draw(job.effort.writes))
         else:
             logger.info("Resuming after %d of %d blocks.", journal.finished(), len(job.blocks()))
             if changed := difference(unfinished["machine"], machine):
                 logger.warning("The run began with %s, so its bytes may differ from an unbroken run's.", changed)
         samples, done = journal.samples(), journal.finished()
         self._require_space(sum(batch.numel() for batch in (*samples.batches, *samples.held_out)))
-        return Start(samples, done, journal.streams() if done else [])
+        return Start(samples, done, journal.streams() if done else [], journal.outline())
+
+    def keep(self, outline: Outline) -> None:
+        self._journal.keep_outline(outline)
 
     def write(self, start: Start, blocks: Blocks) -> Result:
         """A block is written while the next is solved."""
@@ -124,10 +133,12 @@ class FolderSink:
 
     def _require_space(self, tokens: int) -> None:
         """Room for the finished blocks, their copy in the checkpoint, and on the way a shard or more streams."""
-        size, carried = self._job.plan.quantized_bytes(), self._job.source.carried_bytes
-        width = self._job.model.get_input_embeddings().get_parameter("weight").shape[-1]
+        plan, carried = self._job.plan, self._job.source.carried_bytes
+        size = plan.largest_bytes() - carried
+        width = embedding_width(self._job.model)
         streams = 2 * tokens * width * torch.float32.itemsize
         peak = max(size + 2 * streams, 2 * size + carried + streams + min(size + carried, SHARD_BYTES))
+        peak += spill_bytes(self._job.model, plan, self._job.effort, tokens)
         self._output.require_space(peak + self._side_files.size - self._journal.size())
 
     def _stored_form(self, block: FinishedBlock) -> dict[str, Tensor]:
@@ -147,29 +158,43 @@ class FolderSink:
     def _publish(self, samples: Samples) -> Result:
         job, model, journal = self._job, self._job.model, self._journal
         records = [journal.record(index) for index in range(len(job.blocks()))]
-        planned = job.plan.inputs()
+        planned, quantized = job.plan.inputs(), [*job.ends, *(name for each in records for name in each.errors)]
         contents = save.Contents(
             source_config(job.checkpoint, model.dtype),
             job.plan.config,
-            {name: planned.get(name) or weight_of(model, name).shape[1] for each in records for name in each.errors},
+            {name: planned.get(name) or weight_of(model, name).shape[1] for name in quantized},
             self._all_tensors(),
             any(record.past_float16 for record in records),
         )
         with self._output.staged() as folder:
             weight_bytes = save.write_checkpoint(folder, model, job.source.names, contents, self._side_files)
             save.write_settings(folder, model, job.checkpoint, None)
-            held_out = journal.streams()[len(samples.batches) :]
+            held_out: list[Streams] | None = journal.streams()[len(samples.batches) :]
+            if can_distill(job, samples.batches) and self._distill(folder, samples):
+                held_out = None
             result = assess(job, samples, records, held_out, lambda: Weights(Checkpoint(folder), model))
             result = replace(result, quantized_bytes=weight_bytes)
             save.write_card(folder, model_card(result, read_card(folder / CARD)))
         return result
 
+    def _distill(self, folder: Path, samples: Samples) -> bool:
+        """Write the weights in the folder again, with the same sizes, if distilling finds better ones. Says whether."""
+        job, written = self._job, Checkpoint(folder)
+        targets = [pair.original for pair in self._journal.streams()[: len(samples.batches)]]
+        if better := job.source.names.to_disk(distill(job, Weights(written, job.model), samples.batches, targets)):
+            for path in written.weight_files():
+                path.unlink()
+            write_tensors(folder, ((key, better.get(key, tensor)) for key, tensor in self._all_tensors()))
+        return bool(better)
+
     def _all_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        blocks, weights = self._job.blocks(), self._job.source
+        blocks, weights, ends = self._job.blocks(), self._job.source, self._job.ends
         state = weights.load("", CPU, without=blocks).state_dict()
         outside = [key for key in self._keys if not any(is_within(key, block) for block in blocks)]
-        yield from weights.names.to_disk({key: state[key] for key in outside}).items()
-        del state
+        tensors = {key: state[key] for key in outside if key.removesuffix(".weight") not in ends}
+        tensors |= {f"{name}.{part}": tensor for name, parts in ends.items() for part, tensor in parts.items()}
+        yield from weights.names.to_disk(tensors).items()
+        del state, tensors
         for index in range(len(blocks)):
             yield from self._journal.block(index).items()
         yield from ((key, stored.read()) for key, stored in weights.carried.items())
@@ -181,7 +206,7 @@ def _run_to_resume(
     """The unfinished run's record. None if there is none, or if it is another one that the user gives up."""
     if (job := journal.job()) is None:
         return None
-    found = difference(job["settings"], settings)
+    found = difference(LATER_SETTINGS | job["settings"], settings)
     if not found and not has_same_text(journal.samples()):
         found = "other calibration text"
     if not found:

@@ -25,11 +25,12 @@ from awq.checkpoint.writer import as_bytes, write_file
 from awq.errors import CheckpointError, InputError
 from awq.quantize.calibration import Samples, pack_samples, unpack_samples
 from awq.quantize.job import BlockRecord
+from awq.quantize.outline import Outline
 from awq.quantize.solve.streams import Streams
 from awq.support.messages import summary
 
 VERSION = 1
-JOB = "job.json"
+JOB, OUTLINE = "job.json", "outline"
 RECORD_KEYS = ("errors", "left_whole", "thin_experts", "unscaled", "past_float16")  # of BlockRecord's fields, on disk
 HASHING_THREADS = 8
 
@@ -70,6 +71,15 @@ class Journal:
 
     def samples(self) -> Samples:
         return unpack_samples(*self._read("samples"))
+
+    def keep_outline(self, outline: Outline) -> None:
+        self._write(OUTLINE, outline.ends, {"choices": outline.choices})
+
+    def outline(self) -> Outline | None:
+        if not (self._folder / f"{OUTLINE}.safetensors").exists():
+            return None
+        ends, facts = self._read(OUTLINE)
+        return Outline(facts["choices"], ends)
 
     def finished(self) -> int:
         """The number of blocks that are finished."""

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import torch
-
 from awq.checkpoint.reader import Checkpoint
-from awq.errors import CheckpointError, InputError
-from awq.hf.skeleton import build_skeleton
+from awq.errors import InputError
+from awq.hf.skeleton import build_skeleton, stated_dtype
 from awq.hf.weights import Weights
+from awq.quant.packing import CODE_BITS
 from awq.quantize.job import Job
 from awq.quantize.options import Options
-from awq.quantize.plan import make_plan
+from awq.quantize.plan import make_plan, require_unquantized
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.journal import source_digest
+
+LATER_SETTINGS = {"size in bytes": None, "bits": CODE_BITS, "head bits": None}  # in a run that doesn't state them
 
 
 class StoredJob(Job):
@@ -22,15 +23,18 @@ class StoredJob(Job):
 
     def __init__(self, name: str, options: Options, workers: Workers) -> None:
         with workers.together():
-            checkpoint = Checkpoint(name)
-            if checkpoint.is_quantized:
-                raise CheckpointError(f"{name} is already quantized. Quantize the original model instead.")
-            make_plan(build_skeleton(checkpoint, torch.float32), options)  # refuse before any long download
+            checkpoint = require_unquantized(Checkpoint(name))
+            if not checkpoint.has_weights_at_hand():  # refuse before any long download
+                make_plan(build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
             model = build_skeleton(checkpoint, checkpoint.stored_dtype())
-            super().__init__(checkpoint, model, Weights(checkpoint, model), options, workers)
+            weights = Weights(checkpoint, model)
+            super().__init__(checkpoint, model, weights, options, workers, weights.carried)
             format, spec = self.plan.config.format, self.plan.config.spec
             self.identity = {  # the resume state stores these keys and values
                 "model": source_digest(checkpoint),
+                "size in bytes": self.plan.budget,
+                "bits": options.bits or CODE_BITS,
+                "head bits": options.head_bits if options.quantizes_ends or options.size else None,
                 "scheme": spec.scheme,
                 "group size": spec.group_size,
                 "format": spec.scheme if spec.input_bits else format.name,
@@ -47,5 +51,9 @@ def difference(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """The first of their settings that isn't ours, in words."""
     for key, value in theirs.items():
         if ours.get(key) != value:
-            return "another source model" if key == "model" else f"the {key} {value}, not {ours.get(key)}"
+            return (
+                "another source model"
+                if key == "model"
+                else f"the {key} {value or 'unset'}, not {ours.get(key) or 'unset'}"
+            )
     return None

@@ -1,6 +1,6 @@
 """Quantizing one block: for each stage in turn, measure, refit, scale and round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from awq.errors import InputError
 from awq.formats.plain import Transform
 from awq.hf.tree import is_within
 from awq.quant.grid import Grid
@@ -45,24 +44,26 @@ def solve_block(
     block: nn.Module,
     structure: Structure,
     batches: Sequence[CalibrationBatch],
-    spec: WeightSpec,
+    specs: Mapping[str, WeightSpec],
     effort: Effort,
     workers: Workers,
+    sensitivity: Sensitivity | None = None,
 ) -> SolvedBlock:
-    """Quantize a block, which stays as it is, and move both streams of this worker's batches past it."""
+    """Quantize a block, which stays as it is, and move both streams of this worker's batches past it.
+
+    `specs` has each of the structure's layers and groups of experts. Those of one stage are the same.
+    """
     device, stages, experts = workers.device, structure.stages, structure.experts
     if not effort.rounds:
         sources = {group.fold.source for group in experts if group.fold}
         stages = [stage for stage in stages if stage.fold and stage.fold.source not in sources]
-    if spec.input_bits:
+    if any(spec.input_bits for spec in specs.values()):
         effort = replace(effort, tunes=False)  # a scale for each row is too little to tune, and the norms hold folds
-    if (effort.weighs_outputs or effort.tunes or effort.learns) and torch.is_inference_mode_enabled():
-        raise InputError(f"The effort {effort.name!r} takes gradients. Quantize outside torch.inference_mode().")
     with exact_fp32(), torch.autocast(device.type, enabled=False), ExitStack() as hooks:
-        working = WorkingBlock(name, block, experts, Grid(spec), device)
+        working = WorkingBlock(name, block, experts, device)
         runner = BlockRunner(working.module, index, batches, device)
         mixtures = [RoutedExperts(runner, group, block, hooks) for group in experts if effort.rounds]
-        return _BlockSolver(working, runner, stages, mixtures, effort, workers).solve()
+        return _BlockSolver(working, runner, stages, mixtures, specs, effort, workers, sensitivity).solve()
 
 
 class _BlockSolver:
@@ -74,22 +75,24 @@ class _BlockSolver:
         runner: BlockRunner,
         stages: Sequence[Stage],
         mixtures: Sequence[RoutedExperts],
+        specs: Mapping[str, WeightSpec],
         effort: Effort,
         workers: Workers,
+        sensitivity: Sensitivity | None,
     ) -> None:
-        self.name, self.block, self.grid, self.runner = block.name, block, block.grid, runner
+        self.name, self.block, self.runner, self.sensitivity = block.name, block, runner, sensitivity
+        self.grids = {name: Grid(spec) for name, spec in specs.items()}
         self.stages, self.mixtures, self.effort, self.workers = stages, mixtures, effort, workers
         for name in (name for stage in stages for name in stage.layers):
             checks.require_finite_weights(self.name, [name], block.weight(name)[None])
         self.unseen = runner.set_aside() if effort.tunes and not mixtures else None
-        self.sensitivity = Sensitivity(runner, stages) if effort.weighs_outputs else None
         # Without a refit, only the held-out batches have a quantized stream.
         self.carried = [*runner.fitted, *runner.held_out] if effort.refits else runner.held_out
         self.solved = SolvedBlock()
         self.adopted: dict[int, Tensor] = {}  # scales folded into a stage's input before its statistics, by position
 
         self.pending = [self._run_original_experts(mixture) for mixture in mixtures]
-        rounds_inputs = self.grid.spec.input_bits is not None
+        rounds_inputs = any(spec.input_bits for spec in specs.values())
         with ExitStack() as hooks:
             self.observers = [Observer(runner, stage, hooks, effort.refits, rounds_inputs) for stage in stages]
             self.samplers = [InputSampler(runner, stage, workers, hooks) for stage in stages if rounds_inputs]
@@ -127,8 +130,7 @@ class _BlockSolver:
     def _advance_original(self) -> None:
         runner = self.runner
         for number, batch in enumerate(runner.batches):
-            measured = self.sensitivity if self.sensitivity and number in self.sensitivity.numbers else runner
-            batch.original = runner.keep(measured.run(number, batch.original))
+            batch.original = runner.keep(runner.run(number, batch.original))
             if number not in self.carried and not self.mixtures:  # frees the input
                 batch.quantized = batch.original
         for mixture in self.mixtures:
@@ -158,21 +160,22 @@ class _BlockSolver:
 
     def _solve_stage(self, position: int) -> None:
         stage, workers = self.stages[position], self.workers
+        grid = self.grids[stage.layers[0]]
         originals = {name: self.block.weight(name) for name in stage.layers}
-        importance = self.sensitivity.importance(stage, workers) if self.sensitivity else None
+        importance = self.sensitivity.importance(stage) if self.sensitivity else None
         transform = self._round_inputs(position, importance) if self.samplers else None
         with checks.naming(self.name, stage.layers[0]):
             problem = self._pose(position, list(originals.values()), spread=transform is not None)
             if stage.fold is not None and self.effort.scales and position not in self.adopted:
-                wanted = workers.agree(search_scales(problem, self.grid, stage.fold.channels, importance))[0]
+                wanted = workers.agree(search_scales(problem, grid, stage.fold.channels, importance))[0]
                 problem = scaled(problem, self.block.fold(stage.fold, stage.readers, wanted)[None])
             if not self.effort.rounds:
                 self.block.multiply(stage.layers, problem.input_scales)
                 return
             if transform is not None:
                 problem = transformed(problem, transform)
-            metrics = self.sensitivity.metrics(stage, workers) if self.sensitivity else None
-            solution = solve(problem, self.grid, self.effort, workers, metrics)
+            metrics = self.sensitivity.metrics(stage) if self.sensitivity else None
+            solution = solve(problem, grid, self.effort, workers, metrics)
 
         bounds = pairwise(accumulate([len(original) for original in originals.values()], initial=0))
         for name, rows in zip(stage.layers, (slice(*pair) for pair in bounds), strict=True):
@@ -180,7 +183,7 @@ class _BlockSolver:
             checks.require_finite_scales(self.name, [name], codes.scales)
             error, baseline = workers.agree(solution.errors(rows, originals.pop(name)[None]))[0].tolist()
             self.solved.errors[name] = error, baseline
-            self.block.set_layer(name, codes.weight(0, self.grid, transform))
+            self.block.set_layer(name, codes.weight(0, grid, transform))
 
     def _pose(self, position: int, weights: list[Tensor], spread: bool) -> Problem:
         """The stage's weights as one problem, refitted to the quantized stream."""
@@ -201,7 +204,7 @@ class _BlockSolver:
         if importance is not None:
             weight *= importance.sqrt()[:, None]
         channels = stage.fold.channels if stage.fold and self.effort.scales else None
-        problem = TransformProblem(weight, inputs, channels, self.grid.spec)
+        problem = TransformProblem(weight, inputs, channels, self.grids[stage.layers[0]].spec)
         start = problem.hadamard()
         chosen = Candidate(*map(self.workers.agree, learn(problem, start) if self.effort.learns else start))
         scales, transform = chosen.scales, stored_transform(chosen, problem.bits)
@@ -216,7 +219,7 @@ class _BlockSolver:
         self.adopted[position] = scales[None]
 
     def _solve_mixture(self, mixture: RoutedExperts, original: Tensor) -> None:
-        runner, fold = self.runner, mixture.experts.fold
+        runner, fold, grid = self.runner, mixture.experts.fold, self.grids[mixture.experts.module]
 
         def route(numbers: Sequence[int]) -> Routing:
             return mixture.route((number, runner.batches[number].quantized) for number in numbers)
@@ -225,9 +228,7 @@ class _BlockSolver:
         if fold is not None and self.effort.scales:
             scales = self._scale_mixture(mixture, fold, route(runner.fitted).inputs)
         routing = route(runner.fitted)
-        found = ExpertSolver(
-            self.name, mixture, routing, original, scales, self.grid, self.effort, self.workers
-        ).solve()
+        found = ExpertSolver(self.name, mixture, routing, original, scales, grid, self.effort, self.workers).solve()
         self.solved.weights |= found.weights
         self.solved.errors |= found.errors
         self.solved.thin_experts |= found.thin_experts
@@ -247,7 +248,7 @@ class _BlockSolver:
         rows, name = sample_rows(mixture).to(self.runner.device).float()[None], mixture.experts.module
         checks.require_finite_inputs(self.name, [name], statistics.total(self.workers))
         with checks.naming(self.name, name):
-            wanted = self.workers.agree(search_scales(pose(rows, statistics), self.grid, fold.channels))[0]
+            wanted = self.workers.agree(search_scales(pose(rows, statistics), self.grids[name], fold.channels))[0]
         scales = self.block.fold(fold, mixture.experts.readers, wanted)
         for position in self._sharing(mixture):
             self._adopt(position, scales)

@@ -11,8 +11,9 @@ from awq.quantize.solve.hessian import Statistics, energies
 
 
 def refusal(block: str, layer: str, problem: str) -> InputError:
+    name = f"{block}.{layer}".removeprefix(".")
     return InputError(
-        f"Can't quantize {block}.{layer}. {problem}. Check that the original model gives sensible text, "
+        f"Can't quantize {name}. {problem}. Check that the original model gives sensible text, "
         "or skip the layer with modules_to_not_convert."
     )
 

@@ -16,10 +16,8 @@ from awq.quantize.trace.structure import Experts, Fold
 
 
 class WorkingBlock:
-    def __init__(
-        self, name: str, original: nn.Module, experts: Sequence[Experts], grid: Grid, device: torch.device
-    ) -> None:
-        self.name, self.grid, self._original = name, grid, original
+    def __init__(self, name: str, original: nn.Module, experts: Sequence[Experts], device: torch.device) -> None:
+        self.name, self._original = name, original
         self.module = working_copy(
             original, device, torch.float32, {group.module: group.parked(original) for group in experts}
         )
@@ -30,11 +28,11 @@ class WorkingBlock:
         return weight_of(self.module, module)
 
     def set_layer(self, name: str, weight: QuantizedWeight) -> None:
-        self.layers[name] = weight = self.with_scales(weight, weight.scales)
+        self.layers[name] = weight
         set_parameter(self.module, f"{name}.weight", weight.dequantize())
 
     def with_scales(self, weight: QuantizedWeight, scales: Tensor) -> QuantizedWeight:
-        return replace(weight, scales=self.grid.as_stored(scales))
+        return replace(weight, scales=Grid(weight.spec).as_stored(scales))
 
     def round_inputs(self, layers: Sequence[str], scales: Tensor, transform: Transform) -> None:
         """From now on these layers, which are yet to be rounded, get their input divided by `scales`, and round it."""
@@ -70,7 +68,7 @@ class WorkingBlock:
         fold.apply(self.module, scales)
         for name, parameter in list(self.module.get_submodule(fold.source).named_parameters(prefix=fold.source)):
             if name == weight and rounded is not None:  # dividing a row's scales divides the row, and no code changes
-                self.set_layer(fold.source, replace(rounded, scales=rounded.scales / divisor[:, None]))
+                self.set_layer(fold.source, self.with_scales(rounded, rounded.scales / divisor[:, None]))
             else:
                 self.store(name, parameter)
         self.multiply(readers, scales)

@@ -15,8 +15,9 @@ from awq.quant.grid import Grid
 from awq.quantize.solve.hessian import columns, energies, factorize, reorder
 
 # Scales are tried in these ranges, as shares of the one that just spans a group. Below 1 they clip its extremes.
-CLIPS = (0.79, 1.06)
-LONG_GROUP_CLIPS = (0.38, 1.02)
+# The fewer the bits, the more that pays.
+CLIPS = {2: (0.45, 0.95), 3: (0.7, 1.04), 4: (0.79, 1.06), 5: (0.88, 1.06), 6: (0.93, 1.06), 8: (0.98, 1.03)}
+LONG_GROUP_CLIPS = {2: (0.15, 0.9), 3: (0.25, 1.0), 4: (0.38, 1.02), 5: (0.5, 1.02), 6: (0.6, 1.02), 8: (0.8, 1.02)}
 LONG_GROUP_GRIDS = 16
 MAX_TRIAL_GROUP = 128  # up to this size, every grid gets a full trial with the GPTQ update
 
@@ -43,8 +44,8 @@ class Codes(NamedTuple):
     def weight(self, problem: int, grid: Grid, transform: Transform | None = None) -> QuantizedWeight:
         """One problem's weight, as a checkpoint will hold it."""
         q, zeros, scales = (tensor[problem] for tensor in self)
-        stored = grid.as_stored(scales)
-        return QuantizedWeight(q.clone(), zeros.clone(), stored, transform=transform, bits=grid.spec.bits)
+        stored, spec = grid.as_stored(scales), grid.spec
+        return QuantizedWeight(q.clone(), zeros.clone(), stored, None, transform, spec.bits, spec.symmetric)
 
 
 def round_to_nearest(weight: Tensor, grid: Grid) -> Codes:
@@ -76,8 +77,7 @@ class Gptq:
         self._hessian = reorder(hessian, self._order)
         self._feedback, self._cost = factorize(hessian.clone())
         self._groups = [slice(start, start + group_size) for start in reversed(range(0, hessian.shape[1], group_size))]
-        (low, high), count = (CLIPS, grids) if group_size <= MAX_TRIAL_GROUP else (LONG_GROUP_CLIPS, LONG_GROUP_GRIDS)
-        self._clips = torch.linspace(low, high, 2 * count + 1, device=hessian.device)[1::2, None]
+        self._clips = clips_to_try(grid, group_size, grids, hessian.device)
 
     def __call__(self, weight: Tensor) -> Codes:
         target = columns(weight, self._order).mT.contiguous()
@@ -136,6 +136,13 @@ class Gptq:
             stretch = (new * pull).sum(1, keepdim=True) / (new * (local @ new)).sum(1, keepdim=True)
             scale.copy_(self.grid.snap(scale * (1 + stretch.nan_to_num(0, 0, 0))))  # all-zero levels give 0 / 0
             error[:, group] = target[:, group] - new * scale
+
+
+def clips_to_try(grid: Grid, group_size: int, count: int, device: torch.device) -> Tensor:
+    """The clips [count, 1] for groups of this size. A long group has a number of its own."""
+    ranges, count = (CLIPS, count) if group_size <= MAX_TRIAL_GROUP else (LONG_GROUP_CLIPS, LONG_GROUP_GRIDS)
+    low, high = ranges[grid.spec.bits]
+    return torch.linspace(low, high, 2 * count + 1, device=device)[1::2, None]
 
 
 def carried_error(feedback: Tensor, part: slice, error: Tensor) -> Tensor:

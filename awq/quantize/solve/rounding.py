@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +16,18 @@ from awq.quantize.solve.hessian import energies, factorize, reorder
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.problem import Problem
 
-OUTPUT_PARTS = 8  # in which rows are rounded when later ones make up for earlier ones
+MIN_PARTS = 2
 MEASURED_ROWS = 256  # of a layer, evenly spaced, for its error figures
 
 Metrics = Mapping[tuple[int, int], Tensor]  # for ranges of rows, how those outputs' errors combine [1, rows, rows]
+
+
+class _LayerRows(NamedTuple):
+    """One layer's rows, by rising weight in its metric."""
+
+    rows: Tensor  # [n], within the problem
+    feedback: Tensor  # [1, n, n]
+    error: Tensor  # [1, n, K]: a row's weights, less their rounded values once it has them
 
 
 @dataclass(frozen=True)
@@ -59,26 +68,29 @@ def solve(
     if not metrics:
         return Solution(round_rows(weight), problem, gptq)
 
-    codes = Codes.blank(weight, grid)
-
-    def place(rows: Tensor, aim: Tensor) -> Codes:
-        for whole, part in zip(codes, found := round_rows(aim), strict=True):
-            whole[:, rows] = part
-        return found
-
+    # The GPTQ update from output to output, just as from input to input, but a part of each layer's rows at a time.
+    codes, layers = Codes.blank(weight, grid), []
     alone = torch.ones(weight.shape[1], dtype=torch.bool, device=weight.device)
     for (start, end), metric in metrics.items():
         alone[start:end] = False
-        # The GPTQ update from output to output, just as from input to input, but a part of the rows at a time.
         order = workers.agree(energies(metric).argsort(dim=1, stable=True))
-        feedback, _ = factorize(reorder(metric, order))
-        rows, size = start + order[0], -(-(end - start) // OUTPUT_PARTS)
-        error = weight[:, rows]
-        for first in reversed(range(0, len(rows), size)):
-            part = slice(first, first + size)
-            error[:, part] -= place(rows[part], error[:, part] + carried_error(feedback, part, error)).dequantize(grid)
-    if alone.any():
-        place(alone.nonzero()[:, 0], weight[:, alone])
+        layers.append(_LayerRows(start + order[0], factorize(reorder(metric, order))[0], weight[:, start + order[0]]))
+    # Each part costs a pass over all the inputs, so a layer that narrows them has fewer.
+    count = max(MIN_PARTS, effort.output_parts * min(weight.shape[1:]) // weight.shape[2])
+    for index in reversed(range(count)):
+        parts = [
+            (layer, slice(len(layer.rows) * index // count, len(layer.rows) * (index + 1) // count)) for layer in layers
+        ]
+        others = alone.nonzero()[:, 0].tensor_split(count)[index]
+        rows = torch.cat([*(layer.rows[part] for layer, part in parts), others])
+        if not len(rows):
+            continue
+        aims = [layer.error[:, part] + carried_error(layer.feedback, part, layer.error) for layer, part in parts]
+        for whole, found in zip(codes, rounded := round_rows(torch.cat([*aims, weight[:, others]], 1)), strict=True):
+            whole[:, rows] = found
+        values = rounded.dequantize(grid).split([*(aim.shape[1] for aim in aims), len(others)], 1)
+        for (layer, part), value in zip(parts, values, strict=False):
+            layer.error[:, part] -= value
     return Solution(codes, problem, gptq)
 
 

@@ -25,8 +25,7 @@ def search_scales(problem: Problem, grid: Grid, channels: Tensor, importance: Te
     """
     weight, hessian = problem.weight, problem.hessian
     group_size = grid.spec.inputs_per_group(weight.shape[2])
-    order = rounding_order(hessian, group_size)
-    cost = factorize(reorder(hessian.clone(), order))[1].gather(1, order.argsort(dim=1))
+    cost = rounding_costs(hessian, group_size)
     stride = -(-weight.shape[1] // MAX_ROWS)
     energy = weight[:, ::stride].square()
     if importance is not None:
@@ -45,6 +44,12 @@ def search_scales(problem: Problem, grid: Grid, channels: Tensor, importance: Te
         imbalance = (pooled(pull_up.flatten(1), channels) / pooled(pull_down.flatten(1), channels)).clamp(0.01, 100)
         scales = normalized(scales * imbalance ** (1 / (2**SQUARINGS + 2)))
     return scales
+
+
+def rounding_costs(hessian: Tensor, group_size: int) -> Tensor:
+    """What each channel's squared miss [P, K] adds to the output error, when GPTQ rounds groups of this size."""
+    order = rounding_order(hessian, group_size)
+    return factorize(reorder(hessian.clone(), order))[1].gather(1, order.argsort(dim=1))
 
 
 def pooled(values: Tensor, channels: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class BlockRunner:
 
     def set_aside(self) -> list[int]:
         """Stop fitting to a few batches, if there are enough, and return them. The verdict's stay unseen that way."""
-        aside = self.fitted[::-BATCHES_PER_CHECK] if len(self.fitted) >= MIN_BATCHES_TO_CHECK else []
+        aside = to_check_on(self.fitted)
         self.fitted = [number for number in self.fitted if number not in aside]
         self.held_out += aside
         return aside
@@ -108,6 +108,11 @@ class BlockRunner:
             return output
 
         return recall
+
+
+def to_check_on(numbers: list[int]) -> list[int]:
+    """The few of these batches that gradient descent leaves out, to see whether it has helped."""
+    return numbers[::-BATCHES_PER_CHECK] if len(numbers) >= MIN_BATCHES_TO_CHECK else []
 
 
 def _fit_on_gpu(batches: Sequence[CalibrationBatch], device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from awq.quantize.trace.blocks import find_blocks, unsupported
 from awq.support.messages import summary
 
 PROBE_TOKENS = 8
+POSITIONS_AT_ONCE = 512  # of logits; a whole batch's would take gigabytes
 
 
 class StopForward(Exception):
@@ -56,25 +57,31 @@ class BlockChain:
     """
 
     def __init__(self, model: PreTrainedModel, load_block: Callable[[str], nn.Module] | None = None) -> None:
-        self._model = model
+        self.model = model
+        self._device = model.get_input_embeddings().get_parameter("weight").device
         self._load_block = load_block
         self._listed = list(find_blocks(model))
         self._probe_ids = torch.arange(PROBE_TOKENS)[None] + 1
         self._outputs: dict[str, Any] = {}  # on the probe; they show what a stand-in must return
         self._passes_state = False  # whether a block's arguments depend on the blocks before it, as shared keys do
-        self.is_plain = True  # whether hidden states [B, T, ...] are all that goes from block to block and to the head
+        self.gives_logits = True  # whether the logits follow from the last block's output [B, T, ...] alone
         with self._explaining_failure():
             self._check()
 
     @property
+    def is_plain(self) -> bool:
+        """Whether hidden states are all that goes from block to block, and from the last to the head."""
+        return self.gives_logits and not self._passes_state
+
+    @property
     def blocks(self) -> dict[str, nn.Module]:
         """The blocks that text passes through, in order. Others may run only on images."""
-        return {name: self._model.get_submodule(name) for name in self._outputs}
+        return {name: self.model.get_submodule(name) for name in self._outputs}
 
     def on(self, model: PreTrainedModel) -> "BlockChain":
         """The same chain in another copy of the model, or in a skeleton that holds no memory. Nothing is run."""
         chain = copy.copy(self)
-        chain._model = model
+        chain.model = model
         return chain
 
     def record(self, input_ids: Tensor) -> tuple[Tensor, list[Call]]:
@@ -93,13 +100,29 @@ class BlockChain:
             self._run(input_ids, visit)
         return inputs[0], calls
 
+    def first_input(self, input_ids: Tensor) -> Tensor:
+        """The first block's input, with the gradients that lead to it."""
+        inputs = []
+
+        def visit(name: str, hidden: Tensor, call: Call) -> Any:
+            inputs.append(hidden)
+            raise StopForward
+
+        with suppress(StopForward):
+            self._run(input_ids, visit)
+        return inputs[0]
+
+    def pass_around_blocks(self) -> None:
+        """Run all of the model but its blocks, on a few tokens."""
+        self._run(self._probe_ids, lambda name, hidden, call: self._stand_in(name, hidden))
+
     def probe(self) -> tuple[Tensor, list[Call]]:
         """Noise for a few tokens, and every block's call. Real activations have outliers that would hide a fault."""
         hidden, calls = self.record(self._probe_ids)
         return torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu"), calls
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """What a plain model makes of its last block's output [B, T, ...]: the final norm, the head and any scaling."""
+        """What the model makes of its last block's output [B, T, ...]: the final norm, the head and any scaling."""
         last = next(reversed(self._outputs))
         input_ids = torch.ones(hidden.shape[:2], dtype=torch.int64)
 
@@ -111,7 +134,7 @@ class BlockChain:
     @torch.no_grad()
     def _check(self) -> None:
         calls: list[Call] = []
-        not_a_chain = unsupported(self._model, "its blocks don't form a plain chain")
+        not_a_chain = unsupported(self.model, "its blocks don't form a plain chain")
 
         def visit(name: str, hidden: Tensor, call: Call) -> Any:
             previous = _hidden_of(next(reversed(self._outputs.values()), hidden))
@@ -122,12 +145,12 @@ class BlockChain:
             self._outputs[name] = map_tensors(Tensor.clone, output)
             return output
 
-        weights = [weight for name in self._listed for weight in self._model.get_submodule(name).parameters()]
+        weights = [weight for name in self._listed for weight in self.model.get_submodule(name).parameters()]
         weights = [weight for weight in weights if not weight.is_inference()]  # torch counts no writes to those
         versions = [weight._version for weight in weights]
         logits = self._run(self._probe_ids, visit).logits
         if versions != [weight._version for weight in weights]:
-            raise unsupported(self._model, "it changes its own weights as it runs")
+            raise unsupported(self.model, "it changes its own weights as it runs")
         if not self._outputs:
             raise not_a_chain
         last = _hidden_of(next(reversed(self._outputs.values())))
@@ -138,7 +161,7 @@ class BlockChain:
             ours, theirs = (tensors_in((call.args, call.kwargs)) for call in (recorded, real))
             self._passes_state |= len(ours) != len(theirs) or not all(map(_same, ours, theirs))
         is_by_token = last.shape[:2] == self._probe_ids.shape
-        self.is_plain = not self._passes_state and is_by_token and _same(self.logits(last), logits)
+        self.gives_logits = is_by_token and _same(self.logits(last), logits)
 
     def _stand_in(self, name: str, hidden: Tensor) -> Any:
         output = self._outputs[name]
@@ -147,13 +170,13 @@ class BlockChain:
     def _run_block(self, name: str, hidden: Tensor, call: Call) -> Any:
         if self._load_block is not None:
             return self._load_block(name)(hidden, *call.args, **call.kwargs)
-        return type(block := self._model.get_submodule(name)).forward(block, hidden, *call.args, **call.kwargs)
+        return type(block := self.model.get_submodule(name)).forward(block, hidden, *call.args, **call.kwargs)
 
     def _run(self, input_ids: Tensor, visit: _Visitor) -> Any:
-        input_ids = input_ids.to(self._model.get_input_embeddings().get_parameter("weight").device)
-        with _visiting({name: self._model.get_submodule(name) for name in self._listed}, visit):
+        input_ids = input_ids.to(self._device)
+        with _visiting({name: self.model.get_submodule(name) for name in self._listed}, visit):
             # Given no mask, transformers fails to build a batch's sliding window under torch 2.4.
-            return self._model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+            return self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -163,7 +186,7 @@ class BlockChain:
             if isinstance(error, AWQError) or is_out_of_memory(error):
                 raise
             reason = f"its blocks don't run one at a time on token ids ({summary(error)})"
-            raise unsupported(self._model, reason) from error
+            raise unsupported(self.model, reason) from error
 
 
 @contextmanager
@@ -188,3 +211,9 @@ def _same(one: Tensor, other: Tensor) -> bool:
 
 def _hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
+
+
+def in_runs(hidden: Tensor) -> list[Tensor]:
+    """A batch's hidden states [B, T, H] in order, as whole samples or parts of one, for `logits`."""
+    samples = hidden.split(max(1, POSITIONS_AT_ONCE // hidden.shape[1]))
+    return [run for some in samples for run in some.split(POSITIONS_AT_ONCE, 1)]

@@ -49,13 +49,14 @@ def trace(block: nn.Module, hidden: Tensor, call: Call, also: Collection[str] = 
 
 @contextmanager
 def watching_weights(block: nn.Module, layers: Collection[str]) -> Iterator[set[str]]:
-    """Collects those of the layers whose weight is used by other code than their own. A 4-bit layer has none."""
-    watcher = _WeightWatcher({id(weight_of(block, name)): name for name in layers})
+    """Collects those of the layers whose weight is used by other code than their own. A quantized layer has none."""
+    owners = {id(weight_of(block, name)): name for name in layers}
+    watcher = _WeightWatcher(owners)
     with ExitStack() as hooks, watcher:
         for name in layers:
-            layer = block.get_submodule(name)
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: watcher.running.add(name)))
-            hooks.enter_context(layer.register_forward_hook(lambda *_, name=name: watcher.running.discard(name)))
+            layer, owner = block.get_submodule(name), owners[id(weight_of(block, name))]  # one name for tied layers
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=owner: watcher.running.add(name)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_, name=owner: watcher.running.discard(name)))
         yield watcher.read
 
 
