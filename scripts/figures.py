@@ -2,7 +2,7 @@
 """Keeps the manual's tables in step with the benchmarks.
 
     python scripts/figures.py measure RUN...   run those benchmarks here, and keep their JSON in docs/figures
-    python scripts/figures.py write            fill each `<!-- figure: NAME -->` of the README and the manual
+    python scripts/figures.py write            fill each `<!-- figure: NAME -->` of the README and the manual, and plot
 
 The quality runs read wikitext2-valid.txt and wikitext2-test.txt from the working directory.
 """
@@ -24,9 +24,8 @@ MARKED = re.compile(r"(<!-- figure: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL
 
 Row = dict[str, Any]
 
-_QUALITY = (
-    "quality HuggingFaceTB/SmolLM2-135M --text wikitext2-test.txt --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
-)
+_MEASURED = "quality HuggingFaceTB/SmolLM2-135M --text wikitext2-test.txt"
+_QUALITY = f"{_MEASURED} --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
 _CALIBRATED = f"{_QUALITY} --calib wikitext2-valid.txt"
 _ATTENTION = "decode-attention batch-decode-attention kv8-attention kv4-attention prefill-attention mixed-attention"
 RUNS = {  # the arguments of `awq bench`
@@ -36,6 +35,7 @@ RUNS = {  # the arguments of `awq bench`
     "generate": "generate --scheme w4a16 w4a8 --batch 1 16 64",
     "generate-qwen3": "generate --model qwen3-30b-a3b --batch 1",
     "cpu-matmul": "w4a16 --providers awq dense --device cpu",
+    "cpu-widths": "w4a16 --bits 2 3 4 5 6 8 --tokens 1 64 --providers awq --device cpu",
     "cpu-w4a8": "w4a8 --providers awq w4a16 dense --device cpu",
     "cpu-135m": "llama-cpp --model smollm2-135m",
     "cpu-1b": "llama-cpp --model llama-3.2-1b --prompt 128 --new-tokens 16",
@@ -43,23 +43,31 @@ RUNS = {  # the arguments of `awq bench`
     "quantize-depth": "quantize --model smollm2-135m --layers 6 60 --effort fast --samples 2 --seq-len 64 --device cpu",
     "quality-steps": f"{_CALIBRATED} --steps nearest gptq scales fast search",
     "quality-default": f"{_CALIBRATED} --steps default --kv-bits 8 4",
-    "quality-best": f"{_CALIBRATED} --steps best",
     "quality-written": f"{_QUALITY} --steps default",
     "quality-w4a8": f"{_CALIBRATED} --steps default --scheme w4a8",
     "quality-w4a4": f"{_CALIBRATED} --steps default --scheme w4a4",
+    "sizes-135m": f"{_MEASURED} --calib wikitext2-valid.txt --steps default",
+}
+VARIANTS = {  # further arguments for each of a run's commands
+    "sizes-135m": ["--size 105MB", "--size 80MB", "--size 65MB", "--bits 3"],
 }
 
 
 def measure(name: str) -> None:
-    command = [sys.executable, "-m", "awq", "bench", *RUNS[name].split(), "--json"]
+    reports = [_bench(RUNS[name], variant) for variant in VARIANTS.get(name, [""])]
+    rows = [row for report in reports for row in report.pop("rows")]
+    lines = ",\n".join(json.dumps({key: _rounded(value) for key, value in row.items()}) for row in rows)
+    head = json.dumps({"command": f"awq bench {RUNS[name]}"} | reports[0])[:-1]
+    (FIGURES / f"{name}.json").write_text(f'{head}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def _bench(arguments: str, variant: str) -> Row:
+    command = [sys.executable, "-m", "awq", "bench", *arguments.split(), *variant.split(), "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     kernels = report.pop("ops", {}).items()
-    rows = report.pop("rows", []) + [
-        {"op": op} | row for op, each in kernels for row in each if row["workload"] == "sum"
-    ]
-    lines = ",\n".join(json.dumps({key: _rounded(value) for key, value in row.items()}) for row in rows)
-    head = json.dumps({"command": f"awq bench {RUNS[name]}"} | report)[:-1]
-    (FIGURES / f"{name}.json").write_text(f'{head}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+    sums = [{"op": op} | row for op, each in kernels for row in each if row["workload"] == "sum"]
+    rows = report.pop("rows", []) + sums
+    return report | {"rows": [{"arguments": variant} | row for row in rows] if variant else rows}
 
 
 def _rounded(value: Any) -> Any:
@@ -117,6 +125,12 @@ def separate(name: str) -> str:
         for label, *values in recorded["rows"]
     )
     return table(recorded["head"], rows) + f"\n{recorded['device']}: [separate](figures/separate.json).\n"
+
+
+def cpu_widths() -> str:
+    found = {bits: times("cpu-widths", "w4a16" if bits == 4 else f"w4a16, {bits} bits") for bits in (2, 3, 4, 5, 6, 8)}
+    rows = ([f"{bits} bits", *(number(each["awq"] / 1e3) for each in by.values())] for bits, by in found.items())
+    return table(["Tokens", *found[4]], rows, "cpu-widths")
 
 
 def other_kernels() -> str:
@@ -199,7 +213,6 @@ def quality() -> str:
         ("steps", "fast", None): "And 4 grids: **`fast`**",
         ("steps", "search", None): "And 16 grids and three sweeps",
         ("default", "default", None): "And the refit: **`default`**",
-        ("best", "best", None): "And gradients and written text: **`best`**",
         ("written", "default", None): "`default` without `--calib`",
         ("default", "default", 8): "`default` with `--kv-bits 8`",
         ("default", "default", 4): "`default` with `--kv-bits 4`",
@@ -223,20 +236,52 @@ def quality() -> str:
 
 
 def kl(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}"
+    return "" if value is None else f"{value:.{3 if value >= 0.01 else 4}f}"
+
+
+def sizes() -> str:
+    rows = (
+        [f"`{row['arguments']}`", number(row["megabytes"]), kl(row["kl"]), f"{row['top1']:.1%}", kl(row["kl_code"])]
+        for row in rows_of("sizes-135m")
+    )
+    return table(["", "MB", "KL", "Top-1", "KL, code"], rows, "sizes-135m")
+
+
+def results(row: Row) -> tuple[Row, Row]:
+    """A method's figures for both models. For the small one, awq's rows name the run to read."""
+    small = rows_of(row["run"], arguments=row.get("arguments"))[0] if "run" in row else row["135m"]
+    return small, row.get("1.7b", {})
+
+
+def plot_sizes() -> None:
+    """KL against size for both models, with each method that has a `point` to label it."""
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "awq", "font.size": 9}
+    figure, panels = plt.subplots(1, 2, figsize=(9, 3.8), width_ratios=(3, 2), layout="constrained")
+    for index, (axes, title) in enumerate(zip(panels, ("SmolLM2-135M", "SmolLM2-1.7B-Instruct"), strict=True)):
+        for tool, style in {"awq": "oC0", "llama.cpp": "sC1", "AutoRound": "^C2"}.items():
+            found = {
+                row["point"]: (each["megabytes"], each["kl"])
+                for row in rows_of("peers")
+                if "point" in row and tool in row["method"] and "megabytes" in (each := results(row)[index])
+            }
+            axes.plot(*zip(*found.values(), strict=True), style, label=tool)
+            for label, place in found.items():
+                axes.annotate(label, place, xytext=(0, -12), textcoords="offset points", ha="center", fontsize=8)
+        axes.margins(x=0.2, y=0.1)
+        axes.set(title=title, xlabel="MB of weights", ylabel="KL, nats", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        if index:  # its points lie within one power of ten
+            axes.yaxis.set_minor_formatter("{x:g}")
+    panels[0].legend()
+    figure.savefig(FIGURES / "sizes.svg", metadata={"Date": None, "Creator": None})
 
 
 def peers(only_headline: bool = False) -> str:
-    """Figures that were measured separately. For the small model, awq's rows name the run to read instead."""
-
     def cells(row: Row) -> list[str]:
-        small = rows_of(row["run"])[0] if "run" in row else row["135m"]
-        sizes = (
-            text
-            for each in (small, row.get("1.7b", {}))
-            for text in (number(each.get("megabytes")), kl(each.get("kl")))
-        )
-        return [row["method"], *sizes]
+        found = (text for each in results(row) for text in (number(each.get("megabytes")), kl(each.get("kl"))))
+        return [row["method"], *found]
 
     rows = [cells(row) for row in rows_of("peers") if row.get("headline") or not only_headline]
     return table(["", "SmolLM2-135M: MB", "KL", "SmolLM2-1.7B-Instruct: MB", "KL"], rows)
@@ -246,12 +291,14 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline-quality": lambda: peers(only_headline=True),
     "headline-speed": headline_speed,
     "peers": peers,
+    "sizes": sizes,
+    "cpu-widths": cpu_widths,
     "quality": quality,
     "generation": generation,
     "cpu-generation": cpu_generation,
     "quantizing": quantizing,
     "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
-    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "w4a8")},
+    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "widths", "w4a8")},
     "other-kernels": other_kernels,
     "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
     "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),
@@ -274,6 +321,7 @@ def main() -> None:
     else:
         for path in PAGES:
             path.write_text(filled(path.read_text(encoding="utf-8")), encoding="utf-8")
+        plot_sizes()
 
 
 if __name__ == "__main__":

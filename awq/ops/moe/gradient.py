@@ -1,4 +1,4 @@
-"""The gradient of 4-bit experts for their tokens and routing weights. It dequantizes one expert at a time."""
+"""The gradient of quantized experts for their tokens and routing weights. It dequantizes one expert at a time."""
 
 import torch
 from torch import Tensor
