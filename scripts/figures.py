@@ -49,7 +49,14 @@ RUNS = {  # the arguments of `awq bench`
     "sizes-135m": f"{_MEASURED} --calib wikitext2-valid.txt --steps default",
 }
 VARIANTS = {  # further arguments for each of a run's commands
-    "sizes-135m": ["--size 105MB", "--size 80MB", "--size 65MB", "--bits 3"],
+    "sizes-135m": [
+        "--size 105MB",
+        "--size 80MB",
+        "--bits 4 --head-bits 6",
+        "--size 65MB",
+        "--bits 3 --head-bits 4 --group-size 32",
+        "--bits 3",
+    ],
 }
 
 
