@@ -16,7 +16,6 @@ Losses = Mapping[tuple[str, ...], Mapping[WeightSpec | None, float]]
 
 def allocate(plan: Plan, losses: Losses) -> dict[str, WeightSpec | None]:
     """The spec of each of the plan's units. One that has no losses can't be quantized, and gets None."""
-    assert plan.budget is not None
     measured = {name for names in losses for name in names}
     unmeasured: dict[str, WeightSpec | None] = dict.fromkeys(name for name in plan.units if name not in measured)
     plan = plan.with_specs(unmeasured)

@@ -77,11 +77,12 @@ def solve(
         layers.append(_LayerRows(start + order[0], factorize(reorder(metric, order))[0], weight[:, start + order[0]]))
     # Each part costs a pass over all the inputs, so a layer that narrows them has fewer.
     count = max(MIN_PARTS, effort.output_parts * min(weight.shape[1:]) // weight.shape[2])
+    without_metric = alone.nonzero()[:, 0].tensor_split(count)
     for index in reversed(range(count)):
         parts = [
             (layer, slice(len(layer.rows) * index // count, len(layer.rows) * (index + 1) // count)) for layer in layers
         ]
-        others = alone.nonzero()[:, 0].tensor_split(count)[index]
+        others = without_metric[index]
         rows = torch.cat([*(layer.rows[part] for layer, part in parts), others])
         if not len(rows):
             continue

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 
 from awq.quantize.run.distributed import Workers
 from awq.quantize.solve.hessian import Statistics
-
-FLOOR = 1e-3  # of the mean
-TINY = 1e-30
+from awq.quantize.solve.sensitivity import FLOOR, TINY
 
 
 class Sums:
