@@ -11,7 +11,7 @@ from awq.formats import COMPRESSED
 from awq.formats.plain import QuantizedWeight
 from awq.modules.packed import Form, PackedModule, join_scales, split_scales
 from awq.ops import w4a16
-from awq.ops.dispatch import needs_dispatcher
+from awq.ops.dispatch import autocast, needs_dispatcher
 from awq.ops.embedding import gather
 from awq.ops.w4a16 import PackedWeight
 
@@ -46,7 +46,10 @@ class QuantEmbedding(PackedModule):
         # On a GPU the check would wait for the device, so there an unknown token gives NaN.
         if input.is_cpu and not needs_dispatcher(input) and ((input < 0) | (input >= self.num_embeddings)).any():
             raise InputError(f"Token ids go from 0 to {self.num_embeddings - 1}. Use the model's own tokenizer.")
-        rows = gather(input, self.packed_weight, self.scale.dtype)
+        # A GPU's kernel writes 16 bits only, which serve a float32 model that trains under autocast.
+        is_wide = input.is_cuda and self.scale.dtype is torch.float32
+        rows = gather(input, self.packed_weight, (autocast(self.scale) if is_wide else self.scale).dtype)
+        rows = rows.to(self.scale.dtype)
         return rows * self.scale if self._is_scaled else rows
 
     def unpack(self) -> QuantizedWeight:

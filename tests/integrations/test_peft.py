@@ -87,9 +87,10 @@ def test_an_adapter_trains_on_mixed_widths_with_quantized_ends(device, tmp_path)
     quantize_folder(source, tmp_path / "out", samples=1, size="6bpw")
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "out", device_map=device)
     model = adapted(peft.prepare_model_for_kbit_training(base), target_modules="all-linear")
-    before, losses = logits(model), train(model)
-    assert losses[-1] < 0.8 * losses[0] and len(gradients(model)) == 2 * 14
-    assert torch.equal(logits(model.unload()), before) and dispatch.slow_calls() == slow_calls
+    with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda", cache_enabled=False):  # peft has made it fp32
+        before, losses = logits(model), train(model)
+        assert losses[-1] < 0.8 * losses[0] and len(gradients(model)) == 2 * 14
+        assert torch.equal(logits(model.unload()), before) and dispatch.slow_calls() == slow_calls
     with pytest.raises(InputError, match="modules_to_save names a module that is quantized"):
         adapted(load(tmp_path / "out").model, modules_to_save=["lm_head"])
 

@@ -29,7 +29,8 @@ EMBEDDING = "model.embed_tokens"
 @pytest.fixture(scope="module", params=["tied", "untied"])
 def budgeted(request, tmp_path_factory):
     """The original, its folder, the folder of its best model in 6.5 bits a weight, and the run's result."""
-    folder, original = tmp_path_factory.mktemp("budgeted"), tiny_model(tie_word_embeddings=request.param == "tied")
+    folder = tmp_path_factory.mktemp("budgeted")
+    original = tiny_model(tie_word_embeddings=request.param == "tied", head_dim=32)  # as the GPU's attention needs
     source = save_tiny(folder / "source", original)
     return original, source, folder / "out", quantize_folder(source, folder / "out", size="6.5bpw", effort="default")
 
