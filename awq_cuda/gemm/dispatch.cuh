@@ -38,13 +38,13 @@ cudaError_t with_type_and_packing(const Problem& problem, Function function) {
   });
 }
 
-// It knows the bits, and the group too if they are 4.
-template <typename Function>
+// It knows the bits, and the group too if they are 4, or with `kEveryGroup`.
+template <bool kEveryGroup = false, typename Function>
 cudaError_t with_type_and_bits(const Problem& problem, Function function) {
   return with_type(problem.bfloat16, [&](auto type) {
     return with_bits(problem.bits, [&](auto bits) {
       constexpr int kBits = decltype(bits)::value;
-      if constexpr (kBits == 4) {
+      if constexpr (kBits == 4 || kEveryGroup) {
         return with_group<kBits>(problem.group, [&](auto packing) { return function(type, packing); });
       } else {
         return function(type, KnownPacking<kBits, kAny>{});

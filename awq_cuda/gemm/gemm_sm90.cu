@@ -14,6 +14,7 @@ template <int kRows, int kTokens>
 struct Shape : CtaTileShape<kRows, kTokens> {
   static constexpr int kSumBytes = kRows * kTokens * sizeof(float);
   static constexpr int kBlocksPerSm = kTokens <= 64 ? 2 : 1;
+  static constexpr bool kIsForLongPrompts = kTokens == 128;  // the plan takes these wherever tiles are many
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -128,7 +129,7 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
   if (plan.staged_output) AWQ_TRY(make_tensor_map(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
   const Launch launch(device, dim3(plan.splits, plan.clusters), S::kThreads, plan.shared_bytes, stream, plan.splits);
-  return with_type_and_bits(problem, [&](auto type, auto packing) {
+  return with_type_and_bits<S::kIsForLongPrompts>(problem, [&](auto type, auto packing) {
     constexpr auto kKernel = wgmma_matmul<decltype(type), S, decltype(packing)>;
     return launch.run<kKernel>(problem, x, y, plan.stages, plan.staged_output);
   });
