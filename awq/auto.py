@@ -31,7 +31,7 @@ from awq.hf.placement import DeviceMap, MaxMemory
 from awq.hf.skeleton import build_skeleton
 from awq.hf.text.tokenizer import load_tokenizer, with_chat_template
 from awq.integrations.quantizer import adopt
-from awq.quant.choices import W4A16
+from awq.quant.choices import GGUF, W4A16
 from awq.quantize import pipeline
 from awq.quantize.calibration import Samples
 from awq.quantize.estimate import Estimate, estimate
@@ -211,6 +211,10 @@ class AutoAWQForCausalLM(nn.Module):
             tokenizer = cast(Any, tokenizer).tokenizer
         if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise InputError(f"The first argument is a tokenizer, not a {type(tokenizer).__name__}. Name the others.")
+        if format == GGUF:
+            raise InputError(
+                "A GGUF file is written from disk, not from a loaded model. Run `awq quantize MODEL OUT.gguf`."
+            )
         if quantizer_cls is not None:
             raise InputError("awq can't run a quantizer_cls: it finds a model's structure itself. Leave it out.")
         say_needless(duo_scaling=duo_scaling, apply_clip=apply_clip)

@@ -14,13 +14,16 @@ from awq.corpus import Corpus, Data
 from awq.engine.generation import check_kv_bits
 from awq.engine.mirror.generate import MirroredEngine
 from awq.errors import InputError
+from awq.gguf.reader import GgufWeights, gguf_files
 from awq.hf.adapter import attach_adapter
 from awq.hf.devices import DeviceLike, resolve_device
 from awq.hf.load import load_model
 from awq.hf.skeleton import parse_config
 from awq.hf.text.tokenizer import load_tokenizer
 from awq.hf.text.tokens import Encoder, check_vocabulary, cut, fit_length, vocabulary_size
+from awq.quant.choices import is_gguf
 from awq.quant.metrics import Evaluation, Prediction, compare
+from awq.quantize.run.source import InMemory
 from awq.support.messages import get_logger
 from awq.support.progress import progress
 
@@ -51,7 +54,8 @@ def evaluate(
 ) -> Evaluation:
     """Compare two checkpoints on the first `samples * seq_len` tokens of `data`, with no special tokens added.
 
-    `data` is anything that calibration takes. Both models run in float32 on a CPU, and in 16 bits on a GPU.
+    `model` may also be a GGUF file. `data` is anything that calibration takes.
+    Both models run in float32 on a CPU, and in 16 bits on a GPU.
     With `kv_bits`, `model` runs on the engine, and every position reads the quantized cache.
     """
     options: dict[str, Any] = {"device": device, "split": split, "text_column": text_column, "kv_bits": kv_bits}
@@ -76,8 +80,12 @@ def evaluate_all(
     check_kv_bits(kv_bits)
     device = resolve_device(device)
     corpus = Corpus(data, split, text_column)
-    *candidates, source = map(Checkpoint, (*models, reference))
-    for checkpoint in (*candidates, source):
+    candidates, source = list(map(_opened, models)), Checkpoint(reference)
+    if source.is_quantized and not all(isinstance(each, Checkpoint) for each in candidates):
+        raise InputError(
+            f"A GGUF file is scored against its original, and {reference} is quantized. Give the original."
+        )
+    for checkpoint in (each for each in (*candidates, source) if isinstance(each, Checkpoint)):
         seq_len = fit_length(parse_config(checkpoint), samples, seq_len)
     ids = Encoder(cache(lambda: load_tokenizer(source))).first_tokens(corpus, samples * seq_len)
     original = _load(source, device)
@@ -86,7 +94,14 @@ def evaluate_all(
         logger.warning("%s has only %d of the %d tokens asked for.", corpus.name, len(ids), samples * seq_len)
     rows = [torch.tensor(row, device=device) for row in cut(ids, seq_len) if len(row) > 1]
 
-    def measure(checkpoint: Checkpoint) -> Evaluated:
+    def score(candidate: nn.Module) -> Evaluation:
+        with torch.no_grad():
+            return compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
+
+    def measure(checkpoint: Checkpoint | str) -> Evaluated:
+        if isinstance(checkpoint, str):
+            weights = GgufWeights(checkpoint, original, InMemory(original).load)
+            return Evaluated(checkpoint, weights.weight_bytes, score(weights.load("", device)))
         candidate = _load(checkpoint, device)
         sizes = [vocabulary_size(each) for each in (candidate, original)]
         if sizes[0] != sizes[1]:
@@ -96,11 +111,17 @@ def evaluate_all(
             )
         if source.is_quantized and not checkpoint.is_quantized:
             logger.warning("The reference is quantized and the model isn't. Are they the wrong way round?")
-        with torch.no_grad():
-            found = compare(_predictions(_predictor(candidate, kv_bits), _predictor(original, None), rows))
-        return Evaluated(checkpoint.name, checkpoint.weight_bytes, found)
+        return Evaluated(checkpoint.name, checkpoint.weight_bytes, score(candidate))
 
     return list(map(measure, candidates))
+
+
+def _opened(model: str | Path) -> Checkpoint | str:
+    """A checkpoint, or the path of a GGUF file that is there."""
+    if not is_gguf(model) or Path(model).expanduser().is_dir():
+        return Checkpoint(model)
+    gguf_files(model)
+    return str(model)
 
 
 def _load(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:

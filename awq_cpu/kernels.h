@@ -265,6 +265,24 @@ struct IntegerMatmul {
     double clip;
 };
 
+// The quantizer's rounding with the GPTQ update. For k from the last channel to the first, in each column:
+//   aim[k] += feedback[k][k + 1:] . error[k + 1:]
+//   aim[k] and error[k] both lose the level nearest aim[k]
+struct Panel {
+    float* aim;             // [problems, channels, columns], with `problem_stride` values between problems
+    float* error;           // laid out as aim
+    const float* feedback;  // [problems, channels, channels], with the two strides below
+    const float* table;     // [max_code + 1] rising levels, or null if they are the codes themselves
+    int64_t problems;
+    int64_t channels;
+    int64_t columns;
+    int64_t max_code;
+    int64_t problem_stride;
+    int64_t feedback_problem_stride;
+    int64_t feedback_row_stride;
+    DType dtype;  // always fp32
+};
+
 struct Kernels {
     Status (*w4a16)(const Matmul&, int threads);
     Status (*rms_norm)(const Norm&, int threads);
@@ -282,6 +300,7 @@ struct Kernels {
     Status (*quantize_tokens)(const Rounding&, int threads);
     Status (*integer_matmul)(const IntegerMatmul&, int threads);
     Status (*gather)(const Gather&, int threads);
+    Status (*round_panel)(const Panel&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

@@ -103,6 +103,11 @@ bool is_valid(const IntegerMatmul& m) {
            is_rounding(m.bits, m.clip) && m.x && m.factors && m.weight && m.y;
 }
 
+bool is_valid(const Panel& p) {
+    return positive(p.problems, p.channels, p.columns, p.max_code) && p.dtype == DType::kFloat32 && p.aim && p.error &&
+           p.feedback;
+}
+
 class Reader {
 public:
     Reader(const char* bytes, size_t size) : bytes_(bytes), left_(size) {}
@@ -150,6 +155,7 @@ Status run_next(const Kernels& kernels, Reader& reader, int threads) {
         case 13: return run(kernels.quantize_tokens, reader, threads);
         case 14: return run(kernels.integer_matmul, reader, threads);
         case 15: return run(kernels.gather, reader, threads);
+        case 16: return run(kernels.round_panel, reader, threads);
         default: return Status::kInvalid;
     }
 }

@@ -59,6 +59,10 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
         AWQ_STRUCT("CpuIntegerMatmul", IntegerMatmul, AWQ_FIELD(x), AWQ_FIELD(factors), AWQ_FIELD(weight),
                    AWQ_FIELD(bias), AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(sizes),
                    AWQ_FIELD(bits), AWQ_FIELD(dtype), AWQ_FIELD(clip)),
+        AWQ_STRUCT("CpuPanel", Panel, AWQ_FIELD(aim), AWQ_FIELD(error), AWQ_FIELD(feedback), AWQ_FIELD(table),
+                   AWQ_FIELD(problems), AWQ_FIELD(channels), AWQ_FIELD(columns), AWQ_FIELD(max_code),
+                   AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride),
+                   AWQ_FIELD(dtype)),
     });
 }
 

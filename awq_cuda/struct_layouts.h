@@ -57,7 +57,7 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                  AWQ_FIELD(chosen), AWQ_FIELD(experts), AWQ_FIELD(hidden), AWQ_FIELD(intermediate),
                  AWQ_FIELD(gate_up_bits), AWQ_FIELD(gate_up_group), AWQ_FIELD(down_bits), AWQ_FIELD(down_group),
                  AWQ_FIELD(activation), AWQ_FIELD(bfloat16)),
-      AWQ_STRUCT("CudaPanel", quantize::Panel, AWQ_FIELD(aim), AWQ_FIELD(error), AWQ_FIELD(feedback), AWQ_FIELD(zeros),
+      AWQ_STRUCT("CudaPanel", quantize::Panel, AWQ_FIELD(aim), AWQ_FIELD(error), AWQ_FIELD(feedback), AWQ_FIELD(table),
                  AWQ_FIELD(problems), AWQ_FIELD(channels), AWQ_FIELD(columns), AWQ_FIELD(max_code),
                  AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride)),
   });

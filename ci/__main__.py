@@ -19,6 +19,7 @@ COMMANDS = {
     "verify": "test a wheel offline, with the packages that a Python already has",
     "stage": "check that a part of a release is complete, and sort its files by destination",
     "publish": "upload the staged parts to one destination, or do all but that",
+    "llama": "install llama.cpp for the tests, and print the folder of its programs",
     "lint": "lint the workflows, the shell scripts and the conda recipe",
 }
 

@@ -121,6 +121,19 @@ outputs:
         - datasets
         - pyarrow
         - zstandard
+  - name: awq-gguf
+    build:
+      skip: true  # [cuda_compiler_version != "None"]
+    requirements:
+      run:
+        - awq =={{ version }}
+        - gguf >=0.17.1
+    test:
+      requires:
+        - pytorch * cpu*
+      imports:
+        - awq
+        - gguf
 
 about:
   home: {{ environ.get("GITHUB_SERVER_URL", "https://github.com") }}/{{ environ.get("GITHUB_REPOSITORY", "OWNER/awq") }}

@@ -4,7 +4,8 @@
     python scripts/figures.py measure RUN...   run those benchmarks here, and keep their JSON in docs/figures
     python scripts/figures.py write            fill each `<!-- figure: NAME -->` of the README and the manual, and plot
 
-The quality runs read wikitext2-valid.txt and wikitext2-test.txt from the working directory.
+The quality runs read wikitext2-valid.txt and wikitext2-test.txt from the working directory, and the peers' runs
+llama.cpp's own files, named as `GGUF_SIZES` says.
 """
 
 import argparse
@@ -12,7 +13,8 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,21 @@ _MEASURED = "quality HuggingFaceTB/SmolLM2-135M --text wikitext2-test.txt"
 _QUALITY = f"{_MEASURED} --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
 _CALIBRATED = f"{_QUALITY} --calib wikitext2-valid.txt"
 _ATTENTION = "decode-attention batch-decode-attention kv8-attention kv4-attention prefill-attention mixed-attention"
+_WIDTHS = "w4a16 --bits 2 3 4 5 6 8"
+MODELS = {
+    "135m": "HuggingFaceTB/SmolLM2-135M",
+    "gpt2": "openai-community/gpt2",
+    "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+_ON = {name: f"quality {model} --text wikitext2-test.txt" for name, model in MODELS.items()}
+GGUF_SIZES = {  # the megabytes of llama.cpp's own files, MODEL-TYPE.gguf, rounded down
+    "135m": {"Q2_K": 88.2, "IQ4_XS": 90.89, "Q4_0": 91.89, "Q3_K_M": 93.5, "Q4_K_M": 105.45},
+    "gpt2": {"Q2_K": 70.68, "Q3_K_M": 81.52, "IQ4_XS": 82.19, "Q4_0": 84.99, "Q4_K_M": 91.23},
+    "1.7b": {"IQ4_XS": 940, "Q4_K_M": 1055},
+}
 RUNS = {  # the arguments of `awq bench`
+    "widths-decode": f"{_WIDTHS} --tokens 1 16 --providers awq dense humming",
+    "widths-prefill": f"{_WIDTHS} --tokens 512 2048 --providers awq dense",
     "matmul": "w4a16 --tokens 1 16 32 64 128 256 512 2048 8192",
     "experts": "mixtral-experts qwen3-experts --tokens 1 256 2048 --dtype bfloat16",
     "attention": f"{_ATTENTION} --tokens 8192 --dtype bfloat16",
@@ -46,7 +62,16 @@ RUNS = {  # the arguments of `awq bench`
     "quality-written": f"{_QUALITY} --steps default",
     "quality-w4a8": f"{_CALIBRATED} --steps default --scheme w4a8",
     "quality-w4a4": f"{_CALIBRATED} --steps default --scheme w4a4",
+    "quality-best": f"{_CALIBRATED} --steps best",
     "sizes-135m": f"{_MEASURED} --calib wikitext2-valid.txt --steps default",
+    "sizes-135m-best": f"{_MEASURED} --calib wikitext2-valid.txt --steps best",
+    "sizes-1.7b": f"{_ON['1.7b']} --calib wikitext2-valid.txt --steps default",
+    **{f"gguf-{name}": f"{start} --calib wikitext2-valid.txt --steps default" for name, start in _ON.items()},
+    **{
+        f"gguf-{name}-peer": f"{_ON[name]} --steps --peers {' '.join(f'{name}-{kind}.gguf' for kind in sizes)}"
+        for name, sizes in GGUF_SIZES.items()
+    },
+    "gguf-written": f"{_MEASURED} --steps default --gguf-type IQ4_XS",
 }
 VARIANTS = {  # further arguments for each of a run's commands
     "sizes-135m": [
@@ -57,6 +82,14 @@ VARIANTS = {  # further arguments for each of a run's commands
         "--bits 3 --head-bits 4 --group-size 32",
         "--bits 3",
     ],
+    "sizes-135m-best": ["--bits 3"],
+    "sizes-1.7b": ["--size 1056MB", "--size 940MB", "--steps best"],
+    **{
+        f"gguf-{name}": [
+            each for kind, size in sizes.items() for each in (f"--gguf-type {kind}", f"--format gguf --size {size}MB")
+        ]
+        for name, sizes in GGUF_SIZES.items()
+    },
 }
 
 
@@ -134,8 +167,24 @@ def separate(name: str) -> str:
     return table(recorded["head"], rows) + f"\n{recorded['device']}: [separate](figures/separate.json).\n"
 
 
+def by_width(name: str) -> dict[int, dict[int, dict[str, float]]]:
+    return {bits: times(name, "w4a16" if bits == 4 else f"w4a16, {bits} bits") for bits in (2, 3, 4, 5, 6, 8)}
+
+
+def widths() -> str:
+    runs = {"widths-decode": ("humming", "Humming"), "widths-prefill": ("dense", "cuBLAS")}
+    head: list[str] = ["Tokens"]
+    rows: dict[int, list[str]] = {}
+    for name, (peer, label) in runs.items():
+        found = by_width(name)
+        head += [text for tokens in found[4] for text in (f"{tokens:,}", label)]
+        for bits, by_tokens in found.items():
+            rows.setdefault(bits, []).extend(number(each[who]) for each in by_tokens.values() for who in ("awq", peer))
+    return table(head, ([f"{bits} bits", *cells] for bits, cells in rows.items()), *runs)
+
+
 def cpu_widths() -> str:
-    found = {bits: times("cpu-widths", "w4a16" if bits == 4 else f"w4a16, {bits} bits") for bits in (2, 3, 4, 5, 6, 8)}
+    found = by_width("cpu-widths")
     rows = ([f"{bits} bits", *(number(each["awq"] / 1e3) for each in by.values())] for bits, by in found.items())
     return table(["Tokens", *found[4]], rows, "cpu-widths")
 
@@ -220,6 +269,7 @@ def quality() -> str:
         ("steps", "fast", None): "And 4 grids: **`fast`**",
         ("steps", "search", None): "And 16 grids and three sweeps",
         ("default", "default", None): "And the refit: **`default`**",
+        ("best", "best", None): "And the whole model's KL, written text and tuning: **`best`**",
         ("written", "default", None): "`default` without `--calib`",
         ("default", "default", 8): "`default` with `--kv-bits 8`",
         ("default", "default", 4): "`default` with `--kv-bits 4`",
@@ -247,42 +297,103 @@ def kl(value: float | None) -> str:
 
 
 def sizes() -> str:
+    runs = {"sizes-135m": "", "sizes-135m-best": " --effort best"}
     rows = (
-        [f"`{row['arguments']}`", number(row["megabytes"]), kl(row["kl"]), f"{row['top1']:.1%}", kl(row["kl_code"])]
-        for row in rows_of("sizes-135m")
+        [
+            f"`{row['arguments']}{more}`",
+            number(row["megabytes"]),
+            kl(row["kl"]),
+            f"{row['top1']:.1%}",
+            kl(row["kl_code"]),
+        ]
+        for name, more in runs.items()
+        for row in rows_of(name)
     )
-    return table(["", "MB", "KL", "Top-1", "KL, code"], rows, "sizes-135m")
+    return table(["", "MB", "KL", "Top-1", "KL, code"], rows, *runs)
 
 
-def results(row: Row) -> tuple[Row, Row]:
-    """A method's figures for both models. For the small one, awq's rows name the run to read."""
-    small = rows_of(row["run"], arguments=row.get("arguments"))[0] if "run" in row else row["135m"]
-    return small, row.get("1.7b", {})
+def gguf_rows(model: str, kind: str) -> list[Row]:
+    """llama.cpp's file of a type, awq's, and awq's best of that size."""
+    ours = (f"--gguf-type {kind}", f"--format gguf --size {GGUF_SIZES[model][kind]}MB")
+    peer = rows_of(f"gguf-{model}-peer", step=f"{model}-{kind}.gguf")
+    return peer + [rows_of(f"gguf-{model}", arguments=arguments)[0] for arguments in ours]
 
 
-def plot_sizes() -> None:
-    """KL against size for both models, with each method that has a `point` to label it."""
+def gguf() -> str:
+    def cells(found: list[Row]) -> list[str]:
+        return [number(found[0]["megabytes"]), *(f"{kl(row['kl'])} / {kl(row['kl_code'])}" for row in found)]
+
+    rows = [[title(model), kind, *cells(gguf_rows(model, kind))] for model in MODELS for kind in GGUF_SIZES[model]]
+    rows.append(
+        [
+            f"{title('135m')}, without `--calib`",
+            "IQ4_XS",
+            *cells(gguf_rows("135m", "IQ4_XS")[:1] + rows_of("gguf-written")),
+            "",
+        ]
+    )
+    runs = (name for name in RUNS if name.startswith("gguf"))
+    return table(["", "Type", "MB", "llama.cpp", "awq", "awq with `--size`"], rows, *runs)
+
+
+def title(model: str) -> str:
+    return MODELS[model].partition("/")[2]
+
+
+def results(row: Row) -> tuple[Row, ...]:
+    """A method's figures for both models. In their place, a row may name the run to read."""
+    small, large = (row.get(model, {}) for model in ("135m", "1.7b"))
+    return tuple(
+        rows_of(each["run"], arguments=each.get("arguments"))[0] if "run" in each else each for each in (small, large)
+    )
+
+
+@contextmanager
+def plot(name: str, models: Sequence[str]) -> Iterator[Any]:
+    """Panels of KL against size, one for each model."""
     import matplotlib.pyplot as plt
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "awq", "font.size": 9}
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.8), width_ratios=(3, 2), layout="constrained")
-    for index, (axes, title) in enumerate(zip(panels, ("SmolLM2-135M", "SmolLM2-1.7B-Instruct"), strict=True)):
-        for tool, style in {"awq": "oC0", "llama.cpp": "sC1", "AutoRound": "^C2"}.items():
-            found = {
-                row["point"]: (each["megabytes"], each["kl"])
-                for row in rows_of("peers")
-                if "point" in row and tool in row["method"] and "megabytes" in (each := results(row)[index])
-            }
-            axes.plot(*zip(*found.values(), strict=True), style, label=tool)
-            for label, place in found.items():
-                axes.annotate(label, place, xytext=(0, -12), textcoords="offset points", ha="center", fontsize=8)
+    figure, panels = plt.subplots(1, len(models), figsize=(9, 3.8), layout="constrained")
+    yield panels
+    for axes, model in zip(panels, models, strict=True):
+        axes.set(title=title(model), xlabel="MB of weights", yscale="log")
         axes.margins(x=0.2, y=0.1)
-        axes.set(title=title, xlabel="MB of weights", ylabel="KL, nats", yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
-        if index:  # its points lie within one power of ten
+        if model == "1.7b":  # its points lie within one power of ten
             axes.yaxis.set_minor_formatter("{x:g}")
-    panels[0].legend()
-    figure.savefig(FIGURES / "sizes.svg", metadata={"Date": None, "Creator": None})
+    panels[0].set(ylabel="KL, nats")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(FIGURES / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def draw(axes: Any, rows: Mapping[str, Row], style: str, label: str, names: bool = True) -> None:
+    places = {name: (row["megabytes"], row["kl"]) for name, row in rows.items()}
+    axes.plot(*zip(*places.values(), strict=True), style, label=label)
+    for name, place in places.items() if names else ():
+        shift = -11 if name in ("IQ4_XS", "Q4_K_M", "4 bits, best") else 5  # these have a neighbour above
+        axes.annotate(name, place, xytext=(0, shift), textcoords="offset points", ha="center", fontsize=7)
+
+
+def plot_sizes() -> None:
+    """Each method that has a `point` to label it."""
+    with plot("sizes", ("135m", "1.7b")) as panels:
+        for index, axes in enumerate(panels):
+            for tool, style in {"awq": "oC0", "llama.cpp": "sC1", "AutoRound": "^C2"}.items():
+                found = {
+                    row["point"]: results(row)[index]
+                    for row in rows_of("peers")
+                    if "point" in row and tool in row["method"]
+                }
+                draw(axes, {name: row for name, row in found.items() if "megabytes" in row}, style, tool)
+
+
+def plot_gguf() -> None:
+    series = {"llama.cpp": "sC1", "awq, the same type": "oC0", "awq with --size": "D-C2"}
+    with plot("gguf", list(MODELS)) as panels:
+        for axes, model in zip(panels, MODELS, strict=True):
+            for index, (label, style) in enumerate(series.items()):
+                draw(axes, {kind: gguf_rows(model, kind)[index] for kind in GGUF_SIZES[model]}, style, label, not index)
 
 
 def peers(only_headline: bool = False) -> str:
@@ -299,13 +410,15 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline-speed": headline_speed,
     "peers": peers,
     "sizes": sizes,
+    "gguf": gguf,
+    "widths": widths,
     "cpu-widths": cpu_widths,
     "quality": quality,
     "generation": generation,
     "cpu-generation": cpu_generation,
     "quantizing": quantizing,
     "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
-    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "widths", "w4a8")},
+    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "w4a8")},
     "other-kernels": other_kernels,
     "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
     "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),
@@ -329,6 +442,7 @@ def main() -> None:
         for path in PAGES:
             path.write_text(filled(path.read_text(encoding="utf-8")), encoding="utf-8")
         plot_sizes()
+        plot_gguf()
 
 
 if __name__ == "__main__":

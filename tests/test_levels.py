@@ -19,6 +19,7 @@ LEVELS = [
     {"modules"},
     {"checkpoint"},
     {"hf"},
+    {"gguf"},
     {"quantize", "engine"},
     {"compat"},
     {"auto", "evaluate", "integrations", "__init__"},

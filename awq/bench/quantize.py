@@ -20,7 +20,7 @@ from awq.quantize.calibration import DEFAULT_SAMPLES, MAX_HELD_OUT
 from awq.quantize.job import FinishedBlock
 from awq.quantize.options import Options
 from awq.quantize.run.distributed import Workers
-from awq.quantize.run.folder_sink import quantize_to_folder
+from awq.quantize.run.folder_sink import FolderSink
 from awq.quantize.run.stored_job import StoredJob
 from awq.support.memory import peak_memory
 
@@ -56,7 +56,7 @@ def _measure(folder: Path, vocabulary: int, options: Options, device: torch.devi
     text = torch.randint(vocabulary, (samples, options.length), generator=torch.Generator().manual_seed(0))
     start, output = time.perf_counter(), Output(folder / "out", overwrite=False)
     with output.claimed():
-        quantize_to_folder(job := _TimedJob(str(folder / "source"), options, Workers(device)), output, Corpus(text))
+        FolderSink(job := _TimedJob(str(folder / "source"), options, Workers(device)), output, Corpus(text)).run()
     blocks = [end - begin for begin, end in pairwise(job.times)]
     # The first block also loads the libraries' kernels.
     figures = {"block_seconds": statistics.median(blocks[1:] or blocks), "total_seconds": time.perf_counter() - start}

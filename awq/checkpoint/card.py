@@ -44,10 +44,13 @@ def sealed(body: str) -> str:
 
 
 def front_matter(source: Card | None, own: Mapping[str, Any], more_keys: tuple[str, ...] = ()) -> str:
-    """A card's metadata, with what stays true of the source's.
+    """A card's metadata, with what stays true of the source's."""
+    usual = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    return f"---\n{CardData(**{**usual, **inherited(source, more_keys), **own}).to_yaml()}\n---"
 
-    That is untrusted, so only strings and lists of them pass.
-    """
+
+def inherited(source: Card | None, more_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """What stays true of a card's metadata. That is untrusted, so only strings and lists of them pass."""
     theirs = None
     if match := REGEX_YAML_BLOCK.match(source.body[:MAX_FRONT_MATTER] if source else ""):
         # Every value as a string. The hub's ModelCard reads Norwegian, "no", as false, and one wrong date in the
@@ -55,13 +58,11 @@ def front_matter(source: Card | None, own: Mapping[str, Any], more_keys: tuple[s
         with suppress(yaml.YAMLError, RecursionError):
             theirs = yaml.load(match[2], yaml.BaseLoader)
     values = {key: theirs.get(key) for key in (*INHERITED, *more_keys)} if isinstance(theirs, dict) else {}
-    inherited = {
+    return {
         key: value
         for key, value in values.items()
         if value and all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
     }
-    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", **inherited, **own}
-    return f"---\n{CardData(**metadata).to_yaml()}\n---"
 
 
 def restated(card: Card, facts: Mapping[str, str], weight_bytes: int) -> str:

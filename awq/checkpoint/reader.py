@@ -25,6 +25,7 @@ from awq.errors import CheckpointError, InputError
 from awq.formats import PART_NAMES
 from awq.formats.base import FLOATS
 from awq.formats.config import QuantConfig
+from awq.quant.choices import is_gguf
 from awq.support.messages import summary
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "etag_timeout", "max_workers")
@@ -59,6 +60,8 @@ class Checkpoint:
         self.folder = root / self._subfolder
         self._hub = None if root.is_dir() else hub
         if self._hub is not None:
+            if root.exists() and is_gguf(root):
+                raise CheckpointError(f"{name} is a GGUF file, which llama.cpp runs. Give a folder with a {CONFIG}.")
             if root.exists():
                 raise CheckpointError(f"{name} is a file. Give the folder that holds the model's {CONFIG}.")
             indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]

@@ -4,8 +4,11 @@ import argparse
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 
 from awq.errors import AWQError
+from awq.quant.choices import GGUF
+from awq.quantize.options import Options
 
 
 def add_kv_bits(parser: argparse.ArgumentParser) -> None:
@@ -36,3 +39,10 @@ def _nats(value: str) -> float:
         if 0 <= float(value) < math.inf:
             return float(value)
     raise argparse.ArgumentTypeError(f"must be a number of nats, such as 0.05, not {value!r}")
+
+
+def options_of(args: argparse.Namespace, usual_format: str | None = None) -> Options:
+    """The options that a command has arguments for. A GGUF type implies its format."""
+    given = {each.name: getattr(args, each.name) for each in fields(Options) if hasattr(args, each.name)}
+    given["format"] = given.get("format") or (usual_format if given.get("gguf_type") is None else GGUF)
+    return Options(length=args.seq_len, **given)

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", metavar="DIR", nargs="+", help="a quantized model's folder or hub id; several give a table")
+    add(
+        "models",
+        metavar="DIR",
+        nargs="+",
+        help="a quantized model's folder or hub id, or a .gguf file; several give a table",
+    )
     add("--reference", metavar="MODEL", required=True, help="the original model's folder or hub id")
     add("--text", metavar="FILE", required=True, help="text not used for calibration, in any form that --calib takes")
     add("--split", metavar="NAME", help="the part of a data set to read (default: train)")

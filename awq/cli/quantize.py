@@ -1,4 +1,4 @@
-"""Quantize a model, to 4 bits or to a size of your choice."""
+"""Quantize a model, to 4 bits or to a size of your choice, as a checkpoint or a GGUF file."""
 
 import argparse
 import logging
@@ -6,10 +6,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from awq.cli.arguments import add_max_kl, at_least, require_kl
+from awq.cli.arguments import add_max_kl, at_least, options_of, require_kl
 from awq.errors import InputError
-from awq.quant.choices import BITS, OUTPUT_FORMATS, SCHEMES, UNQUANTIZED, W4A16
-from awq.quantize.options import EFFORTS, Options
+from awq.quant.choices import BITS, GGUF, GGUF_MIXES, OUTPUT_FORMATS, SCHEMES, UNQUANTIZED, USUAL_MIX, W4A16, is_gguf
+from awq.quantize.options import EFFORTS
 from awq.support.messages import get_logger, inert
 from awq.support.sizes import size
 
@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a hub id")
     # Not nargs="?", with which argparse would refuse an option between the two.
-    add("out", metavar="OUT", help="the folder to create; an unfinished run on it is resumed").required = False
+    add(
+        "out", metavar="OUT", help="the folder or .gguf file to create; an unfinished run on it is resumed"
+    ).required = False
     add("--size", metavar="S", help="the best model whose weight files fit, such as 80MB, 7GB or 3.5bpw")
     add("--bits", type=int, choices=BITS, help="of the layers in the blocks (default: 4)")
     add(
@@ -53,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--group-size", metavar="G", type=int, help="32, 64, 128, or -1 per channel (default: the largest that fits)")
     add("--effort", choices=list(EFFORTS), default="default", help="more effort takes longer and loses less quality")
-    add("--format", choices=list(OUTPUT_FORMATS), help="of the checkpoint (default: awq, if it can hold the result)")
+    add("--format", choices=[*OUTPUT_FORMATS, GGUF], help="(default: gguf if OUT ends so, or else awq if that fits)")
+    add("--gguf-type", metavar="T", help=f"{', '.join(GGUF_MIXES)} (default: {USUAL_MIX}, or chosen by --size)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--report", metavar="FILE", help="write an HTML page with the verdict and each layer's error")
     add_max_kl(parser)
@@ -63,8 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out is None and not args.dry_run:
         args.misuse("the following arguments are required: OUT")
-    names = ("scheme", "group_size", "format", "effort", "samples", "bits", "head_bits", "size")
-    options = Options(length=args.seq_len, **{name: getattr(args, name) for name in names})
+    options = options_of(args, GGUF if is_gguf(args.out) else None)
     if args.calib is None and (args.split or args.text_column):
         raise InputError("--split and --text-column describe the data of --calib. Give that too.")
     if args.dry_run:
@@ -73,19 +75,19 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.write(inert(str(estimate(args.model, options, args.device))) + "\n")
         return 0
 
-    from awq.checkpoint.output import Output
     from awq.corpus import Corpus
     from awq.quantize.pipeline import assist
     from awq.quantize.report import verdict
     from awq.quantize.report.file import Report
+    from awq.quantize.run.destination import destination
     from awq.quantize.run.distributed import join
-    from awq.quantize.run.folder_sink import quantize_to_folder
     from awq.quantize.run.stored_job import StoredJob
 
+    place, sink = destination(options)
     with join(args.device) as workers, ExitStack() as held:
         with workers.together():  # all that can be refused before the model is fetched
             if workers.is_first:
-                output = Output(args.out, args.overwrite, resumes=True)
+                output = place(args.out, args.overwrite, resumes=True)
                 held.enter_context(output.claimed())
                 protected = [Path(path) for path in (args.out, output.workspace, args.model, args.calib) if path]
                 report = None if args.report is None else Report(args.report, protected)
@@ -95,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
             logging.getLogger("awq").setLevel(logging.ERROR)  # the first worker speaks for all
             assist(job)
             return 0
-        result = quantize_to_folder(job, output, corpus)
+        result = sink(job, output, corpus).run()
         logger.info(
             "Saved %s. Its weights take %s, down from %s.",
             args.out,

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from awq.corpus.documents import Interpreter, Row, numbered
-from awq.corpus.extras import require
 from awq.corpus.spans import MIN_PARTS, shares
+from awq.support.extras import require
 
 ROWS_AT_ONCE = 64
 BUFFER = 2**20  # bytes; without one, a Parquet column is read whole

@@ -17,10 +17,10 @@ from typing import IO, Any, TextIO, TypeVar, cast
 from awq.corpus.arrow_rows import arrow_rows
 from awq.corpus.csv_rows import csv_rows
 from awq.corpus.documents import MAX_ROW, PIECE, SEPARATOR, Interpreter, Row, Rows, Text, row_too_long
-from awq.corpus.extras import require
 from awq.corpus.json_rows import json_line, json_rows
 from awq.corpus.spans import MIN_PARTS, shares, windows
 from awq.errors import InputError
+from awq.support.extras import require
 from awq.support.messages import summary
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from awq.corpus.documents import Rows, numbered
-from awq.corpus.extras import require
 from awq.corpus.spans import MIN_PARTS, evenly
 from awq.corpus.splits import choose_split
 from awq.errors import InputError
+from awq.support.extras import require
 from awq.support.messages import summary
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(:[\w.-]+)?", re.ASCII)  # owner/name or owner/name:subset

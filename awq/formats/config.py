@@ -56,7 +56,7 @@ class QuantConfig:
         match. So unless the config names the layer in full, the shapes decide among its specs.
         """
         if not self.recipe.overrides or layer in self.recipe.overrides:
-            return self.recipe.overrides.get(layer, self.spec)
+            return self.recipe.of(layer)
 
         def fits(spec: WeightSpec) -> bool:
             layout = self.format.layout(spec, shape).items() if spec.divides(shape) else ()

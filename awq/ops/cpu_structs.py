@@ -250,6 +250,21 @@ class CpuIntegerMatmul(NamedTuple):
     clip: Float64
 
 
+class CpuPanel(NamedTuple):
+    aim: Tensor
+    error: Tensor
+    feedback: Tensor
+    table: Tensor | None
+    problems: Int64
+    channels: Int64
+    columns: Int64
+    max_code: Int64
+    problem_stride: Int64
+    feedback_problem_stride: Int64
+    feedback_row_stride: Int64
+    dtype: Int64
+
+
 # In the order of `Kernels` in kernels.h: a launch names its kernel by its place here.
 KERNELS = (
     CpuMatmul,
@@ -268,4 +283,5 @@ KERNELS = (
     CpuRounding,
     CpuIntegerMatmul,
     CpuGather,
+    CpuPanel,
 )

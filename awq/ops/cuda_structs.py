@@ -233,7 +233,7 @@ class CudaPanel(NamedTuple):
     aim: Tensor
     error: Tensor
     feedback: Tensor
-    zeros: Tensor
+    table: Tensor | None
     problems: Int32
     channels: Int32
     columns: Int32

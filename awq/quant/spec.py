@@ -70,7 +70,11 @@ class Recipe:
     def spec(self, layer: str) -> WeightSpec | None:
         """The spec of the layer with this full name, or None if it stays unquantized."""
         is_skipped = any(is_named_by(layer, pattern) for pattern in self.skipped)
-        return None if is_skipped else self.overrides.get(layer, self.default)
+        return None if is_skipped else self.of(layer)
+
+    def of(self, layer: str) -> WeightSpec:
+        """The spec of a layer that is known to be quantized."""
+        return self.overrides.get(layer, self.default)
 
 
 def is_named_by(name: str, pattern: str) -> bool:

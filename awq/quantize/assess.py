@@ -7,15 +7,18 @@ from torch import nn
 
 from awq.hf.export.regroup import stored_config
 from awq.hf.tree import is_within
+from awq.quant.blocks import TYPES
 from awq.quant.metrics import Evaluation
 from awq.quantize.calibration import Samples
 from awq.quantize.job import BlockRecord, Job
-from awq.quantize.plan import ASKED, ROUTER, SERVED_DENSE, Plan, nothing_to_quantize
+from awq.quantize.plan import Plan
+from awq.quantize.planner import SERVED_DENSE
 from awq.quantize.report import verdict
 from awq.quantize.report.result import LayerError, Result, grouped
 from awq.quantize.run.source import Source, load_streaming
 from awq.quantize.solve.streams import Streams
 from awq.quantize.trace.blocks import find_blocks
+from awq.quantize.units import ASKED, ROUTER, nothing_to_quantize
 from awq.support.messages import get_logger, listing
 
 logger = get_logger(__name__)
@@ -30,13 +33,9 @@ def assess(
 ) -> Result:
     """`held_out` are the streams of the held-out batches after the last block, unless the result has changed since."""
     evaluation, skipped = _evaluate(job, samples, held_out, load_result), _skipped(job, records)
-    config = job.plan.config
-    stored = stored_config(config, job.plan.inputs())
+    recipe = job.plan.recipe
     layers = [LayerError(name, *error) for record in records for name, error in record.errors.items()]
-    quantized = [*job.ends, *(layer.name for layer in layers)]
-    settings = {**stored.describe(), **_describe_ends(job.plan), "Effort": job.effort.name}
-    if stored != config:
-        settings["Scales"] = "one for each output, repeated in its groups"
+    settings = {**_describe_format(job), **_describe_ends(job.plan), "Effort": job.effort.name}
     if job.checkpoint.has_adapter:
         settings["Adapter"] = "the source's LoRA adapter is merged in"
     thin = {name: tokens for record in records for name, tokens in record.thin_experts.items()}
@@ -50,10 +49,27 @@ def assess(
         skipped,
         thin,
         job.checkpoint.weight_bytes,
-        scheme=config.spec.scheme,
+        scheme=recipe.default.scheme,
         past_float16=[name for record in records for name in record.past_float16],
-        specs={name: config.recipe.overrides.get(name, config.spec) for name in quantized},
+        specs={name: recipe.of(name) for name in quantized_layers(job, records)},
         budget=job.plan.budget,
+        mix=job.options.mix,
+    )
+
+
+def quantized_layers(job: Job, records: Sequence[BlockRecord]) -> list[str]:
+    return [*job.ends, *(name for record in records for name in record.errors)]
+
+
+def _describe_format(job: Job) -> dict[str, str]:
+    plan = job.plan
+    if plan.is_gguf:
+        used = set(map(plan.spec, plan.units))
+        types = ", ".join(name for name, spec in TYPES.items() if spec in used)
+        return {"Format": f"GGUF {job.options.mix or ''}".strip(), "Tensor types": types}
+    stored = stored_config(plan.config, plan.inputs())
+    return stored.describe() | (
+        {} if stored == plan.config else {"Scales": "one for each output, repeated in its groups"}
     )
 
 

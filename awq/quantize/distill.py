@@ -33,7 +33,9 @@ TRUNK = ""  # in place of a block's name
 
 def can_distill(job: Job, input_ids: Sequence[Tensor]) -> bool:
     has_experts = any(map(find_experts, find_blocks(job.model).values()))
-    is_wanted = job.effort.tunes and not (job.plan.config.spec.input_bits or job.options.scale_only)
+    is_wanted = job.effort.tunes and not (
+        job.plan.recipe.default.input_bits or job.options.scale_only or job.plan.is_gguf
+    )
     return is_wanted and job.is_plain_chain and not has_experts and bool(to_check_on([*range(len(input_ids))]))
 
 
@@ -95,11 +97,11 @@ class _Student:
         return sum(float(self._cross_entropy(*pair)) for pair in runs)
 
     def descend(self, numbers: list[int]) -> None:
-        specs, groups = self._job.plan.config.recipe, []
-        for part, factors in self._factors.items():
-            for name, factor in factors.items():
-                spec = specs.overrides.get(f"{part}.{name}".removesuffix(".scales"), specs.default)
-                groups.append((spec.bits, factor))
+        groups = [
+            (self._job.plan.recipe.of(f"{part}.{name}".removesuffix(".scales")).bits, factor)
+            for part, factors in self._factors.items()
+            for name, factor in factors.items()
+        ]
         rates = {bits: LEARNING_RATE * 2.0 ** (4 - bits) for bits, _ in groups}
         settings = [{"params": [f for own, f in groups if own == bits], "lr": rate} for bits, rate in rates.items()]
         optimizer, steps = torch.optim.Adam(settings, betas=(0.9, 0.99), eps=1e-12), len(numbers)

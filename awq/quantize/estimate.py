@@ -15,9 +15,10 @@ from awq.hf.weights import Weights
 from awq.quant.choices import GROUP_SIZES
 from awq.quantize import calibration
 from awq.quantize.options import EFFORTS, Options
-from awq.quantize.plan import Plan, make_plan, require_unquantized
+from awq.quantize.plan import Plan, require_unquantized
+from awq.quantize.planner import plan_for
 from awq.quantize.report.result import grouped
-from awq.quantize.serving import vllm_objections
+from awq.quantize.serving import objections
 from awq.quantize.solve.streams import MAX_STREAM_BYTES
 from awq.quantize.survey.passes import spill_bytes
 from awq.quantize.trace.blocks import find_blocks
@@ -66,24 +67,24 @@ def estimate(name: str | Path, options: Options, device: DeviceLike = None) -> E
     checkpoint = require_unquantized(Checkpoint(name))
     if checkpoint.has_weights_at_hand():
         model = build_skeleton(checkpoint, checkpoint.stored_dtype())
-        plan = make_plan(model, options, Weights(checkpoint, model).carried)
+        plan = plan_for(checkpoint, model, options, Weights(checkpoint, model).carried)
     else:
         model = build_skeleton(checkpoint, stated_dtype(checkpoint))
-        plan = make_plan(model, options)
+        plan = plan_for(checkpoint, model, options)
 
     files, device, effort = plan.largest_bytes(), resolve_device(device), options.adapted(EFFORTS[options.effort])
     given = options.samples or calibration.DEFAULT_SAMPLES[device.type]
     samples = given + sum(calibration.written_counts(model, given, options.length)) * effort.writes
     stream = samples * options.length * embedding_width(model) * FLOAT_BYTES
     return Estimate(
-        plan.config.format.title(plan.config.spec),
+        f"GGUF {options.mix or ''}".strip() if plan.is_gguf else plan.config.format.title(plan.config.spec),
         files,
         8 * files / plan.parameters,
-        files + _layout_growth(plan),
+        files + (0 if plan.is_gguf else _layout_growth(plan)),
         _solver_bytes(model, plan) + STREAMS * stream * (device.type == "cpu" or stream <= MAX_STREAM_BYTES),
         2 * files + min(files, SHARD_BYTES) + 2 * stream + spill_bytes(model, plan, effort, samples * options.length),
         _unquantized(model, plan),
-        vllm_objections(model, plan),
+        objections(model, plan),
     )
 
 

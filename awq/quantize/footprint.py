@@ -8,6 +8,8 @@ from torch import nn
 
 from awq.formats.base import Format
 from awq.formats.transformed import extra_bytes
+from awq.gguf.description import Description
+from awq.gguf.writer import padded
 from awq.quant.spec import Shape, WeightSpec
 from awq.quantize.solve.rotate.hadamard import factor_sizes
 
@@ -16,8 +18,10 @@ ENTRY_BYTES = len('"":{"dtype":"BF16","shape":[],"data_offsets":[5000000000,5000
 FILE_BYTES = 64  # of a header with no entries; the entries of a model with several shards have that much to spare
 
 
-def layer_bytes(name: str, shape: Shape, format: Format, spec: WeightSpec | None, itemsize: int) -> int:
+def layer_bytes(name: str, shape: Shape, format: Format | Description, spec: WeightSpec | None, itemsize: int) -> int:
     """A layer's weight with this spec, or unquantized with `itemsize` bytes a value."""
+    if isinstance(format, Description):  # its header is counted whole
+        return padded(math.prod(shape) * itemsize if spec is None else spec.nbytes(shape))
     if spec is None:
         return _entry_bytes(f"{name}.weight", shape) + math.prod(shape) * itemsize
     parts = {f"{name}.{key}": part for key, part in format.layout(spec, shape).items() if part.required}

@@ -1,6 +1,6 @@
 """One model with one set of options: its plan, its samples, and the solving of one block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,18 +13,22 @@ from transformers.pytorch_utils import Conv1D
 
 from awq.checkpoint.reader import Checkpoint
 from awq.corpus import Corpus
+from awq.formats.blocks import BlockWeight
 from awq.formats.plain import QuantizedWeight
+from awq.gguf.reader import dequantized
 from awq.hf.devices import CPU
 from awq.hf.text.tokens import fit_length
 from awq.hf.tree import is_within, set_parameter, working_copy
+from awq.quant.blocks import BlockSpec
 from awq.quantize import calibration
 from awq.quantize.calibration import Samples
 from awq.quantize.options import EFFORTS, SCALES_ONLY, Options
-from awq.quantize.plan import make_plan
+from awq.quantize.planner import plan_for
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.source import Source, load_writer
-from awq.quantize.serving import vllm_objections
+from awq.quantize.serving import objections
 from awq.quantize.solve.block import solve_block
+from awq.quantize.solve.codes import RoundedWeight
 from awq.quantize.solve.precision import exact_fp32
 from awq.quantize.solve.sensitivity import Sensitivity
 from awq.quantize.solve.streams import CalibrationBatch
@@ -35,6 +39,8 @@ from awq.quantize.trace.structure import Structure, find_structure, probing_copy
 from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
+
+BLOCKS = "blocks"  # the one tensor of a layer in GGUF
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class FinishedBlock(NamedTuple):
 
     name: str
     original: nn.Module
-    weights: dict[str, QuantizedWeight]
+    weights: dict[str, RoundedWeight]
     parameters: dict[str, Tensor]  # those that stay dense and have changed
     record: BlockRecord
 
@@ -78,25 +84,15 @@ class Job:
     ) -> None:
         self.checkpoint, self.model, self.source = checkpoint, model, source
         self.options, self.workers, self.device = options, workers, workers.device
-        self.plan = make_plan(model, options, carried)
+        self.plan = plan_for(checkpoint, model, options, carried)
         self.effort = options.adapted(EFFORTS[options.effort])
         default = calibration.DEFAULT_SAMPLES[self.device.type]
         self.sample_count = default if options.samples is None else options.samples
         self.length = fit_length(model.config, self.sample_count, options.length)
-        for objection in vllm_objections(model, self.plan) if workers.is_first else ():
+        for objection in objections(model, self.plan) if workers.is_first else ():
             logger.warning("%s", objection)
         self.ends: dict[str, dict[str, Tensor]] = {}  # once they are quantized: their tensors in the plan's format
         self._structures: dict[int, Structure] = {}
-
-    def choose(self, choices: Mapping[str, Sequence[int] | None]) -> None:
-        """Give units the group size, bits and symmetry that each has here, or leave them unquantized."""
-        default = self.plan.config.spec
-        specs = {
-            name: replace(default, group_size=choice[0], bits=choice[1], symmetric=bool(choice[2])) if choice else None
-            for name, choice in choices.items()
-            if name in self.plan.units
-        }
-        self.plan = self.plan.with_specs(specs)
 
     def blocks(self) -> list[str]:
         """The blocks that text passes through. Finding them runs the model once, so what can't work fails here."""
@@ -160,9 +156,11 @@ class Job:
         weights = {f"{name}.{layer}": weight for layer, weight in solved.weights.items()}
         return FinishedBlock(name, original, weights, parameters, record)
 
-    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+    def pack(self, weight: RoundedWeight) -> dict[str, Tensor]:
         """A layer's tensors in the plan's format, packed on the device and returned on the CPU."""
-        return {part: tensor.cpu() for part, tensor in self.plan.config.format.pack(weight.to(self.device)).items()}
+        weight = weight.to(self.device)
+        parts = {BLOCKS: weight.pack()} if isinstance(weight, BlockWeight) else self.plan.config.format.pack(weight)
+        return {part: tensor.cpu() for part, tensor in parts.items()}
 
     @property
     def is_plain_chain(self) -> bool:
@@ -181,7 +179,11 @@ class Job:
         """A copy of a runnable chain, whose ends have the values that they were rounded to."""
         trunk, (embedding, head, are_tied) = working_copy(chain.model, None, None), self.plan.ends
         for name in self.ends:
-            set_parameter(trunk, f"{name}.weight", self.quantized_end(name, self.device).dequantize())
+            if isinstance(spec := self.plan.spec(name), BlockSpec):
+                weight = dequantized(self.ends[name][BLOCKS].numpy(), spec.name).to(self.device)
+            else:
+                weight = self.quantized_end(name, self.device).dequantize()
+            set_parameter(trunk, f"{name}.weight", weight)
         if are_tied:
             set_parameter(trunk, f"{head}.weight", trunk.get_parameter(f"{embedding}.weight"))
         return chain.on(trunk)

@@ -9,11 +9,15 @@ from awq.quant.choices import (
     AWQ,
     BITS,
     COMPRESSED_TENSORS,
+    GGUF,
+    GGUF_ALIASES,
+    GGUF_MIXES,
     GROUP_SIZES,
     OUTPUT_FORMATS,
     PER_CHANNEL,
     SCHEMES,
     UNQUANTIZED,
+    USUAL_MIX,
     W4A16,
 )
 from awq.support.messages import alternatives
@@ -83,12 +87,13 @@ class Options:
     bits: int | None = None  # None: 4, or chosen for each layer if there is a size
     head_bits: int | None = None  # of the head and the embedding; None: unquantized, or chosen if there is a size
     size: str | int | None = None  # of the weight files, as `Budget.parse` reads it
+    gguf_type: str | None = None  # None: the usual mix, or chosen for each tensor if there is a size
 
     def __post_init__(self) -> None:
         if self.group_size not in (None, PER_CHANNEL, *GROUP_SIZES):
             raise InputError(f"The group size must be 32, 64, 128, or -1 for per channel, not {self.group_size}.")
         choices_by_option: dict[str, tuple[object, ...]] = {
-            "format": (None, *OUTPUT_FORMATS),
+            "format": (None, *OUTPUT_FORMATS, GGUF),
             "scheme": tuple(SCHEMES),
             "bits": (None, *BITS),
             "head_bits": (None, *BITS, UNQUANTIZED),
@@ -99,6 +104,8 @@ class Options:
                 raise InputError(f"The {option.replace('_', ' ')} must be {offered}, not {value!r:.80}.")
         if self.effort not in tuple(EFFORTS):
             raise InputError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
+        if self.format == GGUF or self.gguf_type is not None:
+            self._check_gguf()
         if self.budget and self.bits:
             raise InputError("A size chooses each layer's bits, so it can't be given with bits. Leave one out.")
         if self.scale_only and (self.budget or self.quantizes_ends):
@@ -126,13 +133,35 @@ class Options:
         return None if self.size is None else Budget.parse(self.size)
 
     @property
+    def mix(self) -> str | None:
+        """llama.cpp's full name for the mix of a GGUF file's types, unless a budget chooses them."""
+        if self.format != GGUF or self.size is not None:
+            return None
+        name = USUAL_MIX if self.gguf_type is None else str(self.gguf_type).upper()
+        return GGUF_ALIASES.get(name, name)
+
+    @property
     def quantizes_ends(self) -> bool:
-        return self.size is not None if self.head_bits is None else self.head_bits != UNQUANTIZED
+        if self.head_bits is not None:
+            return self.head_bits != UNQUANTIZED
+        return self.size is not None or self.format == GGUF
 
     @property
     def is_standard(self) -> bool:
         """Whether the result has 4-bit layers and unquantized ends."""
         return self.bits in (None, 4) and self.size is None and not self.quantizes_ends
+
+    def _check_gguf(self) -> None:
+        if self.format != GGUF:
+            raise InputError(f"A GGUF type needs the format {GGUF}. Give that, or leave the type out.")
+        if self.size is not None and self.gguf_type is not None:
+            raise InputError("A size chooses each tensor's type, so it can't be given with a GGUF type. Leave one out.")
+        if self.mix not in (None, *GGUF_MIXES):
+            raise InputError(f"The GGUF type must be {alternatives(GGUF_MIXES)}, not {self.gguf_type!r:.80}.")
+        if self.bits or self.group_size or self.scheme != W4A16:
+            raise InputError(
+                "A GGUF file's types fix its bits, groups and scheme. Leave those out, and give --gguf-type or --size."
+            )
 
     def _check_scheme(self) -> None:
         scheme = self.scheme

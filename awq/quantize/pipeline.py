@@ -12,7 +12,6 @@ from awq.errors import InputError
 from awq.quantize.calibration import Samples, pack_samples, unpack_samples
 from awq.quantize.job import FinishedBlock, Job
 from awq.quantize.outline import Outline, make_outline
-from awq.quantize.plan import Plan
 from awq.quantize.solve.streams import CalibrationBatch, Streams
 from awq.quantize.survey.passes import Survey
 from awq.quantize.survey.spill import Spill
@@ -82,7 +81,7 @@ def _prepare(job: Job, start: Start, spill: Spill, keep: Callable[[Outline], Non
     effort, outline, workers = job.effort, start.outline, job.workers
     where = str(job.device) if workers.size == 1 else f"{workers.size} workers"
     tokens = sum(batch.numel() for batch in start.samples.batches)
-    logger.info("Quantizing on %s with %s and %d calibration tokens.", where, _aim(job.plan), tokens)
+    logger.info("Quantizing on %s with %s and %d calibration tokens.", where, _aim(job), tokens)
     job.blocks()  # running the model may take its ends out of the plan
     measures = job.plan.needs_outline and outline is None
     weighs = effort.weighs_outputs and not job.options.scale_only and start.done < len(job.blocks())
@@ -98,10 +97,12 @@ def _prepare(job: Job, start: Start, spill: Spill, keep: Callable[[Outline], Non
     return survey if weighs else None
 
 
-def _aim(plan: Plan) -> str:
-    spec = plan.config.spec
+def _aim(job: Job) -> str:
+    plan, spec = job.plan, job.plan.recipe.default
     if plan.budget is not None:
         return f"a budget of {size(plan.budget)}"
+    if job.options.mix:
+        return f"the type {job.options.mix}"
     return f"the scheme {spec.scheme}" if spec.input_bits else f"{spec.bits} bits, group size {spec.group_size}"
 
 

@@ -1,8 +1,10 @@
-"""What vLLM can't load of a plan, as read from the source of its release 0.36."""
+"""What other programs can't do with a plan's result. vLLM's part is read from the source of its release 0.36."""
 
 from transformers import PreTrainedModel
 
-from awq.quantize.plan import SERVED_EMBEDDING_BITS, Plan
+from awq.gguf.description import Description
+from awq.quantize.plan import Plan
+from awq.quantize.planner import SERVED_EMBEDDING_BITS
 from awq.support.messages import alternatives
 
 # The model types whose embedding vLLM builds with the checkpoint's settings. It builds any other dense.
@@ -14,8 +16,10 @@ _QUANTIZES_EMBEDDING = {
 WORD_BITS = 32
 
 
-def vllm_objections(model: PreTrainedModel, plan: Plan) -> list[str]:
+def objections(model: PreTrainedModel, plan: Plan) -> list[str]:
     """Sentences for the user, each with the way out. With a budget, they cover all that it might choose."""
+    if isinstance(plan.target, Description):
+        return plan.target.warnings
     found = []
     if (embedding := plan.ends.embedding) is not None:
         kind, bits = model.config.get_text_config().model_type, plan.spec(embedding).bits

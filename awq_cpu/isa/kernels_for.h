@@ -30,6 +30,7 @@
 #include "kv/append.h"
 #include "moe/experts.h"
 #include "moe/route.h"
+#include "quantize/panel.h"
 
 namespace awq {
 namespace {
@@ -49,7 +50,7 @@ constexpr Kernels kernels_for() {
     return {w4a16<Isa>, rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
             build_screen<Isa>, logits<Isa>, route<Isa>, quantized_experts<Isa>, add_shared_expert<Isa>,
             norm_queries_and_keys<Isa>, quantize_and_cache<Isa>, transform_tokens<Isa>, quantize_tokens<Isa>,
-            integer_matmul<Isa>, gather};
+            integer_matmul<Isa>, gather, round_panel<Isa>};
 }
 
 }  // namespace

@@ -9,6 +9,16 @@ namespace {
 constexpr int kChannels = kMaxPanelChannels;
 constexpr int kThreads = kChannels * kChannels;  // each loads one value of the feedback
 
+__device__ __forceinline__ float nearest_level(const Panel& panel, float aim) {
+  if (!panel.table) return fminf(fmaxf(rintf(aim), 0), panel.max_code);
+  int code = 0;
+  for (int step = (panel.max_code + 1) / 2; step > 0; step /= 2) {  // a table's size is a power of two
+    const float* above = panel.table + code + step;
+    if (aim > (__ldg(above - 1) + __ldg(above)) / 2) code += step;
+  }
+  return __ldg(panel.table + code);
+}
+
 __global__ void __launch_bounds__(kThreads) round_panel(const __grid_constant__ Panel panel) {
   extern __shared__ float feedback[];  // [kChannels][kChannels]
   const int blocks_per_problem = ceil_div(panel.columns, kThreads);
@@ -31,12 +41,11 @@ __global__ void __launch_bounds__(kThreads) round_panel(const __grid_constant__ 
     error[k] = k < panel.channels ? panel.error[at] : 0;
   }
 
-  const float zero = panel.zeros[problem * panel.columns + column];
 #pragma unroll
   for (int k = kChannels - 1; k >= 0; --k) {
     if (k >= panel.channels) continue;
     const int64_t at = first + int64_t(k) * panel.columns;
-    const float level = fminf(fmaxf(rintf(aim[k]), -zero), panel.max_code - zero);
+    const float level = nearest_level(panel, aim[k]);
     const float made = error[k] - level;
     panel.aim[at] = aim[k] - level;
     panel.error[at] = made;

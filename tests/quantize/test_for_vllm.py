@@ -12,7 +12,7 @@ from awq.checkpoint.reader import Checkpoint
 from awq.cli import main
 from awq.errors import InputError
 from awq.quantize.options import Options
-from awq.quantize.plan import SERVED_DENSE, make_plan
+from awq.quantize.planner import SERVED_DENSE, make_plan
 
 
 def test_the_list_of_skipped_layers_is_never_empty(tmp_path):

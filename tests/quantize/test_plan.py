@@ -7,7 +7,8 @@ from support.tiny import tiny_model
 
 from awq.errors import InputError
 from awq.quantize.options import Options
-from awq.quantize.plan import ROUTER, make_plan
+from awq.quantize.planner import make_plan
+from awq.quantize.units import ROUTER
 
 
 @pytest.mark.parametrize(("hidden", "inner", "size"), [(128, 256, 128), (128, 192, 64), (96, 128, 32)])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.checkpoints import contents, editing_json, editing_tensors, load, logits, relative_error
 from support.corpora import as_jsonl, saved
-from support.runs import command, finish, start
+from support.runs import command, finish, start, stop_at_the_second_block
 from support.tiny import prose, save_tiny, tiny_model, tiny_tokenizer
 
 from awq.checkpoint.output import Output
@@ -35,19 +35,6 @@ def solved(monkeypatch):
     numbers, solve = [], Job.solve
     monkeypatch.setattr(Job, "solve", lambda self, index, *rest: (numbers.append(index), solve(self, index, *rest))[1])
     return numbers
-
-
-def stop_at_the_second_block(arguments):
-    solve = Job.solve
-
-    def solve_one(self, index, *rest):
-        if index:
-            raise KeyboardInterrupt
-        return solve(self, index, *rest)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "solve", solve_one)
-        assert main([str(word) for word in ("quantize", *arguments)]) == 130
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +191,7 @@ def stop_as_the_first_release(source, out, calib, drawn_from):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Job, "draw_samples", lambda *_: samples)
         patch.setattr("awq.quantize.calibration.SAMPLE_FACTS", ("origin", "held_out_origin"))
-        patch.setattr("awq.quantize.plan.scale_dtype", lambda _: torch.float16)
+        patch.setattr("awq.quantize.planner.scale_dtype", lambda _: torch.float16)
         stop_at_the_second_block([source, out, "--calib", calib, *SMALL])
 
 

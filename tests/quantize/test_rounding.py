@@ -8,7 +8,8 @@ from awq.quant.spec import WeightSpec
 from awq.quantize.options import EFFORTS
 from awq.quantize.run.distributed import Workers
 from awq.quantize.solve import hessian as hessians
-from awq.quantize.solve.gptq import Gptq, round_to_nearest
+from awq.quantize.solve.codes import round_to_nearest
+from awq.quantize.solve.gptq import Gptq
 from awq.quantize.solve.hessian import Statistics
 from awq.quantize.solve.problem import Problem, pose
 from awq.quantize.solve.rounding import solve

@@ -17,7 +17,7 @@ from awq.errors import InputError
 from awq.formats.transformed import INPUT_BITS
 from awq.quant.choices import W4A4, W4A8, W4A16
 from awq.quantize.options import Options
-from awq.quantize.plan import make_plan
+from awq.quantize.planner import make_plan
 from awq.quantize.report import verdict
 
 SMALL = {"calib_data": token_ids(64, 32), "max_calib_samples": 4, "max_calib_seq_len": 32}

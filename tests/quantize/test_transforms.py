@@ -19,7 +19,7 @@ from awq.ops.kronecker.reference import highest_code, round_tokens
 from awq.quant.choices import W4A4, W4A8
 from awq.quant.spec import WeightSpec
 from awq.quantize.options import EFFORTS
-from awq.quantize.solve.gptq import Codes
+from awq.quantize.solve.codes import Codes
 from awq.quantize.solve.rotate.error_model import rounding_energy
 from awq.quantize.solve.rotate.flatquant import MAX_CONDITION, learn
 from awq.quantize.solve.rotate.hadamard import SAFE_PEAK, TransformProblem, factor_sizes
@@ -54,7 +54,7 @@ def no_rounding(monkeypatch):
 
     def exactly(problem, *_):
         scales = torch.ones_like(problem.weight[..., :1])
-        codes = Codes(problem.weight.double(), torch.zeros_like(scales), scales)
+        codes = Codes(problem.weight.double(), torch.zeros_like(scales), scales, scales[..., None][..., :0])
         return SimpleNamespace(codes=codes, errors=lambda *_: torch.zeros(1, 2))
 
     monkeypatch.setattr(
@@ -64,8 +64,7 @@ def no_rounding(monkeypatch):
     monkeypatch.setattr(QuantizedWeight, "__post_init__", lambda _: None)
     monkeypatch.setattr("awq.quantize.solve.scales.SEARCH_DTYPE", torch.float32)
     monkeypatch.setattr(
-        "awq.quantize.solve.fp32_block.WorkingBlock.with_scales",
-        lambda self, weight, scales: replace(weight, scales=scales),
+        "awq.quantize.solve.fp32_block.rescaled", lambda weight, by: replace(weight, scales=weight.scales * by)
     )
 
 

@@ -9,6 +9,7 @@ import time
 import pytest
 from support.architectures import build
 from support.checkpoints import contents, load
+from support.gguf_models import read_back, save_source, tiny
 from support.runs import command, divergence, finish, start
 from support.tiny import prose, save_tiny
 from support.torch_limits import needs_gloo
@@ -70,6 +71,22 @@ def test_two_workers_do_as_well_as_one(architecture, more, settings, tmp_path, d
     assert codes == [0, 0] and "on 2 workers" in logs[0], logs
     assert list(contents(tmp_path / "1")) == ["log"] and "awq:" not in logs[1]
     alone, together = (divergence(load(out), original) for out in (tmp_path / "alone", tmp_path / "0" / "out"))
+    assert together == pytest.approx(alone, rel=0.15)
+
+
+def test_two_workers_write_one_gguf_file(settings, tmp_path):
+    pytest.importorskip("gguf")
+    source = save_source(tmp_path / "source", hidden_size=256, head_dim=64)
+    settings, original = (
+        [*settings, "--device", "cpu", "--size", "5bpw", "--effort", "fast"],
+        tiny(hidden_size=256, head_dim=64),
+    )
+    assert main(["quantize", str(source), str(tmp_path / "alone.gguf"), *settings]) == 0
+    codes, logs = launch(tmp_path, *[[source, "out.gguf", *settings]] * 2)
+    assert codes == [0, 0] and list(contents(tmp_path / "1")) == ["log"], logs
+    alone, together = (
+        divergence(read_back(tmp_path / out, original), original) for out in ("alone.gguf", "0/out.gguf")
+    )
     assert together == pytest.approx(alone, rel=0.15)
 
 

@@ -10,10 +10,12 @@ from unittest import mock
 
 import torch
 from support.matmuls import normal
+from support.sweep_cases import check_sweep
 
 from awq.formats.plain import QuantizedWeight
 from awq.ops import embedding, w4a16
 from awq.ops.w4a16 import cpu, reference
+from awq.quant.blocks import IQ4_LEVELS
 from awq.quant.choices import BITS
 
 MAX_CODE = 15
@@ -142,6 +144,12 @@ def rows_are_gathered_exactly():
             known, unknown = embedding.gather(rows, w4a16.pack(weight), dtype)
             assert_same(known, weight.dequantize(dtype)[rows[0]])
             assert unknown.isnan().all()
+
+
+@check
+def panels_are_rounded_exactly():
+    for table in (None, IQ4_LEVELS):
+        check_sweep((2, 67, 133), 15, table)
 
 
 @check

@@ -7,30 +7,31 @@ import multiprocessing
 import os
 import sys
 
+import pytest
 import torch
 from support.checkpoints import logits
 from support.tiny import token_ids
 from transformers.pytorch_utils import Conv1D
 
-from awq.checkpoint.output import Output
 from awq.cli import main
 from awq.corpus import Corpus
 from awq.hf.devices import resolve_device
 from awq.quant.choices import W4A16
+from awq.quantize.job import Job
 from awq.quantize.options import Options
+from awq.quantize.run.destination import destination
 from awq.quantize.run.distributed import Workers
-from awq.quantize.run.folder_sink import quantize_to_folder
 from awq.quantize.run.stored_job import StoredJob
 from awq.quantize.trace.blocks import find_blocks
 
 
 def quantize_folder(source, out, device="cpu", samples=16, effort="fast", scheme=W4A16, **options):
     """What `awq quantize` does, on random tokens. Returns the result."""
-    output = Output(out, overwrite=False)
     options = Options(scheme, effort=effort, samples=samples, length=32, **options)
-    job = StoredJob(str(source), options, Workers(resolve_device(device)))
+    place, sink = destination(options)
+    output, job = place(out, overwrite=False), StoredJob(str(source), options, Workers(resolve_device(device)))
     with output.claimed():
-        result = quantize_to_folder(job, output, Corpus(token_ids(64, 32)))
+        result = sink(job, output, Corpus(token_ids(64, 32))).run()
         output.discard_state()
     return result
 
@@ -59,6 +60,19 @@ def rounded_to_nearest(model, group_size=64):
     return model
 
 
+def stop_at_the_second_block(arguments):
+    solve = Job.solve
+
+    def solve_one(self, index, *rest):
+        if index:
+            raise KeyboardInterrupt
+        return solve(self, index, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Job, "solve", solve_one)
+        assert main([str(word) for word in ("quantize", *arguments)]) == 130
+
+
 def command(*arguments):
     sys.exit(main([str(argument) for argument in arguments]))
 
@@ -68,7 +82,7 @@ def start(function, *arguments, **environment):
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     if can_fork:
-        context.set_forkserver_preload(["awq.quantize.run.folder_sink", "transformers.models.llama.modeling_llama"])
+        context.set_forkserver_preload(["awq.quantize.run.destination", "transformers.models.llama.modeling_llama"])
     place = inspect.getfile(function), function.__name__  # outside the checkout, a test module can't be imported
     process = context.Process(target=_call, args=(*place, arguments, environment), daemon=True)
     process.start()

@@ -3,7 +3,7 @@
 import torch
 
 from awq.quantize.options import Options
-from awq.quantize.plan import make_plan
+from awq.quantize.planner import make_plan
 from awq.quantize.trace.blocks import with_linear_layers
 from awq.quantize.trace.chain import BlockChain
 from awq.quantize.trace.structure import find_structure

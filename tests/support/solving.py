@@ -13,7 +13,7 @@ from awq.quant.spec import WeightSpec
 from awq.quantize.options import EFFORTS
 from awq.quantize.run.distributed import Workers
 from awq.quantize.solve.block import solve_block
-from awq.quantize.solve.gptq import round_to_nearest
+from awq.quantize.solve.codes import round_to_nearest
 from awq.quantize.solve.precision import exact_fp32
 from awq.quantize.solve.rotate.inputs import rounding_hook
 from awq.quantize.solve.streams import CalibrationBatch

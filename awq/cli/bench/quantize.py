@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 
 from awq.bench.shapes import DEFAULT, MODELS
-from awq.cli.arguments import at_least
+from awq.cli.arguments import at_least, options_of
 from awq.cli.bench.common import add_device, add_json, show
 from awq.quant.choices import SCHEMES, W4A16
-from awq.quantize.options import EFFORTS, Options
+from awq.quantize.options import EFFORTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,6 @@ def run(args: argparse.Namespace) -> int:
     from awq.bench import quantize
     from awq.hf.devices import resolve_device
 
-    names = ("scheme", "effort", "samples", "bits", "size")
-    options = Options(length=args.seq_len, **{name: getattr(args, name) for name in names})
+    options = options_of(args)
     device, shapes = resolve_device(args.device), (replace(MODELS[args.model], layers=count) for count in args.layers)
     return show((quantize.run(shape, options, device, args.cap) for shape in shapes), device, args.json)

@@ -1,5 +1,7 @@
 """The model card. It is meant to be published, so it holds no path, no calibration text and no time."""
 
+from typing import Any
+
 from awq.checkpoint.card import Card, escape, front_matter, sealed, table
 from awq.quant.choices import SCHEMES
 from awq.quantize.report import verdict
@@ -8,15 +10,17 @@ from awq.support.version import version
 
 MAX_LISTED = 20  # kinds of skipped layer
 MEASURES = ("KL divergence in nats", "Top-1 agreement", "Perplexity", "The original's perplexity")
+GGUF_METADATA: dict[str, Any] = {"library_name": "gguf", "tags": ["gguf"]}
 
 
 def model_card(result: Result, source: Card | None = None) -> str:
     evaluation = result.evaluation
-    concerns, bits = verdict.concerns(evaluation), SCHEMES[result.scheme]
+    concerns = verdict.concerns(evaluation)
     original = f"[{escape(hub_id)}](https://huggingface.co/{hub_id})" if (hub_id := result.hub_id) else "the original"
     lineage = {"base_model": hub_id, "base_model_relation": "quantized"} if hub_id else {}
+    kind = {"tags": ["awq", f"{result.bits}-bit" if result.bits else "mixed-precision"]}
     parts = [
-        front_matter(source, {**lineage, "tags": ["awq", f"{result.bits}-bit" if result.bits else "mixed-precision"]}),
+        front_matter(source, lineage | (GGUF_METADATA if result.is_gguf else kind)),
         f"# {escape(result.title)}",
         f"The weights of {original}, quantized with awq {version()}. The original's licence and limits apply.",
         "## Quality",
@@ -30,12 +34,21 @@ def model_card(result: Result, source: Card | None = None) -> str:
         table("Setting", result.facts()),
         *_exceptions(result),
         "## Use",
+        *_use(result),
+    ]
+    return sealed("\n\n".join(parts) + "\n")
+
+
+def _use(result: Result) -> list[str]:
+    if result.is_gguf:
+        return ["The file runs in llama.cpp and in programs built on it.", "```sh\nllama-server --model FILE.gguf\n```"]
+    bits = SCHEMES[result.scheme]
+    return [
         *([escape(warning)] if (warning := verdict.float16_warning(result)) else []),
         *([f"Its layers round their inputs to {bits} bits, which only awq can run."] if bits else []),
         "```python\nfrom awq import AutoAWQForCausalLM\n\n"
         'model = AutoAWQForCausalLM.from_quantized("this/model")  # its folder or its hub id\n```',
     ]
-    return sealed("\n\n".join(parts) + "\n")
 
 
 def _exceptions(result: Result) -> list[str]:

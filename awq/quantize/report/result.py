@@ -1,20 +1,16 @@
 """What a run did and how well, for the log, the model card and the report."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from awq.checkpoint.origin import hub_id_of, public_name
+from awq.quant.blocks import BlockSpec
 from awq.quant.choices import W4A16
 from awq.quant.metrics import Evaluation
 from awq.quant.packing import CODE_BITS
 from awq.quant.spec import WeightSpec
 from awq.quantize.calibration import Samples
 from awq.support.sizes import size
-
-HUB_MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-HUB_CACHE_FOLDER = re.compile(r"models--([\w.-]+)/snapshots/[0-9a-f]+$", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -41,29 +37,29 @@ class Result:
     past_float16: Sequence[str] = ()  # layers whose activations would overflow it
     specs: Mapping[str, WeightSpec] = field(default_factory=dict)  # of `layers`, and of the quantized ends
     budget: int | None = None  # bytes
+    mix: str | None = None  # of a GGUF file's types
 
     @property
     def bits(self) -> int | None:
-        """Those of all the blocks' layers, unless a budget chose each one's."""
+        """Those of all the blocks' layers, unless a budget or a mix chose each one's."""
         found = (self.specs[layer.name].bits for layer in self.layers if layer.name in self.specs)
-        return None if self.budget else next(found, CODE_BITS)
+        return None if self.budget or self.mix else next(found, CODE_BITS)
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(isinstance(spec, BlockSpec) for spec in self.specs.values())
 
     @property
     def title(self) -> str:
-        return f"{self.name} in {f'{self.bits} bits' if self.bits else size(self.quantized_bytes)}"
+        return f"{self.name} in {self.mix or (f'{self.bits} bits' if self.bits else size(self.quantized_bytes))}"
 
     @property
     def hub_id(self) -> str | None:
-        """The source's id, if it came from the hub, by name or through the hub's cache."""
-        if cached := HUB_CACHE_FOLDER.search(Path(self.model).as_posix()):
-            return cached[1].replace("--", "/")
-        return self.model if HUB_MODEL_ID.fullmatch(self.model) and not Path(self.model).exists() else None
+        return hub_id_of(self.model)
 
     @property
     def name(self) -> str:
-        """The source's name, fit to publish: a folder gives only its last part."""
-        name = self.hub_id or Path(os.path.abspath(Path(self.model).expanduser())).name  # noqa: PTH100 (keep links)
-        return "".join(filter(str.isprintable, name)) or "model"
+        return public_name(self.model)
 
     def facts(self) -> dict[str, str]:
         """The settings, and what else a reader needs to repeat or weigh the run."""

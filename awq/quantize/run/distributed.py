@@ -51,7 +51,7 @@ class Workers:
     def add_up(self, *tensors: Tensor) -> None:
         """Replace each contiguous tensor with its sum over the workers."""
         if self.group is not None:
-            for tensor in tensors:
+            for tensor in filter(Tensor.numel, tensors):
                 self.group.allreduce([tensor]).wait()
 
     def agree(self, tensor: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from awq.checkpoint.files import read_json
-from awq.checkpoint.output import Output
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.tensors import file_digest, list_tensors
+from awq.checkpoint.workspace import Workspace
 from awq.checkpoint.writer import as_bytes, write_file
 from awq.errors import CheckpointError, InputError
 from awq.quantize.calibration import Samples, pack_samples, unpack_samples
@@ -45,7 +45,7 @@ def source_digest(source: Checkpoint) -> str:
 class Journal:
     """The state of one run, in an output that the caller has claimed. Each file appears whole or not at all."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Workspace) -> None:
         self._output, self._folder = output, output.state
 
     def job(self) -> dict[str, Any] | None:

@@ -6,14 +6,17 @@ from awq.checkpoint.reader import Checkpoint
 from awq.errors import InputError
 from awq.hf.skeleton import build_skeleton, stated_dtype
 from awq.hf.weights import Weights
+from awq.quant.choices import GGUF
 from awq.quant.packing import CODE_BITS
 from awq.quantize.job import Job
 from awq.quantize.options import Options
-from awq.quantize.plan import make_plan, require_unquantized
+from awq.quantize.plan import require_unquantized
+from awq.quantize.planner import plan_for
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.journal import source_digest
 
-LATER_SETTINGS = {"size in bytes": None, "bits": CODE_BITS, "head bits": None}  # in a run that doesn't state them
+# In a run that doesn't state them.
+LATER_SETTINGS = {"size in bytes": None, "bits": CODE_BITS, "head bits": None, "GGUF type": None}
 
 
 class StoredJob(Job):
@@ -25,19 +28,21 @@ class StoredJob(Job):
         with workers.together():
             checkpoint = require_unquantized(Checkpoint(name))
             if not checkpoint.has_weights_at_hand():  # refuse before any long download
-                make_plan(build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
+                plan_for(checkpoint, build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
             model = build_skeleton(checkpoint, checkpoint.stored_dtype())
             weights = Weights(checkpoint, model)
             super().__init__(checkpoint, model, weights, options, workers, weights.carried)
-            format, spec = self.plan.config.format, self.plan.config.spec
+            spec = self.plan.recipe.default
+            format = GGUF if self.plan.is_gguf else self.plan.config.format.name
             self.identity = {  # the resume state stores these keys and values
                 "model": source_digest(checkpoint),
                 "size in bytes": self.plan.budget,
                 "bits": options.bits or CODE_BITS,
-                "head bits": options.head_bits if options.quantizes_ends or options.size else None,
+                "head bits": options.head_bits if options.quantizes_ends or options.size or self.plan.is_gguf else None,
                 "scheme": spec.scheme,
                 "group size": spec.group_size,
-                "format": spec.scheme if spec.input_bits else format.name,
+                "format": spec.scheme if spec.input_bits else format,
+                "GGUF type": options.mix,
                 "effort": options.effort,
                 "number of samples": self.sample_count,
                 "sample length": self.length,

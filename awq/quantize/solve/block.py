@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from awq.formats.plain import Transform
 from awq.hf.tree import is_within
+from awq.quant.block_grid import grid_of
 from awq.quant.grid import Grid
 from awq.quant.spec import WeightSpec
 from awq.quantize.options import Effort
@@ -35,6 +36,7 @@ from awq.quantize.solve.solved import SolvedBlock
 from awq.quantize.solve.streams import BlockRunner, CalibrationBatch
 from awq.quantize.solve.tune import Tuner
 from awq.quantize.trace.structure import Fold, Stage, Structure
+from awq.quantize.units import down_unit
 
 
 @torch.no_grad()
@@ -51,7 +53,7 @@ def solve_block(
 ) -> SolvedBlock:
     """Quantize a block, which stays as it is, and move both streams of this worker's batches past it.
 
-    `specs` has each of the structure's layers and groups of experts. Those of one stage are the same.
+    `specs` has each of the structure's layers and groups of experts, and any `down_unit` that has its own.
     """
     device, stages, experts = workers.device, structure.stages, structure.experts
     if not effort.rounds:
@@ -81,7 +83,7 @@ class _BlockSolver:
         sensitivity: Sensitivity | None,
     ) -> None:
         self.name, self.block, self.runner, self.sensitivity = block.name, block, runner, sensitivity
-        self.grids = {name: Grid(spec) for name, spec in specs.items()}
+        self.grids = {name: grid_of(spec) for name, spec in specs.items()}
         self.stages, self.mixtures, self.effort, self.workers = stages, mixtures, effort, workers
         for name in (name for stage in stages for name in stage.layers):
             checks.require_finite_weights(self.name, [name], block.weight(name)[None])
@@ -160,13 +162,13 @@ class _BlockSolver:
 
     def _solve_stage(self, position: int) -> None:
         stage, workers = self.stages[position], self.workers
-        grid = self.grids[stage.layers[0]]
         originals = {name: self.block.weight(name) for name in stage.layers}
         importance = self.sensitivity.importance(stage) if self.sensitivity else None
         transform = self._round_inputs(position, importance) if self.samplers else None
         with checks.naming(self.name, stage.layers[0]):
             problem = self._pose(position, list(originals.values()), spread=transform is not None)
             if stage.fold is not None and self.effort.scales and position not in self.adopted:
+                grid, importance = self._coarsest(originals, importance)
                 wanted = workers.agree(search_scales(problem, grid, stage.fold.channels, importance))[0]
                 problem = scaled(problem, self.block.fold(stage.fold, stage.readers, wanted)[None])
             if not self.effort.rounds:
@@ -174,13 +176,36 @@ class _BlockSolver:
                 return
             if transform is not None:
                 problem = transformed(problem, transform)
-            metrics = self.sensitivity.metrics(stage) if self.sensitivity else None
-            solution = solve(problem, grid, self.effort, workers, metrics)
+            runs = [list(names) for _, names in groupby(stage.layers, self.grids.get)]
+            weights = problem.weight.split([sum(len(originals[name]) for name in names) for names in runs], 1)
+            for names, weight in zip(runs, weights, strict=True):
+                hessian = problem.hessian if names is runs[-1] else problem.hessian.clone()  # rounding consumes it
+                self._round(names, replace(problem, weight=weight, hessian=hessian), originals, transform)
 
-        bounds = pairwise(accumulate([len(original) for original in originals.values()], initial=0))
-        for name, rows in zip(stage.layers, (slice(*pair) for pair in bounds), strict=True):
+    def _coarsest(self, weights: Mapping[str, Tensor], importance: Tensor | None) -> tuple[Grid, Tensor | None]:
+        """The grid with the fewest bits among some layers', and their rows' importance if all had that."""
+        grid = min((self.grids[name] for name in weights), key=lambda each: each.spec.bits)
+        if all(self.grids[name] == grid for name in weights):
+            return grid, importance
+        noise = torch.cat(
+            [
+                torch.full_like(w[:, 0], 4.0 ** (grid.spec.bits - self.grids[name].spec.bits))
+                for name, w in weights.items()
+            ]
+        )
+        return grid, noise if importance is None else noise * importance
+
+    def _round(
+        self, names: Sequence[str], problem: Problem, originals: dict[str, Tensor], transform: Transform | None
+    ) -> None:
+        """Round layers that have one grid, and let go of their `originals`."""
+        grid, workers = self.grids[names[0]], self.workers
+        metrics = self.sensitivity.metrics(names) if self.sensitivity else None
+        solution = solve(problem, grid, self.effort, workers, metrics)
+        bounds = pairwise(accumulate([len(originals[name]) for name in names], initial=0))
+        for name, rows in zip(names, (slice(*pair) for pair in bounds), strict=True):
             codes = solution.codes.rows(rows)
-            checks.require_finite_scales(self.name, [name], codes.scales)
+            checks.require_finite_scales(self.name, [name], codes)
             error, baseline = workers.agree(solution.errors(rows, originals.pop(name)[None]))[0].tolist()
             self.solved.errors[name] = error, baseline
             self.block.set_layer(name, codes.weight(0, grid, transform))
@@ -219,7 +244,8 @@ class _BlockSolver:
         self.adopted[position] = scales[None]
 
     def _solve_mixture(self, mixture: RoutedExperts, original: Tensor) -> None:
-        runner, fold, grid = self.runner, mixture.experts.fold, self.grids[mixture.experts.module]
+        runner, fold, name = self.runner, mixture.experts.fold, mixture.experts.module
+        grids = self.grids[name], self.grids.get(down_unit(name), self.grids[name])
 
         def route(numbers: Sequence[int]) -> Routing:
             return mixture.route((number, runner.batches[number].quantized) for number in numbers)
@@ -228,7 +254,7 @@ class _BlockSolver:
         if fold is not None and self.effort.scales:
             scales = self._scale_mixture(mixture, fold, route(runner.fitted).inputs)
         routing = route(runner.fitted)
-        found = ExpertSolver(self.name, mixture, routing, original, scales, grid, self.effort, self.workers).solve()
+        found = ExpertSolver(self.name, mixture, routing, original, scales, grids, self.effort, self.workers).solve()
         self.solved.weights |= found.weights
         self.solved.errors |= found.errors
         self.solved.thin_experts |= found.thin_experts

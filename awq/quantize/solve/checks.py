@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from awq.errors import InputError
+from awq.quantize.solve.codes import Codes
 from awq.quantize.solve.hessian import Statistics, energies
 
 
@@ -39,8 +40,9 @@ def require_finite_inputs(block: str, layers: Sequence[str], statistics: Statist
     require_finite(block, layers, "Its outputs are NaN or overflow", statistics.drift)
 
 
-def require_finite_scales(block: str, layers: Sequence[str], scales: Tensor) -> None:
-    require_finite(block, layers, "Its weights are too large for fp16 scales", scales)
+def require_finite_scales(block: str, layers: Sequence[str], codes: Codes) -> None:
+    for tensor in (codes.scales, codes.zeros):  # a minimum that overflows shows in the latter
+        require_finite(block, layers, "Its weights are too large for fp16 scales", tensor)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from awq.quant.grid import Grid
 from awq.quantize.options import Effort
 from awq.quantize.run.distributed import Workers
 from awq.quantize.solve.checks import naming, require_finite_inputs, require_finite_scales, require_finite_weights
-from awq.quantize.solve.gptq import Codes
+from awq.quantize.solve.codes import RoundedWeight, rescaled
 from awq.quantize.solve.hessian import Statistics
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.problem import pose, scaled
@@ -35,7 +35,7 @@ class _Originals(NamedTuple):
 
 
 class _Rounded(NamedTuple):
-    codes: Codes
+    weights: list[RoundedWeight]
     errors: Tensor  # [P, 2]
 
 
@@ -53,6 +53,7 @@ class ExpertSolver:
     """Quantizes one group of experts.
 
     `routing` is the quantized stream's, divided by `scales` [H], and `original` has the same tokens' true inputs.
+    `grids` are that of gate and up, and that of down.
     """
 
     def __init__(
@@ -62,12 +63,12 @@ class ExpertSolver:
         routing: Routing,
         original: Tensor,
         scales: Tensor,
-        grid: Grid,
+        grids: tuple[Grid, Grid],
         effort: Effort,
         workers: Workers,
     ) -> None:
         self._name, self._mixture, self._routing, self._original = name, mixture, routing, original
-        self._scales, self._grid, self._effort, self._workers = scales, grid, effort, workers
+        self._scales, self._grids, self._effort, self._workers = scales, grids, effort, workers
         self._inner, self._width = mixture.inner_width, mixture.width
         weights = routing.weights
         totals = torch.stack([(weights != 0).sum(1), weights.square().sum(1), weights.new_ones(len(weights))]).double()
@@ -94,11 +95,11 @@ class ExpertSolver:
         with naming(self._name, originals[0].names[0]):
             gate, up = self._solve_gate_and_up(chunk, *originals[:2])
         with naming(self._name, originals[2].names[0]):
-            down = self._solve_down(chunk, originals, gate.codes, up.codes)
+            down = self._solve_down(chunk, originals, gate.weights, up.weights)
         for layers, rounded in zip(originals, (gate, up, down), strict=True):
-            codes, errors = Codes(*(tensor.cpu() for tensor in rounded.codes)), self._workers.agree(rounded.errors)
-            for index, (name, (error, baseline)) in enumerate(zip(layers.names, errors.tolist(), strict=True)):
-                solved.weights[name], solved.errors[name] = codes.weight(index, self._grid), (error, baseline)
+            errors = self._workers.agree(rounded.errors).tolist()
+            for name, weight, (error, baseline) in zip(layers.names, rounded.weights, errors, strict=True):
+                solved.weights[name], solved.errors[name] = weight.to("cpu"), (error, baseline)
 
     def _solve_gate_and_up(self, chunk: range, gate: _Originals, up: _Originals) -> tuple[_Rounded, _Rounded]:
         statistics = self._new_statistics(chunk, self._width)
@@ -109,10 +110,12 @@ class ExpertSolver:
         if self._effort.refits:
             refit(problem, statistics.drift, self._workers, of_inputs=True)
         del statistics  # frees the drift
-        solution = solve(problem, self._grid, self._effort, self._workers, guarded=True)
+        solution = solve(problem, self._grids[0], self._effort, self._workers, guarded=True)
         return self._stored(gate, solution, slice(0, self._inner)), self._stored(up, solution, slice(self._inner, None))
 
-    def _solve_down(self, chunk: range, originals: Sequence[_Originals], gate: Codes, up: Codes) -> _Rounded:
+    def _solve_down(
+        self, chunk: range, originals: Sequence[_Originals], gate: list[RoundedWeight], up: list[RoundedWeight]
+    ) -> _Rounded:
         """The scales of down's inputs are folded into those of `up`, in place."""
         down, statistics = originals[2], self._down_statistics(chunk, originals, gate, up)
         require_finite_inputs(self._name, down.names, statistics.total(self._workers))
@@ -121,15 +124,19 @@ class ExpertSolver:
             refit(problem, statistics.drift, self._workers, of_inputs=False)
         del statistics
         if self._effort.scales:
-            wanted = search_scales(problem, self._grid, torch.arange(self._inner, device=self._workers.device))
-            input_scales = storable_in_scales(self._workers.agree(wanted), up.scales)
-            up.scales.copy_(self._grid.as_stored(up.scales / input_scales[..., None]))
+            wanted = search_scales(problem, self._grids[1], torch.arange(self._inner, device=self._workers.device))
+            input_scales = storable_in_scales(self._workers.agree(wanted), torch.stack([each.scales for each in up]))
+            up[:] = map(rescaled, up, 1 / input_scales[..., None])
             problem = scaled(problem, input_scales)
-        return self._stored(down, solve(problem, self._grid, self._effort, self._workers, guarded=True), slice(None))
+        return self._stored(
+            down, solve(problem, self._grids[1], self._effort, self._workers, guarded=True), slice(None)
+        )
 
-    def _down_statistics(self, chunk: range, originals: Sequence[_Originals], gate: Codes, up: Codes) -> Statistics:
+    def _down_statistics(
+        self, chunk: range, originals: Sequence[_Originals], gate: list[RoundedWeight], up: list[RoundedWeight]
+    ) -> Statistics:
         statistics, inner = self._new_statistics(chunk, self._inner), self._mixture.inner
-        gates, ups = gate.dequantize(self._grid), up.dequantize(self._grid)
+        gates, ups = ([each.dequantize() for each in same] for same in (gate, up))
         with fast_fp32(self._workers.device):
             for index, x, y, weights in self._tokens(chunk, statistics):
                 found, drift = inner(y, gates[index], ups[index]), None
@@ -140,11 +147,11 @@ class ExpertSolver:
         return statistics
 
     def _stored(self, layers: _Originals, solution: Solution, rows: slice) -> _Rounded:
-        """Some of the solution's rows, whose scales take their stored type in place."""
+        """Some of the solution's rows, as the checkpoint will hold them."""
         codes = solution.codes.rows(rows)
-        codes.scales.copy_(self._grid.as_stored(codes.scales))
-        require_finite_scales(self._name, layers.names, codes.scales)
-        return _Rounded(codes, solution.errors(rows, layers.weights))
+        require_finite_scales(self._name, layers.names, codes)
+        weights = [codes.weight(index, solution.gptq.grid) for index in range(len(layers.names))]
+        return _Rounded(weights, solution.errors(rows, layers.weights))
 
     def _new_statistics(self, chunk: range, inputs: int) -> Statistics:
         return Statistics(len(chunk), inputs, self._width if self._effort.refits else 0, self._workers.device)

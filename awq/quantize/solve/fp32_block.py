@@ -1,15 +1,14 @@
 """The block that the solver changes: an fp32 copy whose parameters always equal what the checkpoint will hold."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from awq.formats.plain import QuantizedWeight, Transform
+from awq.formats.plain import Transform
 from awq.hf.tree import set_parameter, weight_of, working_copy
-from awq.quant.grid import Grid
 from awq.quantize.solve.checks import require_finite
+from awq.quantize.solve.codes import RoundedWeight, rescaled
 from awq.quantize.solve.rotate.inputs import rounding_hook
 from awq.quantize.solve.scales import storable_in_norm, storable_in_scales
 from awq.quantize.trace.structure import Experts, Fold
@@ -21,18 +20,15 @@ class WorkingBlock:
         self.module = working_copy(
             original, device, torch.float32, {group.module: group.parked(original) for group in experts}
         )
-        self.layers: dict[str, QuantizedWeight] = {}  # those rounded so far, on the device
+        self.layers: dict[str, RoundedWeight] = {}  # those rounded so far, on the device
         self._changed: dict[str, None] = {}
 
     def weight(self, module: str) -> Tensor:
         return weight_of(self.module, module)
 
-    def set_layer(self, name: str, weight: QuantizedWeight) -> None:
+    def set_layer(self, name: str, weight: RoundedWeight) -> None:
         self.layers[name] = weight
         set_parameter(self.module, f"{name}.weight", weight.dequantize())
-
-    def with_scales(self, weight: QuantizedWeight, scales: Tensor) -> QuantizedWeight:
-        return replace(weight, scales=Grid(weight.spec).as_stored(scales))
 
     def round_inputs(self, layers: Sequence[str], scales: Tensor, transform: Transform) -> None:
         """From now on these layers, which are yet to be rounded, get their input divided by `scales`, and round it."""
@@ -68,7 +64,7 @@ class WorkingBlock:
         fold.apply(self.module, scales)
         for name, parameter in list(self.module.get_submodule(fold.source).named_parameters(prefix=fold.source)):
             if name == weight and rounded is not None:  # dividing a row's scales divides the row, and no code changes
-                self.set_layer(fold.source, self.with_scales(rounded, rounded.scales / divisor[:, None]))
+                self.set_layer(fold.source, rescaled(rounded, 1 / divisor[:, None]))
             else:
                 self.store(name, parameter)
         self.multiply(readers, scales)

@@ -43,7 +43,7 @@ class Statistics:
 
     def total(self, workers: Workers) -> "Statistics":
         """The sums of all workers, with whole Hessians, in place."""
-        workers.add_up(*(tensor for tensor in (self.hessian, self.drift, self.tokens) if tensor.numel()))
+        workers.add_up(self.hessian, self.drift, self.tokens)
         mirror(self.hessian)
         return self
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from awq.quant.grid import Grid
 from awq.quantize.options import Effort
 from awq.quantize.run.distributed import Workers
-from awq.quantize.solve.gptq import Codes, Gptq, carried_error, round_to_nearest
+from awq.quantize.solve.codes import Codes, round_to_nearest
+from awq.quantize.solve.gptq import Gptq, carried_error
 from awq.quantize.solve.hessian import energies, factorize, reorder
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.problem import Problem
@@ -97,5 +98,9 @@ def solve(
 
 def _guarded(gptq: Gptq, weight: Tensor) -> Codes:
     both = gptq(weight), round_to_nearest(weight, gptq.grid)
-    ours, plain = (gptq.output_energy(weight - codes.dequantize(gptq.grid))[..., None] for codes in both)
-    return Codes(*(found.where(ours <= plain, nearest) for found, nearest in zip(*both, strict=True)))
+    ours, plain = (gptq.output_energy(weight - codes.dequantize(gptq.grid)) for codes in both)
+    is_better = (ours <= plain)[..., None]
+    chosen = (
+        found.flatten(2).where(is_better, other.flatten(2)).view_as(found) for found, other in zip(*both, strict=True)
+    )
+    return Codes(*chosen)

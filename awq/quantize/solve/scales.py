@@ -63,7 +63,7 @@ def normalized(scales: Tensor) -> Tensor:
 
 def storable_in_scales(divisor: Tensor, scales: Tensor) -> Tensor:
     """`divisor` [..., N], but 1 for each rounded row whose `scales` [..., N, G] it would push out of their type."""
-    divided = scales.float().amax(-1) / divisor
+    divided = scales.float().abs().amax(-1) / divisor
     return divisor.where((divided.to(SEARCH_DTYPE) / divided - 1).abs() <= MAX_FOLD_ERROR, 1)
 
 

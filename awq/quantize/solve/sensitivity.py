@@ -1,6 +1,6 @@
 """Which outputs of each layer matter to the whole model's KL, as the survey finds, and what gradients need."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -67,10 +67,10 @@ class Sensitivity:
         importance = torch.cat([self._tensors[f"{name}.importance"] for name in stage.layers])
         return (importance / importance.mean()).nan_to_num(1, 1, 1) + FLOOR
 
-    def metrics(self, stage: Stage) -> dict[tuple[int, int], Tensor]:
-        """How the errors of the stage's outputs combine, by range of rows. They are given away."""
+    def metrics(self, layers: Sequence[str]) -> dict[tuple[int, int], Tensor]:
+        """How the errors of these layers' outputs combine, by range of rows. They are given away."""
         found, start = {}, 0
-        for name in stage.layers:
+        for name in layers:
             outputs = len(self._tensors[f"{name}.importance"])
             if (metric := self._tensors.pop(f"{name}.metric", None)) is not None:
                 found[start, start + outputs] = metric

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from awq.quantize.run.distributed import Workers
+from awq.quantize.solve.codes import rescaled
 from awq.quantize.solve.fp32_block import WorkingBlock
 from awq.quantize.solve.sensitivity import output_weights, repeatable_gradients
 from awq.quantize.solve.streams import BlockRunner
@@ -30,7 +31,7 @@ class Tuner:
         if not (before > 0 and self._factors):
             return False
         self._descend()
-        layers = {name: block.with_scales(old, old.scales * self._factors[name]) for name, old in block.layers.items()}
+        layers = {name: rescaled(old, self._factors[name]) for name, old in block.layers.items()}
         norms = {name: block.as_stored(f"{name}.weight", self._tuned(name)) for name in self._offsets}
         if not self._total_loss(unseen, norms | {name: layer.dequantize() for name, layer in layers.items()}) < before:
             return False

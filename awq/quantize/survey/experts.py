@@ -13,7 +13,7 @@ from awq.quantize.run.distributed import Workers
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.routing import TOKENS_AT_ONCE, RoutedExperts, Routing, rows_of
 from awq.quantize.solve.streams import BlockRunner
-from awq.quantize.survey.losses import predict_losses
+from awq.quantize.survey.losses import SpecLosses, predict_losses
 from awq.quantize.survey.watch import Sums
 
 MEASURED_EXPERTS = 4  # stand for all of a layer's
@@ -32,9 +32,9 @@ class ExpertGradients:
         hooks.enter_context(mixture.entry.register_forward_hook(self._connect, with_kwargs=True))
 
     def go_back(
-        self, specs: Sequence[WeightSpec | None], tokens: int, workers: Workers
-    ) -> dict[WeightSpec | None, float]:
-        """Returns the losses of all the experts together, for each of `specs`."""
+        self, choices: Sequence[Sequence[WeightSpec | None]], tokens: int, workers: Workers
+    ) -> list[SpecLosses]:
+        """Returns the losses of all the experts' gate and up, and those of their down, for the `choices` of each."""
         routing, mixture, device = self._routing, self._mixture, self._runner.device
         at_output = torch.cat([routing.inputs[:0], *(self._at_output[number] for number in routing.sizes)])
         at_input = torch.zeros_like(routing.inputs)
@@ -42,9 +42,9 @@ class ExpertGradients:
         shares = (routing.weights.square() @ at_output.square().sum(1).cpu()).to(device)
         workers.add_up(shares)
         ranked = workers.agree(shares.argsort(descending=True, stable=True))[: max(1, int(shares.count_nonzero()))]
-        measured = ranked[:: -(-len(ranked) // MEASURED_EXPERTS)].tolist() if specs else []
+        measured = ranked[:: -(-len(ranked) // MEASURED_EXPERTS)].tolist() if all(choices) else []
         weight = float((shares.sum() / shares[measured].sum()).nan_to_num(0, 0, 0))
-        losses = dict.fromkeys(specs, 0.0)
+        losses = [dict.fromkeys(specs, 0.0) for specs in choices]
         for expert in range(mixture.experts.count):
             gate, up, down = mixture.original_weights(expert)
             layers = (torch.cat([gate, up]), down)
@@ -60,10 +60,10 @@ class ExpertGradients:
                     at_input[rows.to(at_input.device)] += (at_both @ layers[0]).to(at_input.device)
                 for each, inputs, at in zip(sums, (x, inner.detach()), (at_both, gradient), strict=False):
                     each.add(inputs, at.square())
-            for layer, each in zip(layers, sums, strict=False):
+            for layer, each, total in zip(layers, sums, losses, strict=False):
                 channels = torch.arange(layer.shape[1], device=device)
-                for spec, loss in predict_losses(layer, each.total(workers), tokens, specs, channels).items():
-                    losses[spec] += weight * loss
+                for spec, loss in predict_losses([layer], each.total(workers), tokens, [*total], channels)[0].items():
+                    total[spec] += weight * loss
         self._at_input = dict(zip(routing.sizes, at_input.split(list(routing.sizes.values())), strict=True))
         return losses
 

@@ -21,11 +21,12 @@ from awq.quantize.solve.sensitivity import Sensitivity, repeatable_gradients
 from awq.quantize.solve.streams import BlockRunner, CalibrationBatch
 from awq.quantize.survey import ends
 from awq.quantize.survey.experts import ExpertGradients
-from awq.quantize.survey.losses import predict_losses
+from awq.quantize.survey.losses import SpecLosses, predict_losses
 from awq.quantize.survey.spill import Spill
 from awq.quantize.survey.watch import Sums, Watch
 from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.trace.structure import Stage, Structure
+from awq.quantize.units import down_unit
 from awq.support.progress import progress
 
 MAX_METRIC_OUTPUTS = 3  # for each input; that takes in a fused projection of queries, keys and values
@@ -54,7 +55,7 @@ class Survey:
 
     def __init__(self, job: Job, spill: Spill, measures: bool) -> None:
         self._job, self._spill, self._measures = job, spill, measures
-        self.losses: dict[tuple[str, ...], dict[WeightSpec | None, float]] = {}
+        self.losses: dict[tuple[str, ...], SpecLosses] = {}
         self.end_sums: dict[str, Sums] = {}
         self._tokens = 0
 
@@ -107,8 +108,7 @@ class Survey:
             for number in runner.fitted if experts else ():
                 through_block(number)
             for unit, each in experts.items():
-                if losses := each.go_back(self._choices(unit), self._tokens, job.workers):
-                    self.losses[unit,] = losses
+                self._pass_experts(unit, each)
 
             watches = [
                 self._watch(name, runner, stage, stage is structure.stages[0], hooks) for stage in structure.stages
@@ -123,6 +123,14 @@ class Survey:
                 found |= self._finish(name, runner, stage, watches.pop(0))
         self._spill.put(("found", index), found if job.effort.weighs_outputs else {})
         return earlier
+
+    def _pass_experts(self, unit: str, gradients: ExpertGradients) -> None:
+        units = unit, down_unit(unit) if down_unit(unit) in self._job.plan.units else unit
+        found = gradients.go_back(list(map(self._choices, units)), self._tokens, self._job.workers)
+        for name, losses in zip(units, found, strict=True):
+            for spec, loss in losses.items():
+                total = self.losses.setdefault((name,), {})
+                total[spec] = total.get(spec, 0) + loss
 
     def _watch(self, block: str, runner: BlockRunner, stage: Stage, is_first: bool, hooks: ExitStack) -> Watch:
         """An MLP's inner outputs get no metric: each matters on other tokens, so their errors hardly combine."""
@@ -145,10 +153,15 @@ class Survey:
             checks.require_finite_weights(block, stage.layers[:1], torch.cat(weights)[None])
             checks.require_finite_inputs(block, stage.layers[:1], sums.inputs)
             channels = stage.fold.channels if stage.fold and self._job.effort.scales else None
+            # vLLM fuses a stage's layers, so they share a choice. llama.cpp doesn't.
+            parts = (
+                {(name,): w for name, w in zip(names, weights, strict=True)}
+                if self._job.plan.is_gguf
+                else {names: torch.cat(weights)}
+            )
             with checks.naming(block, stage.layers[0]):
-                self.losses[names] = predict_losses(
-                    torch.cat(weights), sums, self._tokens, self._choices(names[0]), channels
-                )
+                losses = predict_losses([*parts.values()], sums, self._tokens, self._choices(names[0]), channels)
+            self.losses.update(zip(parts, losses, strict=True))
         return found
 
     def _reach_ends(self, input_ids: Sequence[Tensor], gradients: list[Tensor], head_sums: Sums | None) -> None:
@@ -163,8 +176,8 @@ class Survey:
             self.end_sums[embedding] = ends.joined(sums, self.end_sums.pop(head)) if are_tied and head else sums
         for name, sums in self.end_sums.items():
             if choices := self._choices(name):
-                self.losses[name,] = predict_losses(
-                    weight_of(chain.model, name), copy.deepcopy(sums), self._tokens, choices, None
+                (self.losses[name,],) = predict_losses(
+                    [weight_of(chain.model, name)], copy.deepcopy(sums), self._tokens, choices, None
                 )
 
     def _choices(self, unit: str) -> list[WeightSpec | None]:

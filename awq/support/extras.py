@@ -1,4 +1,4 @@
-"""The libraries that only some kinds of data need."""
+"""The libraries that only some kinds of file need."""
 
 import importlib
 from typing import Any
