@@ -37,7 +37,7 @@ MODELS = {
     "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 _ON = {name: f"quality {model} --text wikitext2-test.txt" for name, model in MODELS.items()}
-GGUF_SIZES = {  # the megabytes of llama.cpp's own files, MODEL-TYPE.gguf, rounded down
+GGUF_SIZES: dict[str, dict[str, float]] = {  # the megabytes of llama.cpp's own files, MODEL-TYPE.gguf, rounded down
     "135m": {"Q2_K": 88.2, "IQ4_XS": 90.89, "Q4_0": 91.89, "Q3_K_M": 93.5, "Q4_K_M": 105.45},
     "gpt2": {"Q2_K": 70.68, "Q3_K_M": 81.52, "IQ4_XS": 82.19, "Q4_0": 84.99, "Q4_K_M": 91.23},
     "1.7b": {"IQ4_XS": 940, "Q4_K_M": 1055},

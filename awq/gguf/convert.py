@@ -10,7 +10,7 @@ from awq.checkpoint.reader import Checkpoint
 from awq.errors import CheckpointError
 from awq.formats.blocks import BlockWeight
 from awq.formats.plain import QuantizedWeight
-from awq.gguf.description import describe
+from awq.gguf.description import check_weights, describe
 from awq.gguf.output import STAGED_FILE, GgufOutput
 from awq.gguf.writer import dense_bytes, overhead_bytes, write_gguf
 from awq.hf.skeleton import build_skeleton, stated_dtype
@@ -36,6 +36,7 @@ def convert_to_gguf(source: Checkpoint, output: GgufOutput) -> int:
         describe(source, build_skeleton(source, stated_dtype(source)))
     model = build_skeleton(source, source.stored_dtype())
     description, weights = describe(source, model), Weights(source, model)
+    check_weights(description, model, weights)
     for name in weights.scaled_activations:
         if not (weights.read(f"{name}.scales") == 1).all():
             raise _refusal(source.name, f"it divides an activation by {name}.scales")

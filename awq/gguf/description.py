@@ -11,11 +11,17 @@ from awq.checkpoint.card import inherited, read_card
 from awq.checkpoint.files import CARD
 from awq.checkpoint.origin import hub_id_of, public_name
 from awq.checkpoint.reader import Checkpoint
+from awq.errors import InputError
 from awq.gguf.families import WITH_VISION, family_of
 from awq.gguf.hyperparameters import hyperparameters
 from awq.gguf.slots import Slot, find_slots
 from awq.gguf.vocabulary import vocabulary
+from awq.hf.ends import FALSELY_TIED, find_ends
 from awq.hf.text.tokenizer import load_tokenizer
+from awq.hf.weights import Weights
+from awq.support.messages import get_logger, listing
+
+logger = get_logger(__name__)
 
 # llama.cpp treats some tokens differently if a model's name holds one of these.
 MEANINGFUL_NAMES = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
@@ -61,6 +67,15 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel) -> Description:
             "The file holds the language model alone. For images, give llama.cpp the original's mmproj file beside it."
         )
     return Description(family.architecture, metadata, slots, settings.constants, warnings)
+
+
+def check_weights(description: Description, model: PreTrainedModel, weights: Weights) -> None:
+    """A checkpoint may hold more than its config describes."""
+    head, placed = find_ends(model).head, {key for slot in description.slots for key in slot.keys}
+    if f"{head}.weight" not in placed and (head in weights.layers or f"{head}.weight" in weights.keys()):  # noqa: SIM118
+        raise InputError(FALSELY_TIED)
+    if weights.carried:
+        logger.warning("The file leaves out %s, which the model doesn't run.", listing(weights.carried))
 
 
 def _origin(checkpoint: Checkpoint) -> dict[str, Any]:

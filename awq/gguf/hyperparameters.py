@@ -129,4 +129,5 @@ def _rope_settings(config: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
     if rope := getattr(config, "rope_parameters", None):
         return rope.get("full_attention", rope), rope.get("sliding_attention")
     local = getattr(config, "rope_local_base_freq", None)
-    return {"rope_theta": config.rope_theta, **(config.rope_scaling or {})}, {"rope_theta": local} if local else None
+    scaling = getattr(config, "rope_scaling", None) or {}
+    return {"rope_theta": config.rope_theta, **scaling}, {"rope_theta": local} if local else None

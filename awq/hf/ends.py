@@ -4,6 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+FALSELY_TIED = (
+    "The config ties the head to the embedding, and their weights differ. "
+    "Set tie_word_embeddings to false in config.json."
+)
+
 
 class Ends(NamedTuple):
     """Their names. One that does more than look up or multiply has none."""

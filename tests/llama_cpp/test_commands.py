@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.checkpoints import contents, editing_tensors, load, logits, relative_error
+from support.checkpoints import contents, editing_json, editing_tensors, load, logits, relative_error
 from support.gguf_models import read_back, save_source
 from support.runs import divergence, quantize_folder, stop_at_the_second_block
 from support.tiny import prose, save_tiny, tiny_model, token_ids
@@ -271,3 +271,12 @@ def test_weights_that_overflow_a_block_stop_the_run(source, tmp_path):
         tensors["lm_head.weight"][3, 5] = 1e12
     with pytest.raises(InputError, match="too large for fp16"):
         quantize_folder(tmp_path / "source", tmp_path / "out.gguf", samples=2, format="gguf")
+
+
+def test_a_head_that_the_config_wrongly_ties_is_not_dropped(awq, tmp_path):
+    quantize_folder(source := save_source(tmp_path / "source"), checkpoint := tmp_path / "checkpoint", samples=2)
+    for folder in (source, checkpoint):
+        with editing_json(folder / "config.json") as config:
+            config["tie_word_embeddings"] = True
+    for words in (["quantize", source, "--head-bits", 16], ["convert", checkpoint]):
+        assert "their weights differ" in awq(*words, tmp_path / "out.gguf")[1]

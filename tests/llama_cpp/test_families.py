@@ -28,6 +28,11 @@ def loaded(folder):
     return load_model(Checkpoint(folder), "cpu", torch.float32)
 
 
+def exact_logits(model):
+    model.set_attn_implementation("eager")  # in transformers 4, the others ignore Gemma 2's cap on the scores
+    return logits(model, IDS)
+
+
 def dense_file(folder):
     """The file of a model with nothing rounded, and that model."""
     model = loaded(folder)
@@ -53,7 +58,7 @@ def test_llama_cpp_runs_what_was_measured(family, llama_cpp, tmp_path):
     )
     assert llama_cpp.tokens(out, AWKWARD) == AutoTokenizer.from_pretrained(source)(AWKWARD).input_ids
 
-    expected = logits(ours, IDS)
+    expected = exact_logits(ours)
     assert relative_error(llama_cpp.logits(llama_cpp.requantized(out, "F32"), IDS), expected) < 2e-3
     # On the file itself it rounds each layer's inputs to 8 bits, which may send a token to another expert.
     assert ((llama_cpp.logits(out, IDS) - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.04
@@ -99,7 +104,7 @@ def test_llama_cpp_runs_what_was_measured(family, llama_cpp, tmp_path):
 def test_settings_reach_llama_cpp(family, settings, llama_cpp, tmp_path):
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
     path, model = dense_file(save_source(tmp_path, family, **settings))
-    assert relative_error(llama_cpp.logits(path, IDS), logits(model, IDS)) < (3e-3 if family != "gemma2" else 0.02)
+    assert relative_error(llama_cpp.logits(path, IDS), exact_logits(model)) < (3e-3 if family != "gemma2" else 0.02)
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from awq.checkpoint.card import read_card
 from awq.checkpoint.files import CARD
-from awq.gguf.description import Description
+from awq.gguf.description import Description, check_weights
 from awq.gguf.output import STAGED_CARD, STAGED_FILE
 from awq.gguf.reader import GgufWeights
 from awq.gguf.writer import write_gguf
 from awq.quantize.assess import assess, quantized_layers
 from awq.quantize.calibration import Samples
 from awq.quantize.job import BLOCKS, BlockRecord, FinishedBlock
+from awq.quantize.pipeline import Start
 from awq.quantize.report.card import model_card
 from awq.quantize.report.result import Result
 from awq.quantize.run.journal_sink import JournalSink
@@ -22,6 +23,10 @@ from awq.quantize.run.journal_sink import JournalSink
 
 class GgufSink(JournalSink):
     """Its journal holds a block's tensors as the file will, under the file's names."""
+
+    def start(self) -> Start:
+        check_weights(self._description, self._job.model, self._job.source)
+        return super().start()
 
     @cached_property
     def _description(self) -> Description:

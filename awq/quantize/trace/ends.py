@@ -1,7 +1,7 @@
 """Whether a model uses its embedding and its head as quantized ones could be used."""
 
 from awq.errors import InputError
-from awq.hf.ends import Ends, find_ends
+from awq.hf.ends import FALSELY_TIED, Ends, find_ends
 from awq.quantize.trace.chain import BlockChain
 from awq.quantize.trace.visits import watching_weights
 
@@ -12,10 +12,7 @@ def refused_ends(chain: BlockChain, ends: Ends) -> dict[str, str]:
     if not names:
         return {}
     if ends.are_tied and not find_ends(chain.model).are_tied:
-        raise InputError(
-            "The config ties the head to the embedding, and their weights differ. "
-            "Set tie_word_embeddings to false in config.json."
-        )
+        raise InputError(FALSELY_TIED)
     with watching_weights(chain.model, names) as read_directly:
         chain.pass_around_blocks()
     refused = dict.fromkeys(read_directly, "the model reads its weight directly")
