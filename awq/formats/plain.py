@@ -98,6 +98,11 @@ class QuantizedWeight:
         return Shape(*self.q.shape)
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether each column multiplies the input of its own number, with a table or without."""
+        return self.input_order is None or bool((self.input_order.diff() == 1).all())
+
+    @property
     def spec(self) -> WeightSpec:
         is_ordered, input_bits = self.input_order is not None, self.transform.bits if self.transform else None
         return WeightSpec(self.group_size, self.bits, self.symmetric, self.scales.dtype, is_ordered, input_bits)

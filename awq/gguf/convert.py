@@ -13,6 +13,7 @@ from awq.formats.plain import QuantizedWeight
 from awq.gguf.description import check_weights, describe
 from awq.gguf.output import STAGED_FILE, GgufOutput
 from awq.gguf.writer import dense_bytes, overhead_bytes, write_gguf
+from awq.hf.export.convert import dividing_activation, settings_to_convert
 from awq.hf.skeleton import build_skeleton, stated_dtype
 from awq.hf.weights import Weights
 from awq.ops.cpu_support import trim_heap
@@ -28,8 +29,7 @@ MAX_SCALE_ERROR = 2.0**-10  # of a layer's largest scale; the type of a checkpoi
 
 def convert_to_gguf(source: Checkpoint, output: GgufOutput) -> int:
     """Returns the file's size."""
-    if source.quant_config() is None:
-        raise CheckpointError(f"{source.name} is not quantized, so there is nothing to convert. Run `awq quantize`.")
+    settings_to_convert(source)
     if source.has_adapter:
         raise _refusal(source.name, "an adapter lies beside its weights")
     if not source.has_weights_at_hand():  # refuse before any long download
@@ -37,9 +37,8 @@ def convert_to_gguf(source: Checkpoint, output: GgufOutput) -> int:
     model = build_skeleton(source, source.stored_dtype())
     description, weights = describe(source, model), Weights(source, model)
     check_weights(description, model, weights)
-    for name in weights.scaled_activations:
-        if not (weights.read(f"{name}.scales") == 1).all():
-            raise _refusal(source.name, f"it divides an activation by {name}.scales")
+    if name := dividing_activation(weights):
+        raise _refusal(source.name, f"it divides an activation by {name}.scales")
     specs = {name: TYPES[HOLDERS[spec.bits]] for name, spec in weights.specs.items()}
     size = overhead_bytes(description)
     for slot in description.slots:
@@ -71,7 +70,7 @@ def as_blocks(name: str, weight: QuantizedWeight, spec: BlockSpec) -> BlockWeigh
     """Each block repeats its group's scale. Its minimum is the zero point times that, to fp16's precision."""
     if weight.transform is not None:
         raise _refusal(name, "its weights are for transformed inputs")
-    if weight.input_order is not None and (weight.input_order.diff() != 1).any():
+    if not weight.is_in_order:
         raise _refusal(name, "it has activation order, where a group's inputs are not neighbours")
     if weight.group_size % SMALL_BLOCK:
         raise _refusal(name, f"blocks of {SMALL_BLOCK} don't divide its groups of {weight.group_size}")

@@ -19,7 +19,7 @@ class BlockSpec(WeightSpec):
     name: str
     block_size: int
     block_bytes: int
-    max_multiple: int = 1  # a symmetric super-block's may be negative too, down to `-max_multiple - 1`
+    max_multiple: int = 1  # a symmetric super-block's multiples may be negative too
     table: tuple[int, ...] | None = None
 
     @property

@@ -34,8 +34,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 def convert(source: Checkpoint, output: Output, format: str) -> int:
     """`format` is one of `OUTPUT_FORMATS`, or `DENSE`. Returns the size of the weights' files."""
-    if (settings := source.quant_config()) is None:
-        raise CheckpointError(f"{source.name} is not quantized, so there is nothing to convert. Run `awq quantize`.")
+    settings = settings_to_convert(source)
     if settings.spec.input_bits and format != DENSE:
         raise CheckpointError(
             f"{source.name} is {settings.spec.scheme}: its weights are for transformed inputs, and {format} can't "
@@ -69,6 +68,17 @@ def convert(source: Checkpoint, output: Output, format: str) -> int:
     return weight_bytes
 
 
+def settings_to_convert(source: Checkpoint) -> QuantConfig:
+    if (settings := source.quant_config()) is None:
+        raise CheckpointError(f"{source.name} is not quantized, so there is nothing to convert. Run `awq quantize`.")
+    return settings
+
+
+def dividing_activation(weights: Weights) -> str | None:
+    """The first activation with scales that aren't all 1, for which only the AWQ format has a place."""
+    return next((name for name in weights.scaled_activations if not (weights.read(f"{name}.scales") == 1).all()), None)
+
+
 def _counted(layers: Collection[str]) -> Iterator[str]:
     with progress("Converting", len(layers), "layer") as bar:
         for name in layers:
@@ -86,12 +96,11 @@ def _target(weights: Weights, source: QuantConfig, format: Format) -> QuantConfi
                 f"checkpoint has others. Convert it to {DENSE}, or quantize the original with the default sizes."
             )
         return QuantConfig(GEMM, Recipe(WeightSpec(source.spec.group_size)))
-    for name in weights.scaled_activations:
-        if not (weights.read(f"{name}.scales") == 1).all():
-            raise CheckpointError(
-                f"{COMPRESSED.name} has no place for {name}.scales, by which this model divides an activation. "
-                f"Convert it to awq or {DENSE}, or quantize the original model with --format {COMPRESSED.name}."
-            )
+    if name := dividing_activation(weights):
+        raise CheckpointError(
+            f"{COMPRESSED.name} has no place for {name}.scales, by which this model divides an activation. "
+            f"Convert it to awq or {DENSE}, or quantize the original model with --format {COMPRESSED.name}."
+        )
     if source.recipe.overrides:
         return source
     is_symmetric = source.spec.symmetric or all(
@@ -105,7 +114,7 @@ def _repacked(weights: Weights, target: QuantConfig, usual: torch.dtype) -> Tens
     fits = all(torch.equal(scales.to(usual).to(scales.dtype), scales) for scales in weights.scales())
     for name in _counted(weights.layers):
         weight = weights.read_layer(name)
-        if target.format == GEMM and _is_in_order(weight):
+        if target.format == GEMM and weight.is_in_order:
             weight = dataclasses.replace(weight, input_order=None)
         try:
             parts = _pack(dataclasses.replace(weight, scales=weight.scales.to(usual)) if fits else weight, target)
@@ -118,10 +127,6 @@ def _repacked(weights: Weights, target: QuantConfig, usual: torch.dtype) -> Tens
 def _pack(weight: QuantizedWeight, target: QuantConfig) -> dict[str, Tensor]:
     symmetric = weight.symmetric if target.recipe.overrides else target.spec.symmetric
     return target.format.pack(dataclasses.replace(weight, symmetric=symmetric))
-
-
-def _is_in_order(weight: QuantizedWeight) -> bool:
-    return weight.input_order is None or bool((weight.input_order.diff() == 1).all())
 
 
 def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
