@@ -19,7 +19,7 @@ function(awq_cuda_architectures out nvcc_version request)
   string(TOLOWER "${request}" entries)
   string(REGEX MATCHALL "[^ \t\r\n,;\"']+" entries "${entries}")
   if(entries STREQUAL "" OR entries STREQUAL "all")
-    set(entries 7.5 8.0 8.6 8.9)
+    set(entries 7.5 8.0 8.6)  # Ada runs 8.6's code, and the kernels use nothing that it adds.
     if(nvcc_version VERSION_LESS 12.8)
       list(APPEND entries hopper)
     else()

@@ -19,8 +19,8 @@ import pytest
 
 LINUX = "manylinux_2_28_x86_64"
 PYTHON_FILES = ("awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py")
-CU121 = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "compute_90")
-CU128 = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120", "compute_100")
+CU121 = ("sm_75", "sm_80", "sm_86", "sm_90a", "compute_90")
+CU128 = ("sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_100")
 
 needs_linux_compiler = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("cc"),
