@@ -13,11 +13,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define AWQ_CONSTEXPR __host__ __device__ constexpr
-#else
-#define AWQ_CONSTEXPR constexpr
-#endif
+#include "host_device.h"
 
 namespace awq {
 namespace {
@@ -28,14 +24,14 @@ struct Piece {
 };
 
 // Where the bits of a code lie, from its bit `place` on. If the piece ends before the code does, ask again.
-AWQ_CONSTEXPR Piece find_piece(int lane_bits, int bits, int code, int place) {
+AWQ_HOST_DEVICE constexpr Piece find_piece(int lane_bits, int bits, int code, int place) {
     const int whole = lane_bits / bits, spare = lane_bits % bits;
     if (spare == 0 || code < whole * bits) return {code / whole, code % whole * bits + place, bits - place};
     const int start = (code - whole * bits) * bits + place, room = spare - start % spare;
     return {start / spare, lane_bits - room, room < bits - place ? room : bits - place};
 }
 
-AWQ_CONSTEXPR bool has_kernels(int64_t bits) { return bits >= 2 && bits <= 8 && bits != 7; }
+AWQ_HOST_DEVICE constexpr bool has_kernels(int64_t bits) { return bits >= 2 && bits <= 8 && bits != 7; }
 
 template <int kBits>
 struct Width {
@@ -47,7 +43,7 @@ struct Width {
 #pragma nv_exec_check_disable  // the function runs wherever its caller does
 #endif
 template <class Integer, class Function>
-AWQ_CONSTEXPR auto with_bits(Integer bits, Function function) {
+AWQ_HOST_DEVICE constexpr auto with_bits(Integer bits, Function function) {
     switch (bits) {
         case 2: return function(Width<2>{});
         case 3: return function(Width<3>{});

@@ -8,6 +8,8 @@
 
 namespace awq {
 
+struct SamplingRow;
+
 enum class DType : int64_t { kFloat32, kBFloat16, kFloat16 };  // in the order of DTYPES in awq/ops/cpu_support.py
 
 enum class Status { kOk, kOutOfMemory, kInvalid };
@@ -111,11 +113,13 @@ struct Attention {
     const int32_t* query_starts;  // [sequences + 1]
     const int32_t* key_starts;    // [sequences]
     const int32_t* key_lengths;   // [sequences]
+    const int32_t* pages;         // [page_count], or null; see awq_common/pages.h
     void* y;                      // as q
     int64_t tokens;
     Heads heads;
     Grids grids;
     int64_t sequences;
+    int64_t page_count;
     int64_t max_queries;
     int64_t causal;
     int64_t window;
@@ -283,6 +287,25 @@ struct Panel {
     DType dtype;  // always fp32
 };
 
+// A token from each row of logits, by its own settings. awq_common/sampling.h has the method.
+struct Sampling {
+    const void* logits;           // [rows, vocabulary]
+    const SamplingRow* settings;  // [rows]
+    const int32_t* text;          // [text_slots], by the virtual slots of `pages`
+    const int32_t* pages;         // [page_count]
+    const int32_t* bias_tokens;   // [biases]
+    const float* bias_values;
+    const uint32_t* masks;  // [mask_count, vocabulary / 32 rounded up]
+    int32_t* tokens;        // [rows]
+    int64_t rows;
+    int64_t vocabulary;
+    int64_t text_slots;
+    int64_t page_count;
+    int64_t biases;
+    int64_t mask_count;
+    DType dtype;
+};
+
 struct Kernels {
     Status (*w4a16)(const Matmul&, int threads);
     Status (*rms_norm)(const Norm&, int threads);
@@ -301,6 +324,7 @@ struct Kernels {
     Status (*integer_matmul)(const IntegerMatmul&, int threads);
     Status (*gather)(const Gather&, int threads);
     Status (*round_panel)(const Panel&, int threads);
+    Status (*sample)(const Sampling&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "../awq_common/pages.h"
 #include "gemm/layout.h"
 #include "transform/factors.h"
 
@@ -52,9 +53,10 @@ bool is_valid(const Append& a) {
 
 bool is_valid(const Attention& a) {
     const bool grids = a.grids.bits == 0 || (is_quantizable(a.heads, a.grids) && a.key_grids && a.value_grids);
+    const bool pages = !a.pages || (a.page_count > 0 && a.heads.slots % kPageSlots == 0);
     return positive(a.tokens, a.heads.queries, a.heads.keys, a.heads.size, a.heads.slots, a.sequences) &&
            a.heads.queries % a.heads.keys == 0 && a.q && a.keys && a.values && a.query_starts && a.key_starts &&
-           a.key_lengths && a.y && grids;
+           a.key_lengths && a.y && grids && pages;
 }
 
 bool is_valid(const Screen& s) { return positive(s.outputs, s.inputs) && s.weight && s.rows; }
@@ -108,6 +110,12 @@ bool is_valid(const Panel& p) {
            p.feedback;
 }
 
+bool is_valid(const Sampling& s) {
+    const bool lists = (s.text || s.text_slots == 0) && (s.pages || s.page_count == 0) &&
+                       ((s.bias_tokens && s.bias_values) || s.biases == 0) && (s.masks || s.mask_count == 0);
+    return positive(s.rows, s.vocabulary) && s.vocabulary <= INT32_MAX && lists && s.logits && s.settings && s.tokens;
+}
+
 class Reader {
 public:
     Reader(const char* bytes, size_t size) : bytes_(bytes), left_(size) {}
@@ -156,6 +164,7 @@ Status run_next(const Kernels& kernels, Reader& reader, int threads) {
         case 14: return run(kernels.integer_matmul, reader, threads);
         case 15: return run(kernels.gather, reader, threads);
         case 16: return run(kernels.round_panel, reader, threads);
+        case 17: return run(kernels.sample, reader, threads);
         default: return Status::kInvalid;
     }
 }

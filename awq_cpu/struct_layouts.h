@@ -28,9 +28,9 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                    AWQ_FIELD(interleaved), AWQ_FIELD(dtype), AWQ_FIELD(eps)),
         AWQ_STRUCT("CpuAttention", Attention, AWQ_FIELD(q), AWQ_FIELD(keys), AWQ_FIELD(key_grids), AWQ_FIELD(values),
                    AWQ_FIELD(value_grids), AWQ_FIELD(query_starts), AWQ_FIELD(key_starts), AWQ_FIELD(key_lengths),
-                   AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(heads), AWQ_FIELD(grids), AWQ_FIELD(sequences),
-                   AWQ_FIELD(max_queries), AWQ_FIELD(causal), AWQ_FIELD(window), AWQ_FIELD(dtype), AWQ_FIELD(scale),
-                   AWQ_FIELD(softcap)),
+                   AWQ_FIELD(pages), AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(heads), AWQ_FIELD(grids),
+                   AWQ_FIELD(sequences), AWQ_FIELD(page_count), AWQ_FIELD(max_queries), AWQ_FIELD(causal),
+                   AWQ_FIELD(window), AWQ_FIELD(dtype), AWQ_FIELD(scale), AWQ_FIELD(softcap)),
         AWQ_STRUCT("CpuScreen", Screen, AWQ_FIELD(weight), AWQ_FIELD(rows), AWQ_FIELD(outputs), AWQ_FIELD(inputs),
                    AWQ_FIELD(dtype)),
         AWQ_STRUCT("CpuLogits", Logits, AWQ_FIELD(x), AWQ_FIELD(y), AWQ_FIELD(head), AWQ_FIELD(tokens), AWQ_FIELD(top),
@@ -63,6 +63,10 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                    AWQ_FIELD(problems), AWQ_FIELD(channels), AWQ_FIELD(columns), AWQ_FIELD(max_code),
                    AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride),
                    AWQ_FIELD(dtype)),
+        AWQ_STRUCT("CpuSampling", Sampling, AWQ_FIELD(logits), AWQ_FIELD(settings), AWQ_FIELD(text), AWQ_FIELD(pages),
+                   AWQ_FIELD(bias_tokens), AWQ_FIELD(bias_values), AWQ_FIELD(masks), AWQ_FIELD(tokens), AWQ_FIELD(rows),
+                   AWQ_FIELD(vocabulary), AWQ_FIELD(text_slots), AWQ_FIELD(page_count), AWQ_FIELD(biases),
+                   AWQ_FIELD(mask_count), AWQ_FIELD(dtype)),
     });
 }
 

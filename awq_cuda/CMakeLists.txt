@@ -23,6 +23,7 @@ awq_add_extension(_cuda
   moe/route.cu
   moe/sort.cu
   quantize/rounding.cu
+  sampling/sample.cu
   transform/kronecker.cu
 )
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

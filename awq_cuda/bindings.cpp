@@ -13,6 +13,7 @@
 #include "integer/integer.h"
 #include "moe/moe.h"
 #include "quantize/rounding.h"
+#include "sampling/sampling.h"
 #include "struct_layouts.h"
 #include "transform/transform.h"
 
@@ -20,6 +21,7 @@ namespace awq {
 namespace {
 
 constexpr int kMaxCount = 1 << 29;  // so that the sum of a few is still an int
+constexpr int kMaxPages = kMaxCount / kPageSlots;
 
 // Each of these checks sets a Python error if it fails.
 
@@ -90,8 +92,10 @@ bool is_valid(const attention::Problem& p) {
   return are_caches(p.keys, p.values, p.key_grids, p.value_grids) && is_count(p.tokens, "tokens") &&
          is_count(p.sequences, "sequences") && is_count(p.heads, "heads", std::min(kMaxHeads, kMaxRows / p.tokens)) &&
          is_count(p.key_heads, "key heads", p.heads) &&
-         is_width(p.head_size, "values a head", attention::kMaxHeadSize) && is_count(p.cache_slots, "slots") &&
-         in_range(p.bits, "bits", 4, 16, 4) && is_count(p.max_queries, "queries a sequence", p.tokens) &&
+         is_width(p.head_size, "values a head", attention::kMaxHeadSize) && in_range(p.bits, "bits", 4, 16, 4) &&
+         is_count(p.max_queries, "queries a sequence", p.tokens) &&
+         in_range(p.page_count, "pages", p.pages ? 1 : 0, kMaxPages) &&
+         in_range(p.cache_slots, "slots", 1, kMaxCount, p.pages ? kPageSlots : 1) &&
          in_range(p.window, "keys a window", 0, 2 * kMaxCount) && is_count(p.splits, "splits", attention::kMaxSplits);
 }
 
@@ -123,6 +127,11 @@ bool is_valid(const moe::Layer& p) {
 bool is_valid(const quantize::Panel& p) {
   return is_count(p.problems, "problems") && is_count(p.channels, "channels", quantize::kMaxPanelChannels) &&
          is_count(p.columns, "columns") && is_count(p.max_code, "as the largest code", UCHAR_MAX);
+}
+
+bool is_valid(const sampling::Problem& p) {
+  return is_count(p.rows, "rows") && is_count(p.vocabulary, "logits a row") &&
+         in_range(p.page_count, "pages", 0, kMaxPages) && in_range(p.biases, "biases", 0, kMaxCount);
 }
 
 // Reads positional arguments in order. After the first failure, which sets a Python error, it reads zeros.
@@ -309,6 +318,7 @@ PyMethodDef methods[] = {
     method<launch_problem<moe::Layer>>("quantized_experts", "Launches a layer of experts."),
     method<launch_problem<quantize::Panel>>("round_panel",
                                             "Launches the quantizer's rounding of a few input channels."),
+    method<launch_problem<sampling::Problem>>("sample", "Launches the choice of a token from each row of logits."),
     method<device_code>("device_code", "The architecture of the code that a device runs, such as '80' or '90a'."),
     method<driver_version>("driver_version", "The newest CUDA that the driver runs, written as TOOLKIT is, or 0."),
     {"struct_layouts", struct_layouts, METH_NOARGS, "The name, size and fields of each kernel's struct."},

@@ -10,6 +10,7 @@
 #include "integer/integer.h"
 #include "moe/moe.h"
 #include "quantize/rounding.h"
+#include "sampling/sampling.h"
 #include "transform/transform.h"
 
 namespace awq {
@@ -39,10 +40,10 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                  AWQ_FIELD(interleaved), AWQ_FIELD(bfloat16)),
       AWQ_STRUCT("CudaAttention", attention::Problem, AWQ_FIELD(q), AWQ_FIELD(out), AWQ_FIELD(keys), AWQ_FIELD(values),
                  AWQ_FIELD(key_grids), AWQ_FIELD(value_grids), AWQ_FIELD(query_starts), AWQ_FIELD(key_starts),
-                 AWQ_FIELD(key_lengths), AWQ_FIELD(partial), AWQ_FIELD(tokens), AWQ_FIELD(sequences), AWQ_FIELD(heads),
-                 AWQ_FIELD(key_heads), AWQ_FIELD(head_size), AWQ_FIELD(cache_slots), AWQ_FIELD(bits),
-                 AWQ_FIELD(max_queries), AWQ_FIELD(window), AWQ_FIELD(splits), AWQ_FIELD(scale), AWQ_FIELD(softcap),
-                 AWQ_FIELD(causal), AWQ_FIELD(bfloat16)),
+                 AWQ_FIELD(key_lengths), AWQ_FIELD(pages), AWQ_FIELD(partial), AWQ_FIELD(tokens), AWQ_FIELD(sequences),
+                 AWQ_FIELD(heads), AWQ_FIELD(key_heads), AWQ_FIELD(head_size), AWQ_FIELD(cache_slots), AWQ_FIELD(bits),
+                 AWQ_FIELD(page_count), AWQ_FIELD(max_queries), AWQ_FIELD(window), AWQ_FIELD(splits), AWQ_FIELD(scale),
+                 AWQ_FIELD(softcap), AWQ_FIELD(causal), AWQ_FIELD(bfloat16)),
       AWQ_STRUCT("CudaAppend", attention::Append, AWQ_FIELD(q), AWQ_FIELD(k), AWQ_FIELD(v), AWQ_FIELD(slots),
                  AWQ_FIELD(key_offsets), AWQ_FIELD(key_scales), AWQ_FIELD(rotated_q), AWQ_FIELD(keys),
                  AWQ_FIELD(values), AWQ_FIELD(key_grids), AWQ_FIELD(value_grids), AWQ_FIELD(tokens), AWQ_FIELD(heads),
@@ -60,6 +61,11 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
       AWQ_STRUCT("CudaPanel", quantize::Panel, AWQ_FIELD(aim), AWQ_FIELD(error), AWQ_FIELD(feedback), AWQ_FIELD(table),
                  AWQ_FIELD(problems), AWQ_FIELD(channels), AWQ_FIELD(columns), AWQ_FIELD(max_code),
                  AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride)),
+      AWQ_STRUCT("CudaSampling", sampling::Problem, AWQ_FIELD(logits), AWQ_FIELD(settings), AWQ_FIELD(text),
+                 AWQ_FIELD(pages), AWQ_FIELD(bias_tokens), AWQ_FIELD(bias_values), AWQ_FIELD(masks), AWQ_FIELD(scores),
+                 AWQ_FIELD(tokens), AWQ_FIELD(rows), AWQ_FIELD(vocabulary), AWQ_FIELD(text_slots),
+                 AWQ_FIELD(page_count), AWQ_FIELD(biases), AWQ_FIELD(mask_count), AWQ_FIELD(float32),
+                 AWQ_FIELD(bfloat16)),
   });
 }
 

@@ -109,11 +109,13 @@ class CpuAttention(NamedTuple):
     query_starts: Tensor
     key_starts: Tensor
     key_lengths: Tensor
+    pages: Tensor | None
     y: Tensor
     tokens: Int64
     heads: CpuHeads
     grids: CpuGrids
     sequences: Int64
+    page_count: Int64
     max_queries: Int64
     causal: Int64
     window: Int64
@@ -265,6 +267,24 @@ class CpuPanel(NamedTuple):
     dtype: Int64
 
 
+class CpuSampling(NamedTuple):
+    logits: Tensor
+    settings: Tensor
+    text: Tensor
+    pages: Tensor
+    bias_tokens: Tensor
+    bias_values: Tensor
+    masks: Tensor
+    tokens: Tensor
+    rows: Int64
+    vocabulary: Int64
+    text_slots: Int64
+    page_count: Int64
+    biases: Int64
+    mask_count: Int64
+    dtype: Int64
+
+
 # In the order of `Kernels` in kernels.h: a launch names its kernel by its place here.
 KERNELS = (
     CpuMatmul,
@@ -284,4 +304,5 @@ KERNELS = (
     CpuIntegerMatmul,
     CpuGather,
     CpuPanel,
+    CpuSampling,
 )

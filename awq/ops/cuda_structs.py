@@ -137,6 +137,7 @@ class CudaAttention(NamedTuple):
     query_starts: Tensor
     key_starts: Tensor
     key_lengths: Tensor
+    pages: Tensor | None
     partial: Tensor | None
     tokens: Int32
     sequences: Int32
@@ -145,6 +146,7 @@ class CudaAttention(NamedTuple):
     head_size: Int32
     cache_slots: Int32
     bits: Int32
+    page_count: Int32
     max_queries: Int32
     window: Int32
     splits: Int32
@@ -241,3 +243,25 @@ class CudaPanel(NamedTuple):
     problem_stride: Int64
     feedback_problem_stride: Int64
     feedback_row_stride: Int64
+
+
+class CudaSampling(NamedTuple):
+    """`sampling::Problem` in sampling/sampling.h."""
+
+    logits: Tensor
+    settings: Tensor
+    text: Tensor
+    pages: Tensor
+    bias_tokens: Tensor
+    bias_values: Tensor
+    masks: Tensor
+    scores: Tensor
+    tokens: Tensor
+    rows: Int32
+    vocabulary: Int32
+    text_slots: Int32
+    page_count: Int32
+    biases: Int32
+    mask_count: Int32
+    float32: bool
+    bfloat16: bool

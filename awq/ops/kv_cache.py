@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from awq.ops.cpu_structs import CpuGrids, CpuHeads, CpuStrides
 from awq.ops.cuda_structs import CudaCache
 
+PAGE_SLOTS = 64  # awq_common/pages.h draws a paged cache
 UNIT_BYTES = 2  # the CUDA kernels count strides in 16-bit units
 
 _NO_CPU_GRIDS = CpuGrids(0, CpuStrides(0, 0), CpuStrides(0, 0))
@@ -24,6 +26,13 @@ class LayerCache(NamedTuple):
     def code_bits(self, head_size: int) -> int:
         """The width of a quantized cache's codes."""
         return 8 * self.keys.shape[2] // head_size
+
+
+def slots_of(pages: Tensor, first: int, count: int) -> Tensor:
+    """Where so many virtual slots lie, from `first` on, as far as the table goes."""
+    end = min(first + max(count, 0), len(pages) * PAGE_SLOTS)
+    virtual = torch.arange(min(first, end), end, device=pages.device)
+    return pages[virtual // PAGE_SLOTS].long() * PAGE_SLOTS + virtual % PAGE_SLOTS
 
 
 def cpu_heads(cache: LayerCache, query_heads: int, head_size: int) -> CpuHeads:

@@ -1,6 +1,7 @@
 // What the two attention kernels share: which keys each query sees, and how the cache is read.
 #pragma once
 
+#include "../../awq_common/pages.h"
 #include "common/math.h"
 #include "common/threads.h"
 #include "kv/codes.h"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int64_t kMinThreadedQueryProducts = 1 << 14;  // fewer are done before a second thread has started
 
-// The slots that a token's queries see. They lie within the cache, whatever the index tensors hold.
+// The virtual slots that a token's queries see. They lie within the cache, whatever the index tensors hold.
 struct Span {
     int64_t sequence;
     int64_t first;
@@ -20,13 +21,26 @@ struct Span {
 // The query heads that share a key head.
 inline int64_t group_of(const Attention& a) { return a.heads.queries / a.heads.keys; }
 
-// The only reader of the index tensors. Fills spans [tokens].
+// Where a virtual slot lies.
+inline int64_t slot_of(const Attention& a, int64_t slot) {
+    if (!a.pages) return slot;
+    const int64_t page = a.pages[lesser(slot / kPageSlots, a.page_count - 1)];  // a prefetch may pass the end
+    return clamp(page, 0, a.heads.slots / kPageSlots - 1) * kPageSlots + slot % kPageSlots;
+}
+
+// How many of the `wanted` virtual slots from `slot` on lie end to end.
+inline int64_t run_from(const Attention& a, int64_t slot, int64_t wanted) {
+    return a.pages ? lesser(wanted, kPageSlots - slot % kPageSlots) : wanted;
+}
+
+// Fills spans [tokens].
 inline void find_spans(const Attention& a, Span* spans) {
+    const int64_t slots = a.pages ? a.page_count * kPageSlots : a.heads.slots, step = a.pages ? kPageSlots : 1;
     for (int64_t token = 0; token < a.tokens; ++token) spans[token] = {-1, 0, 0};
     for (int64_t sequence = 0; sequence < a.sequences; ++sequence) {
         const int64_t end_token = clamp(a.query_starts[sequence + 1], 0, a.tokens);
-        const int64_t base = clamp(a.key_starts[sequence], 0, a.heads.slots);
-        const int64_t length = clamp(a.key_lengths[sequence], 0, a.heads.slots - base);
+        const int64_t base = clamp(a.key_starts[sequence], 0, slots) / step * step;
+        const int64_t length = clamp(a.key_lengths[sequence], 0, slots - base);
         for (int64_t token = clamp(a.query_starts[sequence], 0, a.tokens); token < end_token; ++token) {
             const int64_t position = length - (end_token - token);
             const int64_t first = a.window ? clamp(position - a.window + 1, 0, length) : 0;

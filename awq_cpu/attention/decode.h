@@ -59,15 +59,16 @@ private:
         }
 
         const int64_t end = lesser(span.first + (part + 1) * part_keys, span.end);
-        for (int64_t slot = span.first + part * part_keys; slot < end; slot += kBlockKeys) {
-            const int64_t count = lesser(kBlockKeys, end - slot);
+        for (int64_t first = span.first + part * part_keys, count = 0; first < end; first += count) {
+            count = run_from(a_, first, lesser(kBlockKeys, end - first));
+            const int64_t slot = slot_of(a_, first), next = slot_of(a_, first + count);
             const Rows keys = view_rows(a_, keys_of(a_), head, slot, count, size_, buffer);
             const Rows values = view_rows(a_, values_of(a_), head, slot, count, size_, buffer + kBlockKeys * size_);
             for (int64_t g = 0; g < group_; ++g) {
                 float scores[kBlockKeys] = {};
                 for (int64_t key = 0; key < count; ++key) {
                     // Spread over the whole block's work, so that the bus is never idle.
-                    if (key * group_ / kBlockKeys == g) prefetch_slot(head, slot + kBlockKeys + key);
+                    if (key * group_ / kBlockKeys == g) prefetch_slot(head, next + key);
                     scores[key] = dot<Isa>(queries + g * size_, keys.data + key * keys.stride, size_);
                 }
                 add_block(scores, values, count, own + g * partial_floats());

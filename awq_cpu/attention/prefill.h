@@ -34,7 +34,7 @@ private:
     using Floats = typename Isa::Floats;
     static constexpr int kVectors = kWidth / Isa::kLanes;
     static constexpr int kRows = Isa::kTileTokens;
-    static constexpr int64_t kBlockKeys = 60;  // a multiple of every instruction set's kRows
+    static constexpr int64_t kBlockKeys = kPageSlots;
 
     struct Softmax {
         float largest[kWidth];
@@ -75,14 +75,14 @@ private:
         Softmax softmax{};
         for (float& largest : softmax.largest) largest = kLowest;
         const Span &earliest = span_of(first), &latest = span_of(first + count - 1);
-        for (int64_t slot = earliest.first; slot < latest.end; slot += kBlockKeys) {
-            const int64_t keys = lesser(kBlockKeys, latest.end - slot);
-            const Rows k = view_rows(a_, keys_of(a_), head, slot, keys, h.size, buffer);
+        for (int64_t slot = earliest.first, keys = 0; slot < latest.end; slot += keys) {
+            keys = run_from(a_, slot, lesser(kBlockKeys, latest.end - slot));
+            const Rows k = view_rows(a_, keys_of(a_), head, slot_of(a_, slot), keys, h.size, buffer);
             multiply<kRows>({k.data, k.stride, 1}, keys, h.size, queries, nullptr, scores);
             scale_scores(a_, scores, keys * kWidth);
             if (slot < latest.first || slot + keys > earliest.end) hide(first, count, slot, keys, scores);
             weigh(scores, keys, softmax);
-            const Rows v = view_rows(a_, values_of(a_), head, slot, keys, h.size, buffer);
+            const Rows v = view_rows(a_, values_of(a_), head, slot_of(a_, slot), keys, h.size, buffer);
             multiply<kRows>({v.data, 1, v.stride}, h.size, keys, scores, softmax.fade, sums);
         }
 

@@ -32,6 +32,22 @@ inline int32_t largest_magnitude_bits(const float* x, int64_t count) {
     return largest;
 }
 
+// The k-th largest of the values, not counting NaNs. `heap` [k] keeps the largest so far, with their least on top.
+inline float kth_largest(const float* values, int64_t count, int64_t k, float* heap) {
+    for (int64_t i = 0; i < k; ++i) heap[i] = minus_infinity();
+    for (int64_t i = 0; i < count; ++i) {
+        if (!(values[i] > heap[0])) continue;
+        int64_t parent = 0;
+        for (int64_t child = 1; child < k; parent = child, child = 2 * child + 1) {
+            if (child + 1 < k && heap[child + 1] < heap[child]) ++child;
+            if (heap[child] >= values[i]) break;
+            heap[parent] = heap[child];
+        }
+        heap[parent] = values[i];
+    }
+    return heap[0];
+}
+
 // e^-|x|, within 3 ulps, and 0 where that is near the end of the normal numbers.
 AWQ_INLINE float decay(float x) {
     constexpr float kLimit = 86, kLog2E = 1.44269504f;

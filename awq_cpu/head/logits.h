@@ -8,22 +8,6 @@ namespace {
 
 constexpr int64_t kHeadTaskWeights = 1 << 19;
 
-// The k-th largest of the values, not counting NaNs. `heap` [k] keeps the largest so far, with their least on top.
-inline float kth_largest(const float* values, int64_t count, int64_t k, float* heap) {
-    for (int64_t i = 0; i < k; ++i) heap[i] = minus_infinity();
-    for (int64_t i = 0; i < count; ++i) {
-        if (!(values[i] > heap[0])) continue;
-        int64_t parent = 0;
-        for (int64_t child = 1; child < k; parent = child, child = 2 * child + 1) {
-            if (child + 1 < k && heap[child + 1] < heap[child]) ++child;
-            if (heap[child] >= values[i]) break;
-            heap[parent] = heap[child];
-        }
-        heap[parent] = values[i];
-    }
-    return heap[0];
-}
-
 // Calls body(first output, end, scratch) for runs of rows that are long enough to stream.
 template <class Body>
 Status for_each_run(const Screen& head, int threads, int64_t scratch_floats, const Body& body) {

@@ -31,6 +31,7 @@
 #include "moe/experts.h"
 #include "moe/route.h"
 #include "quantize/panel.h"
+#include "sampling/sample.h"
 
 namespace awq {
 namespace {
@@ -50,7 +51,7 @@ constexpr Kernels kernels_for() {
     return {w4a16<Isa>, rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
             build_screen<Isa>, logits<Isa>, route<Isa>, quantized_experts<Isa>, add_shared_expert<Isa>,
             norm_queries_and_keys<Isa>, quantize_and_cache<Isa>, transform_tokens<Isa>, quantize_tokens<Isa>,
-            integer_matmul<Isa>, gather, round_panel<Isa>};
+            integer_matmul<Isa>, gather, round_panel<Isa>, sample};
 }
 
 }  // namespace

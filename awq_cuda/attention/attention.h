@@ -1,6 +1,7 @@
 // Attention over packed sequences. A sequence's queries stand at the positions of its last keys.
 #pragma once
 
+#include "../../awq_common/pages.h"
 #include "common/cache.h"
 #include "common/device.h"
 
@@ -17,9 +18,11 @@ struct Problem {
   Cache key_grids, value_grids;  // unless `bits` is 16
   const int* query_starts;       // [sequences + 1]
   const int *key_starts, *key_lengths;
-  float* partial;  // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
+  const int* pages;  // [page_count], or null; with them, `key_starts` are virtual slots at which pages start
+  float* partial;    // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
   int tokens, sequences, heads, key_heads, head_size, cache_slots;
-  int bits;         // 16; or 8 or 4, with heads of a multiple of 32
+  int bits;  // 16; or 8 or 4, with heads of a multiple of 32
+  int page_count;
   int max_queries;  // chooses the kernel; a longer sequence is still right
   int window;       // or 0
   int splits;       // blocks that divide a sequence's keys; from `choose_splits`
@@ -27,6 +30,7 @@ struct Problem {
   bool causal, bfloat16;
 
   AWQ_HOST_DEVICE int group() const { return heads / key_heads; }
+  AWQ_HOST_DEVICE int virtual_slots() const { return pages ? page_count * kPageSlots : cache_slots; }
   AWQ_HOST_DEVICE float* log_weights() const { return partial + int64_t(tokens) * heads * splits * head_size; }
 };
 

@@ -61,17 +61,19 @@ class Block {
         rows_(min(S::kRows, sequence.rows() - first_row)), queries_(shared_address(attention_shared)),
         stages_(queries_ + S::kStagesOffset), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
 
-  // Brings the pipeline's first pieces as far as L2, from each cache in which they lie end to end.
+  // Brings the pipeline's first pieces as far as L2, from each cache in which they lie end to end. A thread takes a
+  // page.
   __device__ __forceinline__ void prefetch_keys() const {
-    const int keys = min(max(keys_.needed.end - keys_.needed.first, 0), kStages / 2 * kPieceKeys);
+    const int key = keys_.needed.first + threadIdx.x * kPageSlots;
+    const int keys = min(min(keys_.needed.end, keys_.needed.first + kStages / 2 * kPieceKeys) - key, kPageSlots);
+    if (keys <= 0) return;
+    const int slot = sequence_.template slot_of<true>(key);
     const auto fetch = [&](const Cache& cache, int units) {
-      const uintptr_t first =
-          reinterpret_cast<uintptr_t>(sequence_.first_of(cache) + int64_t(keys_.needed.first) * units);
+      const uintptr_t first = reinterpret_cast<uintptr_t>(cache.at(slot, sequence_.key_head()));
       const uintptr_t start = round_up<uintptr_t>(first, kVectorBytes);
       const int bytes = (keys * units * kValueBytes - int(start - first)) / kVectorBytes * kVectorBytes;
       if (cache.slot_stride == units && bytes > 0) prefetch_bulk(reinterpret_cast<const void*>(start), bytes);
     };
-    if (threadIdx.x > 0) return;
     fetch(problem_.keys, problem_.head_size / kFields), fetch(problem_.values, problem_.head_size / kFields);
     if (S::kBits < 16) fetch(problem_.key_grids, 2), fetch(problem_.value_grids, 2);
   }
@@ -142,6 +144,11 @@ class Block {
     }
   }
 
+  // A key past the end is never read, and may have no page.
+  __device__ __forceinline__ const uint16_t* row_of(const Cache& cache, int key) const {
+    return cache.at(sequence_.slot_of(min(key, keys_.needed.end - 1)), sequence_.key_head());
+  }
+
   // Piece 0 holds the keys from `key` on, piece 1 their values, piece 2 the next keys. Past the end come zeros,
   // since whatever the cache holds there may be a NaN.
   __device__ __forceinline__ void copy_piece(int piece, int key, SharedAddress to) const {
@@ -151,9 +158,11 @@ class Block {
       constexpr int kKeyVectors = kRowVectors / kFields, kPassKeys = kThreads / kKeyVectors;
       const int own = threadIdx.x / kKeyVectors, unit = threadIdx.x % kKeyVectors * kVectorValues;
       const int keys_left = unit * kFields < problem_.head_size ? keys_.needed.end - key - own : 0;
-      const uint16_t* from = sequence_.first_of(cache) + int64_t(key + own) * cache.slot_stride + unit;
+      static_assert(kPageSlots % kPassKeys == 0);
+      const uint16_t* from = nullptr;
 #pragma unroll
       for (int row = 0; row < kPieceKeys; row += kPassKeys, from += int64_t(kPassKeys) * cache.slot_stride) {
+        if (row % kPageSlots == 0) from = row_of(cache, key + row + own) + unit;
         if (kPieceKeys % kPassKeys == 0 || row + own < kPieceKeys)
           copy_async(to + (row + own) * S::kKeyBytes + unit * kValueBytes, from, row < keys_left);
       }
@@ -166,8 +175,7 @@ class Block {
     static_assert(kPieceKeys <= kThreads);
     if (threadIdx.x >= kPieceKeys) return;
     key += threadIdx.x;
-    copy_word_async(to + threadIdx.x * S::kKeyBytes + S::kGridOffset,
-                    sequence_.first_of(grids) + int64_t(key) * grids.slot_stride, key < keys_.needed.end);
+    copy_word_async(to + threadIdx.x * S::kKeyBytes + S::kGridOffset, row_of(grids, key), key < keys_.needed.end);
   }
 
   // For two of a piece's keys.

@@ -11,7 +11,7 @@
 namespace awq::attention {
 namespace {
 
-constexpr int kPieceKeys = 64;
+constexpr int kPieceKeys = kPageSlots;
 constexpr int kTmaBoxValues = 64, kTmaBoxRowBytes = kTmaBoxValues * kValueBytes,
               kTmaBoxBytes = kPieceKeys * kTmaBoxRowBytes;
 constexpr int kBarrierBytes = 1024;
@@ -95,9 +95,10 @@ class Block {
   __device__ __forceinline__ void prefetch_keys() const {
     if (warp_ > 0 || !elect_one()) return;
     for (int piece = 0; piece < min(pieces_, S::kStages); ++piece) {
+      const int slot = sequence_.template slot_of<true>(first_key(piece));
 #pragma unroll
       for (int box = 0; box < S::kTmaBoxes; ++box)
-        tma_prefetch(map(piece), sequence_.key_head(), slot(piece), box * kTmaBoxValues);
+        tma_prefetch(map(piece), sequence_.key_head(), slot, box * kTmaBoxValues);
     }
   }
 
@@ -129,7 +130,6 @@ class Block {
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   __device__ __forceinline__ int first_key(int piece) const { return keys_.needed.first + piece / 2 * kPieceKeys; }
-  __device__ __forceinline__ int slot(int piece) const { return sequence_.first_slot() + first_key(piece); }
   __device__ __forceinline__ const TensorMap& map(int piece) const { return piece % 2 ? maps_.values : maps_.keys; }
 
   // By the last warp, which in decode has no rows. The next kernel is let in as this one's reads end, so that its first
@@ -138,7 +138,7 @@ class Block {
     if (warp_ == kWarpgroupWarps - 1 && (piece < pieces_ || leads_in_) && elect_one()) {
       const bool is_next = piece >= pieces_;
       pipeline_.fill(first_piece_ + piece, map(piece), sequence_.key_head() + is_next,
-                     slot(is_next ? piece - pieces_ : piece));
+                     sequence_.slot_of(first_key(is_next ? piece - pieces_ : piece)));
       if (!leads_in_ && piece == pieces_ - 1) let_next_kernel_start();
     }
   }

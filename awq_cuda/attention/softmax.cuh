@@ -9,8 +9,6 @@ namespace awq::attention {
 
 constexpr int kTileRows = 16, kBlockColumns = 8, kStepDepth = 16;
 
-__device__ __forceinline__ float negative_infinity() { return __uint_as_float(0xFF800000); }
-
 // What to subtract before exp2. Where nothing has been seen, infinity less infinity would make a NaN.
 __device__ __forceinline__ float reference_point(float maximum) {
   return maximum == negative_infinity() ? 0.f : maximum;

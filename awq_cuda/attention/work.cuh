@@ -31,13 +31,13 @@ class Sequence {
     };
     first_query_ = read(problem.query_starts + index, problem.tokens);
     queries_ = max(read(problem.query_starts + index + 1, problem.tokens) - first_query_, 0);
-    first_slot_ = read(problem.key_starts + index, problem.cache_slots);
-    keys_ = read(problem.key_lengths + index, problem.cache_slots - first_slot_);
+    first_slot_ = read(problem.key_starts + index, problem.virtual_slots());
+    if (problem.pages) first_slot_ -= first_slot_ % kPageSlots;
+    keys_ = read(problem.key_lengths + index, problem.virtual_slots() - first_slot_);
   }
 
   __device__ __forceinline__ void set_key_head(int key_head) { key_head_ = key_head; }
   __device__ __forceinline__ int key_head() const { return key_head_; }
-  __device__ __forceinline__ int first_slot() const { return first_slot_; }
   __device__ __forceinline__ int keys() const { return keys_; }
   __device__ __forceinline__ int rows() const { return queries_ * problem_.group(); }
 
@@ -53,16 +53,24 @@ class Sequence {
     return {window ? max(position - window + 1, 0) : 0, min(end, keys_)};
   }
 
-  // Splits are equal parts, each of whole pieces.
+  // Splits are equal parts, each of whole pieces. In a paged cache they start with a page, or divide one evenly.
   __device__ __forceinline__ BlockKeys keys_of(int first_row, int most_rows, int piece_keys) const {
     const KeyRange first = visible(first_row), last = visible(min(first_row + most_rows, rows()) - 1);
-    const int length = ceil_div(max(last.end - first.first, 0), problem_.splits * piece_keys) * piece_keys;
-    const int start = first.first + blockIdx.y * length;
+    const int origin = first.first - (problem_.pages ? first.first % kPageSlots : 0);
+    const int length = ceil_div(max(last.end - origin, 0), problem_.splits * piece_keys) * piece_keys;
+    const int start = origin + blockIdx.y * length;
     return {{start, min(start + length, last.end)}, {last.first, first.end}};
   }
 
-  __device__ __forceinline__ const uint16_t* first_of(const Cache& cache) const {
-    return cache.at(first_slot_, key_head_);
+  // Where one of the sequence's keys lies. A guess is made before the previous kernel has ended, so it passes by L1,
+  // which would keep what it read.
+  template <bool kGuess = false>
+  __device__ __forceinline__ int slot_of(int key) const {
+    const uint32_t slot = first_slot_ + key;
+    if (!problem_.pages) return slot;
+    const int* entry = problem_.pages + slot / kPageSlots;
+    const int page = kGuess ? *const_cast<const volatile int*>(entry) : *entry;
+    return min(max(page, 0), problem_.cache_slots / kPageSlots - 1) * kPageSlots + slot % kPageSlots;
   }
 
  private:

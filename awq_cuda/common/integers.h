@@ -1,10 +1,6 @@
 #pragma once
 
-#ifdef __CUDACC__
-#define AWQ_HOST_DEVICE __host__ __device__
-#else
-#define AWQ_HOST_DEVICE
-#endif
+#include "../../awq_common/host_device.h"
 
 namespace awq {
 

@@ -55,6 +55,8 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 
 constexpr float kLog2E = 1.4426950409f;
 
+__device__ __forceinline__ float negative_infinity() { return __uint_as_float(0xFF800000); }
+
 __device__ __forceinline__ float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

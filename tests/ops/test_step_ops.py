@@ -94,6 +94,9 @@ def test_wild_indices_stay_inside_the_tensors(dtype, device):
     indices = [cases.ints(n, device) for n in ([-7, 1, 2, 2**31 - 1], [-5, 40, 2**31 - 1], [2**31 - 1, 99, -3])]
     for max_queries in (1, 3):
         cases.check_attention((q, keys, values, *indices, max_queries))
+    keys, values = (normal(128, 2, 32, dtype=dtype, device=device, seed=seed) for seed in (1, 2))
+    for max_queries in (1, 3):
+        cases.check_attention((q, keys, values, *indices, max_queries), pages=cases.ints([2**31 - 1, -9, 1], device))
 
 
 @pytest.mark.gpu
@@ -131,7 +134,7 @@ def test_the_ops_are_registered_correctly(device):
         "add_rms_norm": (x, x.clone(), weight, 1e-5),
         "gated_activation": (x, "silu"),
         "rotate_and_cache": (x, index, index, table, keys, values, False, None, None, 0.0),
-        "cached_attention": (q, *caches, query_starts, key_starts, key_lengths, longest, True, 0, 1.0, 0.0),
+        "cached_attention": (q, *caches, query_starts, key_starts, key_lengths, longest, True, 0, 1.0, 0.0, None),
     }
     for name, arguments in calls.items():
         results = torch.library.opcheck(getattr(torch.ops.awq, name).default, arguments)

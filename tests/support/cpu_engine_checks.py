@@ -4,11 +4,11 @@ import math
 import random
 
 import torch
-from support import kv_cases
+from support import kv_cases, sampling_cases
 from support.cpu_checks import assert_same, torch_threads
 from support.experts import PER_CHANNEL, Layer, check_route
 from support.matmuls import normal
-from support.step_cases import reference_attention
+from support.step_cases import paged, reference_attention
 
 from awq.ops import activation, attention, kv, moe, norm, qk_norm, rotary, shared_expert
 from awq.ops.cpu_support import DTYPES
@@ -140,7 +140,9 @@ def attention_of_random_shapes():
         caches = [cache(sum(lengths) + 1, key_heads, size, dtype, seed + i) for i in (1, 2)]
         query_starts, key_starts = (ints(0, *counts).cumsum(0).int() for counts in (queries, lengths[:-1]))
         settings = (rng.random() < 0.7, rng.choice([0, 0, 1, 9, 100]), size**-0.5, rng.choice([0.0, 2.0, 1e4]))
-        assert_attends(q, *caches, query_starts, key_starts, ints(*lengths), most, *settings)
+        case = (q, *caches, query_starts, key_starts, ints(*lengths), most)
+        case, pages = paged(case) if seed % 2 else (case, None)
+        assert_attends(*case, *settings, pages)
 
 
 @check
@@ -153,6 +155,26 @@ def attention_with_any_indices():
             for count, end in [(21, 20), (20, 50), (20, 50)]
         )
         assert_attends(q, keys, values, starts, firsts, lengths, rng.choice([1, 20]), rng.random() < 0.5, 7, 0.3, 0.0)
+
+
+@check
+def attention_with_any_pages():
+    rng = random.Random(0)
+    q, keys, values = normal(20, 4, 16), normal(128, 2, 16, seed=1), normal(128, 2, 16, seed=2)
+    for _ in range(10):
+        firsts, lengths, pages = (
+            ints(*(rng.choice([INT32.min, INT32.max, *rng.choices(range(-2, end + 2), k=8)]) for _ in range(count)))
+            for count, end in [(20, 192), (20, 192), (3, 2)]
+        )
+        assert_attends(
+            q, keys, values, ints(*range(21)), firsts, lengths, rng.choice([1, 20]), True, 70, 0.3, 0.0, pages
+        )
+
+
+@check
+def sampling_with_any_settings():
+    for seed, (vocabulary, dtype) in enumerate(zip((1, 33, 1100), DTYPES, strict=True)):
+        sampling_cases.check_random_rows(30, vocabulary, dtype, "cpu", seed)
 
 
 @check

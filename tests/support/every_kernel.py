@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from support import experts, integer_cases, kv_cases, step_cases
+from support import experts, integer_cases, kv_cases, sampling_cases, step_cases
 from support.every_plan import check_plans, gpu, gpu_dtypes
 
 from awq.formats.plain import QuantizedWeight
@@ -42,6 +42,8 @@ def main():
         kv_cases.check_append(kv_cases.append_case(3, 2, 1, head_size, half, gpu()), bits)
         for lengths in ([(70, 300), (1, 2)], [(1, 900)]):
             kv_cases.check_attention(kv_cases.quantized_case(lengths, 3, 1, head_size, bits, half, gpu()))
+
+    sampling_cases.check_random_rows(24, 2500, half, gpu())
 
     experts.check_route(3, 136, 40, 3, True, last, gpu())
     layer = experts.Layer(4, 160, 96, 32, gpu())

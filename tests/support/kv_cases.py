@@ -2,7 +2,7 @@
 
 import torch
 from support.matmuls import normal
-from support.step_cases import assert_near, attention_case, ints
+from support.step_cases import assert_near, attention_case, ints, paged
 
 from awq.ops import kv
 from awq.ops.attention.reference import AttentionParams
@@ -71,9 +71,16 @@ def quantized_case(lengths, heads, key_heads, head_size, bits, dtype, device, ch
     return q, *cache, *indices
 
 
-def check_attention(case, causal=True, window=0, softcap=0.0):
+def check_attention(case, causal=True, window=0, softcap=0.0, pages=None):
+    """Unless it is given `pages`, the case is checked both as it is and in pages."""
     q, *rest = case
     settings = (causal, window, 0.9 * q.shape[2] ** -0.5, softcap)
-    out = kv.quantized_attention(*case, *settings)
-    assert_near(out, reference_attention(q.float(), *rest, *settings), q.dtype)
+    out, expected = (
+        kv.quantized_attention(*case, *settings, pages),
+        reference_attention(q.float(), *rest, *settings, pages),
+    )
+    assert_near(out, expected, q.dtype)
+    if pages is None and all(0 <= length <= len(case[1]) for length in case[-2].tolist()):  # no index is wild
+        in_pages, pages = paged(case)
+        assert_near(kv.quantized_attention(*in_pages, *settings, pages), expected, q.dtype)
     return out

@@ -7,7 +7,7 @@ from support.matmuls import normal
 
 from awq.ops import activation, attention, norm, rotary
 from awq.ops.attention.reference import AttentionParams
-from awq.ops.kv_cache import LayerCache
+from awq.ops.kv_cache import PAGE_SLOTS, LayerCache, slots_of
 from awq.ops.w4a16.reference import TOLERANCE, relative_error
 
 
@@ -71,9 +71,31 @@ def reference_attention(q, keys, values, *params):
     return attention.reference.cached_attention(q, LayerCache(keys, values), AttentionParams(*params))
 
 
-def check_attention(case, causal=True, window=0, softcap=0.0):
+def check_attention(case, causal=True, window=0, softcap=0.0, pages=None):
+    """Unless it is given `pages`, the case is checked both as it is and in pages."""
     q, *rest = case
     settings = (causal, window, 0.9 * q.shape[2] ** -0.5, softcap)
-    out = attention.cached_attention(*case, *settings)
-    assert_near(out, reference_attention(q.float(), *rest, *settings), q.dtype)
+    out, expected = (
+        attention.cached_attention(*case, *settings, pages),
+        reference_attention(q.float(), *rest, *settings, pages),
+    )
+    assert_near(out, expected, q.dtype)
+    if pages is None and all(0 <= length <= len(case[1]) for length in case[-2].tolist()):  # no index is wild
+        in_pages, pages = paged(case)
+        assert_near(attention.cached_attention(*in_pages, *settings, pages), expected, q.dtype)
     return out
+
+
+def paged(case):
+    """An attention case with its sequences in shuffled pages, between which lies NaN. Returns it and its page table."""
+    q, *caches, query_starts, key_starts, key_lengths, longest = case
+    counts = [-(-length // PAGE_SLOTS) for length in key_lengths.tolist()]
+    pages = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(0)).int().to(q.device)
+    starts = [first * PAGE_SLOTS for first in itertools.accumulate(counts[:-1], initial=0)]
+    moved = []
+    for cache in caches:
+        shape = (cache.shape[1], len(pages) * PAGE_SLOTS, cache.shape[2])
+        moved.append(cache.new_full(shape, torch.nan if cache.is_floating_point() else 255).transpose(0, 1))
+        for start, old, length in zip(starts, key_starts.tolist(), key_lengths.tolist(), strict=True):
+            moved[-1][slots_of(pages, start, length)] = cache[old : old + length]
+    return (q, *moved, query_starts, ints(starts, q.device), key_lengths, longest), pages

@@ -12,7 +12,7 @@ from awq.errors import InputError
 from awq.ops.attention import cudnn, reference
 from awq.ops.attention.reference import AttentionParams
 from awq.ops.dispatch import Function, check_floats, check_tensor, register, run_kernel
-from awq.ops.kv_cache import LayerCache
+from awq.ops.kv_cache import PAGE_SLOTS, LayerCache
 
 
 def attention(
@@ -54,6 +54,7 @@ def cached_attention(
     window: int = 0,
     scale: float | None = None,
     softcap: float = 0.0,
+    pages: Tensor | None = None,
 ) -> Tensor:
     """Attention for B sequences, whose queries stand at the positions of their last keys. Returns [tokens, heads, D].
 
@@ -66,13 +67,15 @@ def cached_attention(
     window        a query sees only keys fewer than this many positions away; 0 for all
     scale         of the scores; 1 / sqrt(D) by default
     softcap       scores become softcap * tanh(score / softcap); 0 for none
+    pages         int32 [P], for a cache in pages of 64 slots. `key_starts` are then multiples of 64, and slot s of
+                  them lies at pages[s // 64] * 64 + s % 64
 
     The index tensors are read on the device, and clamped to the tensors. A query that sees no key gives zeros.
     """
     check_floats("q", q, "tokens, heads, head size")
     scale = q.shape[2] ** -0.5 if scale is None else scale
     indices = (query_starts, key_starts, key_lengths)
-    return _cached_attention(q, keys, values, *indices, max_queries, causal, window, scale, softcap)
+    return _cached_attention(q, keys, values, *indices, max_queries, causal, window, scale, softcap, pages)
 
 
 def _indices(
@@ -100,7 +103,7 @@ def _check_settings(window: int, scale: float, softcap: float) -> None:
 
 def run_on_sequences(function: Function, q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     """Checks the params, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
-    query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap = params
+    query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap, pages = params
     _check_settings(window, scale, softcap)
     tokens, slots, sequences, device = q.shape[0], cache.keys.shape[0], key_starts.numel(), q.device
     check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, device)
@@ -110,10 +113,17 @@ def run_on_sequences(function: Function, q: Tensor, cache: LayerCache, params: A
         raise InputError(
             f"{sequences} sequences of up to {max_queries} queries can't make {tokens}. Raise max_queries."
         )
+    if pages is not None:
+        check_tensor("pages", pages, [pages.numel()], torch.int32, device)
+        if slots % PAGE_SLOTS:
+            raise InputError(f"A paged cache has a multiple of {PAGE_SLOTS} slots, not {slots}.")
+        pages, slots = pages.contiguous(), slots and pages.numel() * PAGE_SLOTS
     if tokens == 0 or slots == 0:
         return q.new_zeros(q.shape)
     indices = query_starts.contiguous(), key_starts.contiguous(), key_lengths.contiguous()
-    params = AttentionParams(*indices, min(max_queries, tokens), causal, min(window, slots + tokens), scale, softcap)
+    params = AttentionParams(
+        *indices, min(max_queries, tokens), causal, min(window, slots + tokens), scale, softcap, pages
+    )
     return run_kernel(function, q.contiguous(), cache, params)
 
 
@@ -126,7 +136,7 @@ def _run(q: Tensor, keys: Tensor, values: Tensor, *params: Any) -> Tensor:
 _cached_attention = register(
     "cached_attention",
     "(Tensor q, Tensor keys, Tensor values, Tensor query_starts, Tensor key_starts, Tensor key_lengths, "
-    "SymInt max_queries, bool causal, int window, float scale, float softcap) -> Tensor",
+    "SymInt max_queries, bool causal, int window, float scale, float softcap, Tensor? pages) -> Tensor",
     _run,
     lambda q, *_: q.new_empty(q.shape),
 )

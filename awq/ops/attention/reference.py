@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from awq.ops.kv_cache import LayerCache
+from awq.ops.kv_cache import PAGE_SLOTS, LayerCache, slots_of
 
 QUERIES_AT_ONCE = 512  # bounds the memory of the scores
 
@@ -21,6 +21,11 @@ class AttentionParams(NamedTuple):
     window: int
     scale: float
     softcap: float
+    pages: Tensor | None = None
+
+    @property
+    def page_count(self) -> int:
+        return 0 if self.pages is None else len(self.pages)
 
 
 def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
@@ -30,8 +35,8 @@ def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> T
     for start, end, first_key, length in zip(
         bounds, bounds[1:], params.key_starts.tolist(), params.key_lengths.tolist(), strict=False
     ):
-        first_key = min(max(first_key, 0), len(keys))
-        k, v = (half[first_key : first_key + max(length, 0)].float() for half in (keys, values))
+        slots = _slots(params.pages, len(keys), max(first_key, 0), max(length, 0))
+        k, v = keys[slots].float(), values[slots].float()
         key_positions = torch.arange(len(k), device=q.device)
         for first in range(start, end, QUERIES_AT_ONCE):
             rows = slice(first, min(first + QUERIES_AT_ONCE, end))
@@ -43,3 +48,9 @@ def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> T
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)
             out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
     return out
+
+
+def _slots(pages: Tensor | None, cache_slots: int, first: int, count: int) -> Tensor | slice:
+    if pages is None:
+        return slice(first, first + count)
+    return slots_of(pages.clamp(0, cache_slots // PAGE_SLOTS - 1), first - first % PAGE_SLOTS, count)

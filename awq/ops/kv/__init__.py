@@ -67,12 +67,13 @@ def quantized_attention(
     window: int = 0,
     scale: float | None = None,
     softcap: float = 0.0,
+    pages: Tensor | None = None,
 ) -> Tensor:
     """`cached_attention`, for the queries and the cache that `quantize_and_cache` makes."""
     check_floats("q", q, "tokens, heads, head size")
     scale = q.shape[2] ** -0.5 if scale is None else scale
     cache, indices = (key_codes, key_grids, value_codes, value_grids), (query_starts, key_starts, key_lengths)
-    return _quantized_attention(q, *cache, *indices, max_queries, causal, window, scale, softcap)
+    return _quantized_attention(q, *cache, *indices, max_queries, causal, window, scale, softcap, pages)
 
 
 def _checked_cache(
@@ -130,8 +131,8 @@ _quantize_and_cache = register(
 _quantized_attention = register(
     "quantized_attention",
     "(Tensor q, Tensor key_codes, Tensor key_grids, Tensor value_codes, Tensor value_grids, Tensor query_starts, "
-    "Tensor key_starts, Tensor key_lengths, SymInt max_queries, bool causal, int window, float scale, float softcap) "
-    "-> Tensor",
+    "Tensor key_starts, Tensor key_lengths, SymInt max_queries, bool causal, int window, float scale, float softcap, "
+    "Tensor? pages) -> Tensor",
     _attend,
     lambda q, *_: q.new_empty(q.shape),
 )

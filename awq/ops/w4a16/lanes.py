@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class _Piece(NamedTuple):
+class _BitRun(NamedTuple):
     """A code's bits from `place` up, which lie at `shift` in each lane of a word."""
 
     word: int
@@ -36,7 +36,7 @@ def from_lanes(words: Sequence[Tensor], lane_bits: int) -> Iterator[Tensor]:
         yield code
 
 
-def _pieces(lane_bits: int, bits: int, code: int) -> Iterator[_Piece]:
+def _pieces(lane_bits: int, bits: int, code: int) -> Iterator[_BitRun]:
     (whole, spare), place = divmod(lane_bits, bits), 0
     while place < bits:
         if code < whole * bits:
@@ -45,5 +45,5 @@ def _pieces(lane_bits: int, bits: int, code: int) -> Iterator[_Piece]:
             word, used = divmod((code - whole * bits) * bits + place, spare)
             shift, size = lane_bits - spare + used, min(spare - used, bits - place)
         mask = sum((1 << size) - 1 << lane for lane in range(0, 32, lane_bits))
-        yield _Piece(word, shift, place, mask - (mask >> 31 << 32))  # as a signed word
+        yield _BitRun(word, shift, place, mask - (mask >> 31 << 32))  # as a signed word
         place += size
