@@ -285,6 +285,8 @@ class AutoAWQForCausalLM(nn.Module):
         """transformers' `generate`, with the same arguments. AutoAWQ's README has `max_seq_len` for `max_length`."""
         if max_seq_len is not None:
             kwargs.setdefault("max_length", max_seq_len)
+        if isinstance(assistant := kwargs.get("assistant_model"), AutoAWQForCausalLM):
+            kwargs["assistant_model"] = assistant.model
         if self._engine is None:
             with ending_on_error(kwargs.get("streamer")):
                 return cast(Any, self.model).generate(*args, **kwargs)

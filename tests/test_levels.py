@@ -23,6 +23,8 @@ LEVELS = [
     {"quantize", "engine"},
     {"compat"},
     {"auto", "evaluate", "integrations", "__init__"},
+    {"runnable"},
+    {"serve"},
     {"bench", "cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -94,14 +95,15 @@ def _calling(generate: Callable[..., Any], traffic: Traffic, device: torch.devic
     def call(prompts: torch.Tensor, count: int) -> None:
         prompts, lengths = prompts.to(device), {"max_new_tokens": count, "min_new_tokens": count}
         output = generate(prompts, attention_mask=torch.ones_like(prompts), **lengths, **settings).cpu()
-        _require_length(output.shape[1] - prompts.shape[1], count)
+        require_length(output.shape[1] - prompts.shape[1], count)
 
     return call
 
 
 def _time_awq(traffic: Traffic, device: torch.device, scheme: str) -> Report:
     engine = MirroredEngine(random_model(traffic.shape, device, running_dtype(torch.bfloat16, device), scheme))
-    return _measure(_calling(engine.generate, traffic, device), traffic, traffic.new_tokens)
+    generate = partial(engine.generate, prompt_lookup_num_tokens=0)  # random weights repeat themselves
+    return _measure(_calling(generate, traffic, device), traffic, traffic.new_tokens)
 
 
 def _time_vllm(traffic: Traffic, disabled_kernels: str) -> Report:
@@ -133,11 +135,11 @@ def _time_vllm(traffic: Traffic, disabled_kernels: str) -> Report:
             for answer in model.generate(
                 [{"prompt_token_ids": row} for row in prompts.tolist()], settings, use_tqdm=False
             ):
-                _require_length(len(answer.outputs[0].token_ids), count)
+                require_length(len(answer.outputs[0].token_ids), count)
 
         return _measure(call, traffic, traffic.new_tokens) | {"version": vllm.__version__}
 
 
-def _require_length(found: int, wanted: int) -> None:
+def require_length(found: int, wanted: int) -> None:
     if found != wanted:
         raise AWQError(f"A call gave {found} new tokens, not {wanted}. Ask for a shorter text.")

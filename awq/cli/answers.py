@@ -1,17 +1,39 @@
-"""What `awq generate` and `awq chat` share: text into tokens, and an answer onto stdout."""
+"""What `awq generate` and `awq chat` share: their flags, text into tokens, and an answer onto stdout."""
 
+import argparse
 import io
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from awq.cli.arguments import add_drafts, add_kv_bits, at_least, number
 from awq.errors import AWQError, CheckpointError, InputError
-from awq.support.messages import inert, summary
+from awq.support.messages import get_logger, inert, summary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = get_logger(__name__)
+
 Messages = list[dict[str, str]]
+
+FILTERS = ("temperature", "top_k", "top_p", "min_p")  # any of these turns sampling on
+
+
+def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add, share = parser.add_argument, number("from 0 to 1", lambda value: 0 <= value <= 1)
+    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-new-tokens", metavar="N", type=at_least(1), default=max_new_tokens, help="(default: %(default)s)")
+    add("--adapter", metavar="DIR", help="a LoRA adapter that peft saved")
+    add_drafts(parser)
+    add_kv_bits(parser)
+    add = parser.add_argument_group("sampling", "The defaults are those of the model's generation config.").add_argument
+    add("--temperature", metavar="X", type=number("of at least 0", lambda value: value >= 0), help="0 for greedy")
+    add("--top-k", metavar="N", type=at_least(0), help="0 for all tokens")
+    add("--top-p", metavar="X", type=share)
+    add("--min-p", metavar="X", type=share)
+    add("--repetition-penalty", metavar="X", type=number("above 0", lambda value: value > 0), help="1 for none")
+    add("--seed", metavar="N", type=at_least(0), help="makes a sampled answer repeat")
 
 
 def check_text(prompt: str) -> None:
@@ -19,54 +41,53 @@ def check_text(prompt: str) -> None:
         raise InputError("The prompt has bytes that aren't text in this terminal's encoding. Give it in UTF-8.")
 
 
-def encode(tokenizer: "PreTrainedTokenizerBase", messages: Messages) -> list[int]:
-    """The messages' tokens through the chat template, or without one, the last message's as it is."""
-    prompt = messages[-1]["content"]
-    if tokenizer.chat_template:
-        try:
-            prompt = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # a template is a program
-            raise CheckpointError(f"The model's chat template fails: {summary(error)}. Repair or remove it.") from error
-    tokens = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
-    if not tokens:
-        raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
-    return tokens
+class Prompter:
+    """Messages as tokens: through the chat template, or without one, the last message as it is."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        from awq.checkpoint.reader import Checkpoint
+        from awq.hf.text.prompt import ChatEncoder
+        from awq.hf.text.tokenizer import load_tokenizer
+
+        check_text(args.system or "")
+        self.tokenizer = load_tokenizer(Checkpoint(args.model))
+        self._chats = ChatEncoder(self.tokenizer)
+        self._system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        if self._system and not self.tokenizer.chat_template:
+            raise InputError(f"{args.model} has no chat template, so it takes no --system. Put that in the prompt.")
+
+    def encode(self, messages: Messages) -> list[int]:
+        if self.tokenizer.chat_template:
+            tokens = self._chats.tokens(self._chats.render(self._system + messages))
+        else:
+            tokens = self.tokenizer(messages[-1]["content"], verbose=False)["input_ids"]
+        if not tokens:
+            raise InputError("The model's tokenizer finds no tokens in the prompt. Give other text.")
+        return tokens
 
 
 class Printer:
-    """A streamer that writes an answer to stdout in whole characters, and keeps it in `text`."""
+    """A streamer that writes an answer to stdout in whole characters, and keeps its `tokens` and its `text`."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.text = ""
-        self.tokenizer = tokenizer
-        # Not tokenizers' DecodeStream (0.22 and 0.23): with byte fallback it raises on every token after a stray byte
-        # that follows a printed one, it can't flush a text that ends within a character, and it needs a Rust tokenizer.
-        self._tokens: list[int] = []  # the last written ones, which decide how the rest are spaced, and the rest
-        self._written = 0
-        self._is_open = False
+        from awq.hf.text.stream import Detokenizer, special_tokens
+
+        self.text, self.tokens = "", list[int]()
+        self._detokenizer = Detokenizer(tokenizer, special_tokens(tokenizer))
+        self._has_prompt = self._is_open = False
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a Windows code page can't show all that a model writes
 
     def put(self, tokens: Any) -> None:
-        self._is_open = True
-        if tokens.dim() == 1:  # the prompt has two axes
-            self._tokens += tokens.tolist()
-            if (piece := self._unwritten()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                self._tokens = self._tokens[self._written :]
-                self._written = len(self._tokens)
-                self._write(piece)
+        if self._has_prompt:
+            self.tokens += (new := tokens.flatten().tolist())
+            self._write("".join(map(self._detokenizer.add, new)))
+        self._has_prompt = self._is_open = True
 
     def end(self) -> None:
         if self._is_open:
             self._is_open = False
-            self._write(self._unwritten(), end="\n")
-
-    def _unwritten(self) -> str:
-        before, after = (
-            str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-            for tokens in (self._tokens[: self._written], self._tokens)
-        )
-        return after[len(before) :]
+            self._write(self._detokenizer.rest(), end="\n")
 
     def _write(self, piece: str, end: str = "") -> None:
         self.text += piece
@@ -74,23 +95,61 @@ class Printer:
         sys.stdout.flush()
 
 
-def answer(generate: Callable[..., Any], device: Any, tokens: list[int], printer: Printer, **settings: Any) -> None:
-    import torch
+class Answerer:
+    """The loaded model. Its cache keeps the earlier turns, so only what the template adds or changes is computed."""
 
-    input_ids = torch.tensor([tokens], device=device)
-    try:
-        generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            pad_token_id=0,  # never used for a single prompt; transformers warns without one
-            num_beams=1,  # beams can't be streamed
-            num_return_sequences=1,
-            use_cache=True,  # AutoAWQ saved its models with the cache off
-            streamer=printer,
-            tokenizer=printer.tokenizer,  # for a generation config's stop strings
-            **settings,
+    def __init__(self, args: argparse.Namespace, tokenizer: "PreTrainedTokenizerBase") -> None:
+        import torch
+
+        from awq.engine.mirror.generate import MirroredEngine
+        from awq.hf.context import context_length
+        from awq.runnable import load_runnable
+
+        runnable = load_runnable(args.model, tokenizer, {"given": args.adapter} if args.adapter else {}, args.draft)
+        self._engine = MirroredEngine(runnable.model, reuse_cache=True, kv_bits=args.kv_bits)
+        self._stop_tokens, self._max_new_tokens = runnable.stop_tokens, args.max_new_tokens
+        self.context = context_length(runnable.model.config) or sys.maxsize
+        optional = {"assistant_model": runnable.draft, "prompt_lookup_num_tokens": args.draft_tokens}
+        self._settings = {name: value for name, value in optional.items() if value is not None} | _sampling(args)
+        self._settings |= {
+            "eos_token_id": sorted(runnable.stop_tokens) or None,
+            "pad_token_id": 0,  # never used for a single prompt; transformers warns without one
+            "num_beams": 1,  # beams can't be streamed
+            "num_return_sequences": 1,
+            "use_cache": True,  # AutoAWQ saved its models with the cache off
+            "tokenizer": tokenizer,  # for a generation config's stop strings
+        }
+        if args.seed is not None:
+            torch.manual_seed(args.seed % 2**64)
+
+    def answer(self, tokens: list[int], printer: Printer) -> None:
+        import torch
+
+        from awq.engine.generation import check_prompt_length
+        from awq.hf.text.tokens import check_vocabulary
+
+        check_vocabulary(self._engine.model, tokens)
+        check_prompt_length(len(tokens), self.context)
+        ids, count = (
+            torch.tensor([tokens], device=self._engine.model.device),
+            min(self._max_new_tokens, self.context - len(tokens)),
         )
-    except AWQError:
-        raise
-    except ValueError as error:
-        raise CheckpointError(f"Can't generate: {summary(error)}. Check the model's generation_config.json.") from error
+        try:
+            self._engine.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, streamer=printer, **self._settings
+            )
+        except AWQError:
+            raise
+        except ValueError as error:
+            raise CheckpointError(
+                f"Can't generate: {summary(error)}. Check the model's generation_config.json."
+            ) from error
+        if len(printer.tokens) == count and printer.tokens[-1] not in self._stop_tokens:
+            cause = "--max-new-tokens allows" if count == self._max_new_tokens else "the model's context holds"
+            logger.warning("The answer was cut short after %d tokens, which is all that %s.", count, cause)
+
+
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in FILTERS if (value := getattr(args, name)) is not None}
+    settings = {"do_sample": False} if args.temperature == 0 else {"do_sample": True, **given} if given else {}
+    return settings if args.repetition_penalty is None else {**settings, "repetition_penalty": args.repetition_penalty}

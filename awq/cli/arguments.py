@@ -16,6 +16,12 @@ def add_kv_bits(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-bits", type=int, choices=(8, 4), help=f"{what} (default: not quantized)")
 
 
+def add_drafts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--draft", metavar="MODEL", help="a small model of the same family, to guess ahead (default: prompt lookup)")
+    add("--draft-tokens", metavar="N", type=at_least(0), help="the most to guess at once; 0 for none (default: 15)")
+
+
 def at_least(minimum: int) -> Callable[[str], int]:
     def parse(value: str) -> int:
         if not value.strip().isdecimal() or int(value) < minimum:
@@ -26,7 +32,8 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 def add_max_kl(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-kl", metavar="X", type=_nats, help="fail if the KL divergence is above this")
+    nats = number("of nats, such as 0.05", lambda value: value >= 0)
+    parser.add_argument("--max-kl", metavar="X", type=nats, help="fail if the KL divergence is above this")
 
 
 def require_kl(name: str, kl: float, most: float | None) -> None:
@@ -34,11 +41,14 @@ def require_kl(name: str, kl: float, most: float | None) -> None:
         raise AWQError(f"{name} has a KL divergence of {kl:.4g}, above the {most:g} that --max-kl allows.")
 
 
-def _nats(value: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(value) < math.inf:
-            return float(value)
-    raise argparse.ArgumentTypeError(f"must be a number of nats, such as 0.05, not {value!r}")
+def number(rule: str, is_allowed: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(value: str) -> float:
+        with suppress(ValueError):
+            if math.isfinite(float(value)) and is_allowed(float(value)):
+                return float(value)
+        raise argparse.ArgumentTypeError(f"must be a number {rule}, not {value!r}")
+
+    return parse
 
 
 def options_of(args: argparse.Namespace, usual_format: str | None = None) -> Options:

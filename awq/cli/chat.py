@@ -6,15 +6,10 @@ import importlib
 import io
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from awq.cli import answers
-from awq.cli.arguments import add_kv_bits, at_least
 from awq.errors import CheckpointError, InputError
 from awq.support.messages import get_logger
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = get_logger(__name__)
 
@@ -22,20 +17,14 @@ ANSWER_SHARE = 4  # old turns are dropped to leave the answer at least a quarter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="DIR", help="a quantized model's folder or hub id")
-    add("--max-new-tokens", metavar="N", type=at_least(1), default=1024, help="of each answer (default: %(default)s)")
-    add_kv_bits(parser)
+    answers.add_arguments(parser, max_new_tokens=1024)
 
 
 def run(args: argparse.Namespace) -> int:
-    from awq.checkpoint.reader import Checkpoint
-    from awq.hf.text.tokenizer import load_tokenizer
-
-    tokenizer = load_tokenizer(Checkpoint(args.model))
-    if not tokenizer.chat_template:
+    prompter = answers.Prompter(args)
+    if not prompter.tokenizer.chat_template:
         raise CheckpointError(f"{args.model} has no chat template. Use an instruction-tuned model, or `awq generate`.")
-    chat = Session(args.model, tokenizer, args.max_new_tokens, args.kv_bits)
+    chat = Session(prompter, answers.Answerer(args, prompter.tokenizer), args.max_new_tokens)
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line == "/exit":
             break
@@ -47,38 +36,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 class Session:
-    """A chat. The engine keeps the earlier turns' cache, and prefills only what the template adds or changes."""
-
-    def __init__(
-        self, path: str, tokenizer: "PreTrainedTokenizerBase", max_new_tokens: int, kv_bits: int | None
-    ) -> None:
-        import torch
-
-        from awq.auto import AutoAWQForCausalLM
-        from awq.engine.mirror.generate import MirroredEngine
-        from awq.hf.context import context_length
-
+    def __init__(self, prompter: answers.Prompter, answerer: answers.Answerer, max_new_tokens: int) -> None:
         self.messages: answers.Messages = []
-        self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
-        model = AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model
-        self._engine = MirroredEngine(model, reuse_cache=True, kv_bits=kv_bits)
-        self._context = context_length(self._engine.model.config) or sys.maxsize
-        # Some chat models name the token that ends a turn only in their tokenizer.
-        stops = (self._engine.model.generation_config.eos_token_id, tokenizer.eos_token_id)
-        self._stop_tokens = [int(token) for ids in stops if ids is not None for token in torch.tensor(ids).flatten()]
+        self._prompter, self._answerer, self._max_new_tokens = prompter, answerer, max_new_tokens
+        self._context = answerer.context
 
     def reply(self, line: str) -> None:
         """Prints the answer to a line. One that is interrupted stays in the chat as far as it got."""
-        from awq.hf.text.tokens import check_vocabulary
-
         answers.check_text(line)
         messages, tokens = self._fitting([*self.messages, {"role": "user", "content": line}])
-        check_vocabulary(self._engine.model, tokens)
-        printer = answers.Printer(self._tokenizer)
-        count = min(self._max_new_tokens, self._context - len(tokens))
-        settings = {"max_new_tokens": count, "eos_token_id": self._stop_tokens or None}
+        printer = answers.Printer(self._prompter.tokenizer)
         try:
-            answers.answer(self._engine.generate, self._engine.model.device, tokens, printer, **settings)
+            self._answerer.answer(tokens, printer)
         except KeyboardInterrupt:
             printer.end()
             if not sys.stdin.isatty():
@@ -88,7 +57,7 @@ class Session:
     def _fitting(self, messages: answers.Messages) -> tuple[answers.Messages, list[int]]:
         limit = self._context - max(1, min(self._max_new_tokens, self._context // ANSWER_SHARE))
         first = 0
-        while len(tokens := answers.encode(self._tokenizer, messages[first:])) > limit and first + 1 < len(messages):
+        while len(tokens := self._prompter.encode(messages[first:])) > limit and first + 1 < len(messages):
             first += 2
         if len(tokens) >= self._context:
             raise InputError(

@@ -1,5 +1,6 @@
-"""Generation on awq's own decoder, KV cache and sampler.
+"""Generation on awq's own decoder, paged cache and sampler.
 
-The core knows nothing of transformers. `generation.Engine` takes `weights.ModelWeights` and a `request.Request`, and a
-decode step goes from `runner` through `model` to `sampler`. `mirror` puts a transformers model on the core.
+The core knows nothing of transformers. `generation.Engine` takes `weights.ModelWeights` and any number of
+`request.Request`s, and a step goes from `scheduler` through `runner` and `model` to `sampler`. `mirror` puts a
+transformers model on the core.
 """

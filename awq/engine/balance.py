@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from awq.engine.model import Decoder
-from awq.engine.runner import make_cache, prefill_text
+from awq.engine.runner import Runner
 from awq.engine.weights import Architecture, LayerWeights
 from awq.ops.rotary.reference import turn
 
@@ -33,20 +33,23 @@ class Moments:
     query_square: Tensor  # over all the query heads that share the key head
 
 
-def find_balances(decoder: Decoder, span: int) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's offsets and scales, for texts of up to `span` tokens. They depend on the model alone."""
+def find_balances(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's offsets and scales. They depend on the model alone."""
+    span = decoder.weights.rotary.spans[
+        0
+    ]  # later frequencies are slower, so a channel turns about as far in their span
     text = _sample(decoder.architecture, min(SAMPLE_TOKENS, span))
     rows = slice(min(SKIPPED, len(text) - 1), len(text))
-    cache = make_cache(decoder, span)
+    runner = Runner(decoder, torch.zeros(1, dtype=torch.int32, device=decoder.device))
     typical = decoder.rotary_tables(_typical_positions(span))
     can_shift = not decoder.architecture.score_cap
     balances = []
 
     def observe(layer: LayerWeights, q: Tensor, keys: Tensor) -> None:
-        moments = _moments(q[rows], keys[rows], cache.rotary_tables[layer.layer_type][rows])
+        moments = _moments(q[rows], keys[rows], runner.cache.rotary_tables[layer.layer_type][rows])
         balances.append(_balance(moments, keys[0].float(), typical[layer.layer_type], can_shift))
 
-    prefill_text(decoder, cache, text, observe)  # in one chunk
+    runner.read(text, observer=observe)  # in one chunk
     return balances
 
 

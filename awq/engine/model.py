@@ -8,9 +8,11 @@ from torch import Tensor
 
 from awq.engine.cache import KVCache, KVLayout
 from awq.engine.weights import LayerWeights, MLPWeights, ModelWeights, MoEWeights
+from awq.modules.fused import FusedLinear
 from awq.ops import moe
 from awq.ops.activation import gated_activation
 from awq.ops.attention import cached_attention
+from awq.ops.attention.reference import AttentionParams
 from awq.ops.embedding import gather
 from awq.ops.kv import quantize_and_cache, quantized_attention
 from awq.ops.norm import add_rms_norm, rms_norm
@@ -31,9 +33,11 @@ class ForwardBatch:
     positions: Tensor  # [T]
     slots: Tensor  # [T]
     query_starts: Tensor  # [B + 1]
-    key_starts: Tensor  # [B]
+    key_starts: Tensor  # [B], virtual slots
     key_lengths: Tensor  # [B], these tokens included
+    pages: Tensor
     max_queries: int
+    adapters: Tensor | None = None  # [T], each token's, or -1
 
 
 class Decoder:
@@ -42,6 +46,7 @@ class Decoder:
     def __init__(self, weights: ModelWeights) -> None:
         self.weights, self.architecture = weights, weights.architecture
         self.device, self.dtype = weights.device, weights.dtype
+        self.embedding_rows = weights.embeddings.shape[0]
         self.logit_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
 
     def layout(self, kv_bits: int | None) -> KVLayout:
@@ -72,17 +77,20 @@ class Decoder:
     ) -> Tensor:
         """Maps embeddings [T, hidden], which it overwrites, to the head's input for `output_rows` or for all rows."""
         eps, layers, final_norm = self.architecture.norm_eps, self.weights.layers, self.weights.final_norm
-        x = rms_norm(residual, layers[0].attention_norm, eps)
+        x, adapters = rms_norm(residual, layers[0].attention_norm, eps), batch.adapters
         for index, layer in enumerate(layers):
             is_last = index == len(layers) - 1
             x = self._attend(index, x, batch, cache, observer)
             if is_last and output_rows is not None:  # the other rows were needed only for their keys and values
                 x, residual = x.index_select(0, output_rows), residual.index_select(0, output_rows)
-            x = layer.out(x)
+                adapters = None if adapters is None else adapters.index_select(0, output_rows)
+                if len(output_rows) == 0:
+                    return residual
+            x = self._linear(layer.out, x, adapters)
             if layer.attention_output_norm is not None:
                 x = rms_norm(x, layer.attention_output_norm, eps)
             x = add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = _mlp(x, layer.mlp) if isinstance(layer.mlp, MLPWeights) else _moe(x, layer.mlp)
+            x = self._mlp(x, layer.mlp, adapters)
             if layer.mlp_output_norm is not None:
                 x = rms_norm(x, layer.mlp_output_norm, eps)
             x = add_rms_norm(x, residual, final_norm if is_last else layers[index + 1].attention_norm, eps)
@@ -100,24 +108,31 @@ class Decoder:
     def _attend(self, index: int, x: Tensor, batch: ForwardBatch, cache: KVCache, observer: Observer | None) -> Tensor:
         architecture, layer, stored = self.architecture, self.weights.layers[index], cache.layers[index]
         cos_sin = cache.rotary_tables[layer.layer_type]
-        sequences = (batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries)
-        settings = (True, layer.window, layer.softmax_scale, architecture.score_cap)
+        params = AttentionParams(
+            *(batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries),
+            causal=True,
+            window=layer.window,
+            scale=layer.softmax_scale,
+            softcap=architecture.score_cap,
+            pages=batch.pages,
+        )
+        qkv = self._linear(layer.qkv, x, batch.adapters)
         if cache.balances:
             k, v = x.new_empty(2, len(x), architecture.key_heads, architecture.head_size).unbind()
-            q = self._project(layer, x, batch.positions, batch.rows, cos_sin, k, v)
+            q = self._rotate(layer, qkv, batch.positions, batch.rows, cos_sin, k, v)
             parts = (stored[0], stored[1], stored[2], stored[3])
             q = quantize_and_cache(q, k, v, batch.slots, *cache.balances[index], *parts)
-            return quantized_attention(q, *parts, *sequences, *settings).flatten(1)
+            return quantized_attention(q, *parts, **params._asdict()).flatten(1)
         keys, values = stored
-        q = self._project(layer, x, batch.positions, batch.slots, cos_sin, keys, values)
+        q = self._rotate(layer, qkv, batch.positions, batch.slots, cos_sin, keys, values)
         if observer is not None:
             observer(layer, q, keys)
-        return cached_attention(q, keys, values, *sequences, *settings).flatten(1)
+        return cached_attention(q, keys, values, *params).flatten(1)
 
-    def _project(
+    def _rotate(
         self,
         layer: LayerWeights,
-        x: Tensor,
+        qkv: Tensor,
         positions: Tensor,
         slots: Tensor,
         cos_sin: Tensor,
@@ -126,25 +141,31 @@ class Decoder:
     ) -> Tensor:
         """Returns the rotated queries, and writes the rotated keys and the values to their slots."""
         architecture, eps = self.architecture, self.architecture.norm_eps
-        qkv, query_norm, key_norm = layer.qkv(x), layer.query_norm, layer.key_norm
+        query_norm, key_norm = layer.query_norm, layer.key_norm
         if architecture.norms_whole_qk and query_norm is not None and key_norm is not None:
             qkv = norm_queries_and_keys(qkv, query_norm, key_norm, eps, architecture.qkv_clip)
             query_norm = key_norm = None
         return rotate_and_cache(qkv, positions, slots, cos_sin, keys, values, False, query_norm, key_norm, eps)
 
+    def _linear(self, linear: FusedLinear, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if adapters is None or (lora := self.weights.loras.get(linear)) is None:
+            return linear(x)
+        low_rank = (x @ lora.down.T).masked_fill_(lora.owners != adapters[:, None], 0)
+        return linear(x).addmm_(low_rank, lora.up.T)
 
-def _mlp(x: Tensor, weights: MLPWeights) -> Tensor:
-    gate_up = weights.gate_up(x)
-    if isinstance(weights.activation, str):
-        return weights.down(gated_activation(gate_up, weights.activation))
-    gate, up = gate_up.chunk(2, dim=1)
-    return weights.down(weights.activation(gate) * up)
+    def _mlp(self, x: Tensor, weights: MLPWeights | MoEWeights, adapters: Tensor | None) -> Tensor:
+        if isinstance(weights, MoEWeights):
+            return self._moe(x, weights, adapters)
+        gate_up = self._linear(weights.gate_up, x, adapters)
+        if isinstance(weights.activation, str):
+            return self._linear(weights.down, gated_activation(gate_up, weights.activation), adapters)
+        gate, up = gate_up.chunk(2, dim=1)
+        return self._linear(weights.down, weights.activation(gate) * up, adapters)
 
-
-def _moe(x: Tensor, weights: MoEWeights) -> Tensor:
-    routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k)
-    routed = moe.experts(x, *routing, weights.experts, weights.activation)
-    if weights.shared_expert is None:
-        return routed
-    gate, mlp = weights.shared_expert
-    return add_shared_expert(x, gate, _mlp(x, mlp), routed)
+    def _moe(self, x: Tensor, weights: MoEWeights, adapters: Tensor | None) -> Tensor:
+        routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k)
+        routed = moe.experts(x, *routing, weights.experts, weights.activation)
+        if weights.shared_expert is None:
+            return routed
+        gate, mlp = weights.shared_expert
+        return add_shared_expert(x, gate, self._mlp(x, mlp, adapters), routed)

@@ -1,266 +1,186 @@
-"""Prefill and decode steps. The runner keeps the cache and the recorded steps between requests."""
+"""A step's pieces, packed end to end and run through a decoder and its cache."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
 from awq.engine.cache import KVCache
-from awq.engine.graph import Graph
 from awq.engine.model import Decoder, ForwardBatch, Observer
+from awq.engine.pages import pages_for
+from awq.engine.recording import Variant, make_recordings
 from awq.engine.request import Request
-from awq.engine.sampler import Sampler, SamplingParams
-from awq.errors import AWQError
-from awq.ops.dispatch import warn_once
-from awq.ops.tape import Tape
+from awq.engine.sequence import Piece, TokenSequence
+from awq.engine.transfer import upload
+from awq.ops.kv_cache import PAGE_SLOTS
 
-CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}  # in one prefill pass
-FIRST_HEADROOM = 1024  # new tokens that each sequence has slots for at first; it doubles when they are used
-FIRST_BATCH_HEADROOM = 8192  # but a large batch starts with no more than this
-MAX_STEPS_KEPT = 6  # one for each batch size and way of sampling, the latest used
-STEPS_AHEAD = 2  # queued on the GPU while the host looks at a token
-
-Piece = tuple[int, int, int]  # a sequence, and the positions at which its part of a chunk starts and ends
+CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}  # of prompts, in one step
+SHORT_PIECE = 16  # tokens; if no piece is longer, each token attends as if it were decoded, so one recording serves all
+NO_ADAPTER = NO_SLOT = -1
 
 
-class Step:
-    """A decode step: one token for each sequence. All that it reads and writes is in tensors that never move."""
+class Pass(NamedTuple):
+    """What a step has computed. It lasts until the runner's next."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, sampler: Sampler, sequences: int) -> None:
-        self._decoder, self._cache, self._sampler = decoder, cache, sampler
-        device = decoder.device
-        self.tokens = torch.zeros(sequences, 1, dtype=torch.int64, device=device)  # its input, then its output
-        self._flat_tokens = self.tokens.view(-1)
-        self._hidden = torch.empty(sequences, decoder.architecture.hidden_size, dtype=decoder.dtype, device=device)
-        self._indices = torch.zeros(4, sequences, dtype=torch.int32, device=device)
-        self._counters = self._indices[:3]  # those that go up by one with each step
-        positions, slots, key_lengths, key_starts = self._indices
-        query_starts = torch.arange(sequences + 1, dtype=torch.int32, device=device)
-        self._batch = ForwardBatch(
-            query_starts[:-1], positions, slots, query_starts, key_starts, key_lengths, max_queries=1
-        )
-
-    def run(self, lengths: Sequence[int], count: int) -> Iterator[list[int]]:
-        """Yields the tokens of `count` steps, which follow `lengths` cached ones. It may be abandoned at any step."""
-        self._seek(lengths)
-        for _ in range(count):
-            self._sampler.advance()
-            self._compute()
-            yield self._flat_tokens.tolist()
-
-    def _seek(self, lengths: Sequence[int]) -> None:
-        starts = self._cache.starts
-        slots = [start + length for start, length in zip(starts, lengths, strict=True)]
-        indices = [lengths, slots, [length + 1 for length in lengths], starts]
-        self._indices.copy_(torch.tensor(indices, dtype=torch.int32, device="cpu"))
-
-    def _compute(self) -> None:
-        self._decoder.embed(self._flat_tokens, out=self._hidden)
-        self._sampler.choose(self._decoder.logits(self._forward(), self._sampler.top), out=self.tokens)
-        self._counters.add_(1)
-
-    def _forward(self) -> Tensor:
-        return self._decoder.forward(self._hidden, self._batch, self._cache)
+    hidden: Tensor  # the head's input for each piece's outputs in turn
+    text: Tensor  # the cache's tokens
+    pages: Tensor  # the pieces' page tables, end to end
+    text_starts: list[int]  # each piece's first virtual slot
 
 
-class TapeStep(Step):
-    """The CPU's decode step, whose layers are recorded on a tape and replayed in one call from Python."""
+class _PassInputs(NamedTuple):
+    """A pass's indices, which are all views of `words`, and its embeddings."""
 
-    def _forward(self) -> Tensor:
-        tape, hidden = self._cache.recordings.get(self, (None, None))
-        if tape is None:
-            tape = Tape()
-            with tape.recording():
-                hidden = super()._forward()
-            self._cache.recordings[self] = tape, hidden
-            if tape.gap:
-                warn_once(f"Decoding calls each kernel from Python, which is slower than replaying a tape. {tape.gap}")
-        elif tape.gap:
-            return super()._forward()
-        else:
-            tape.replay()
-        return hidden
-
-
-class GraphStep(Step):
-    """The GPU's decode step, which is one CUDA graph. The host reads its tokens a few steps behind."""
-
-    def __init__(self, decoder: Decoder, cache: KVCache, sampler: Sampler, sequences: int) -> None:
-        super().__init__(decoder, cache, sampler, sequences)
-        self._host_buffers = [
-            (torch.empty(sequences, dtype=torch.int64, device="cpu", pin_memory=True), torch.cuda.Event())
-            for _ in range(STEPS_AHEAD + 1)
-        ]
-
-    def run(self, lengths: Sequence[int], count: int) -> Iterator[list[int]]:
-        self._seek(lengths)
-        queued: deque[tuple[Tensor, torch.cuda.Event]] = deque()
-        stream = torch.cuda.current_stream()
-        for index in range(count):
-            self._sampler.advance()
-            if (graph := self._cache.recordings.get(self)) is None:
-                self._cache.recordings[self] = Graph(self._compute, self._decoder.device)
-            else:
-                graph.replay(self._compute)
-            tokens, arrived = buffer = self._host_buffers[index % len(self._host_buffers)]
-            tokens.copy_(self._flat_tokens, non_blocking=True)
-            arrived.record(stream)
-            queued.append(buffer)
-            while len(queued) > min(STEPS_AHEAD, count - 1 - index):
-                tokens, arrived = queued.popleft()
-                arrived.synchronize()
-                yield tokens.tolist()
-
-
-def make_step(decoder: Decoder, cache: KVCache, sampler: Sampler, sequences: int) -> Step:
-    kind = GraphStep if decoder.device.type == "cuda" else TapeStep
-    return kind(decoder, cache, sampler, sequences)
+    words: Tensor
+    embedded: Tensor
+    ids: Tensor
+    sources: Tensor  # each token's place among the sampler's last tokens followed by the ids
+    wanted: Tensor  # the rows whose outputs are
+    batch: ForwardBatch
 
 
 class Runner:
-    """Runs sequences that share the rotary frequencies of the first `span` positions."""
+    """Has a cache, and the passes that were recorded on it. `latest` is where the sampler leaves its tokens."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, span: int) -> None:
-        self._decoder, self.cache, self.span = decoder, cache, span
-        self._steps: dict[tuple[int, SamplingParams], tuple[Step, Sampler]] = {}
-        self._cached_tokens: list[int] = []  # tokens whose keys and values are surely at the start of the cache
+    def __init__(
+        self,
+        decoder: Decoder,
+        latest: Tensor,
+        kv_bits: int | None = None,
+        balances: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> None:
+        self.decoder, self._latest = decoder, latest
+        self.cache = KVCache(decoder.layout(kv_bits), decoder.device, balances)
+        self._adapters = {None: NO_ADAPTER} | {name: index for index, name in enumerate(decoder.weights.adapters)}
+        self._inputs: dict[Variant, _PassInputs] = {}
+        self._table_starts: dict[int, int] = {}  # by span: the first row that has its frequencies
+        self.resize(0)
 
-    def tokens(self, request: Request, count: int, reuse: bool) -> Generator[list[int], None, None]:
-        """Yields `count` steps' tokens, one for each prompt. A sequence that has stopped goes on, to be ignored.
+    def resize(self, pages: int) -> None:
+        self.recordings = make_recordings(self.decoder.device)  # the old ones point into the cache, and keep it alive
+        self._inputs.clear()
+        self.cache.resize(slots := pages * PAGE_SLOTS)
+        spans = self.decoder.weights.rotary.spans
+        lengths = [max(1, min(span, slots)) for span in spans]
+        tables = [self.decoder.rotary_tables(torch.arange(length, device=self.decoder.device)) for length in lengths]
+        self.cache.rotary_tables = {kind: torch.cat([each[kind] for each in tables]) for kind in tables[0]}
+        self._table_starts = dict(zip(spans, accumulate(lengths, initial=0), strict=False))
 
-        With `reuse`, a single prompt skips the prefix that it shares with the last call's text.
-        """
-        prompts, decoder = request.prompts, self._decoder
-        is_single = len(prompts) == 1
-        shared = _common_prefix_length(self._cached_tokens, prompts[0][:-1]) if reuse and is_single else 0
-        cached, lengths = [shared] * len(prompts), [len(prompt) for prompt in prompts]
-        self._cached_tokens = []
+    def run(self, pieces: Sequence[Piece], outputs: Sequence[int], observer: Observer | None = None) -> Pass:
+        """Writes the pieces to the cache. The head's input is wanted for the last `outputs[b]` tokens of piece b."""
+        decoder, counts = self.decoder, [len(piece.tokens) for piece in pieces]
+        tokens, has_adapters = sum(counts), any(piece.sequence.request.adapter for piece in pieces)
+        is_short = max(counts) <= SHORT_PIECE and observer is None
+        variant = self.recordings.variant(tokens, has_adapters) if is_short else None
+        text_starts, columns = self._columns(pieces, counts, outputs, variant.tokens if variant else None)
+        if variant is None:
+            inputs = self._views(upload(columns, decoder.device), tokens, len(pieces), max(counts), has_adapters)
+        else:
+            inputs = self._recorded_inputs(variant)
+            upload(columns, decoder.device, out=inputs.words)
 
-        wanted = max(1, min(FIRST_HEADROOM, FIRST_BATCH_HEADROOM // len(prompts)))
-        headroom = self.cache.allocate(lengths, min(wanted, count - 1), cached)
-        step, sampler = self._step(request)
-        sampler.reset(prompts)
-        if request.min_new_tokens == 0:
-            sampler.allow_stopping()
-        logits = decoder.logits(prefill(decoder, self.cache, prompts, cached, request.chunk_tokens), sampler.top)
-        largest = logits.amax()
-        sampler.advance()
-        sampler.choose(logits, out=step.tokens)
-        if not largest.isfinite():
-            raise AWQError(f"The model's logits aren't finite in {decoder.dtype}. Load it in bfloat16 or float32.")
-        self._cached_tokens = text = list(prompts[0])
-        latest = step.tokens.view(-1).tolist()
-        yield latest
+        ids = torch.cat([self._latest, inputs.ids]).index_select(0, inputs.sources)
+        ids.clamp_(0, decoder.embedding_rows - 1)  # a row may have failed, and a draft's vocabulary be padded otherwise
+        self.cache.text.index_put_((inputs.batch.slots,), ids)
+        decoder.embed(ids, out=inputs.embedded)
+        wanted = inputs.wanted[: sum(outputs)]
+        if variant is None:
+            hidden = decoder.forward(inputs.embedded, inputs.batch, self.cache, wanted, observer)
+        else:
+            hidden = self.recordings.run(variant, lambda: decoder.forward(inputs.embedded, inputs.batch, self.cache))
+            hidden = hidden[:tokens] if len(wanted) == tokens else hidden.index_select(0, wanted)
+        return Pass(hidden, self.cache.text, inputs.batch.pages, text_starts)
 
-        made = 1
-        while made < count:  # in stretches, at whose ends no step is in flight
-            if headroom == 0:
-                wanted, self._cached_tokens = max(wanted, made), []
-                headroom = self.cache.allocate(lengths, min(wanted, count - made), lengths)
-                self._cached_tokens = text
-            if made == request.min_new_tokens:
-                sampler.allow_stopping()
-            stretch = min(headroom, (request.min_new_tokens if made < request.min_new_tokens < count else count) - made)
-            for tokens in step.run(lengths, stretch):
-                text.append(latest[0])
-                yield (latest := tokens)
-            made, headroom, lengths = made + stretch, headroom - stretch, [length + stretch for length in lengths]
+    def read(self, text: Sequence[int], adapter: str | None = None, observer: Observer | None = None) -> Tensor:
+        """The head's input at every position of a text, which overwrites the cache's first pages."""
+        sequence, chunk = self._in_first_pages(text, adapter), CHUNK_TOKENS[self.decoder.device.type]
+        pieces = (
+            Piece(sequence, start, sequence.tokens[start : start + chunk], 0) for start in range(0, len(text), chunk)
+        )
+        return torch.cat([self.run([piece], [len(piece.tokens)], observer).hidden.clone() for piece in pieces])
 
-    def logits(self, text: Sequence[int]) -> Tensor:
-        """The text's logits at every position."""
-        self._cached_tokens = []
-        return self._decoder.logits(prefill_text(self._decoder, self.cache, text))
+    def record_all(self, most_tokens: int) -> None:
+        """Records the passes that short pieces of up to so many tokens need. It overwrites the cache's first page."""
+        for adapter in list(self._adapters)[:2]:
+            sequence = self._in_first_pages([0], adapter)
+            variants = {self.recordings.variant(tokens + 1, adapter is not None) for tokens in range(most_tokens)}
+            for tokens, _ in sorted(filter(None, variants), reverse=True):  # the smaller ones fit in the first's memory
+                self.decoder.logits(self.run([Piece(sequence, 0, [0], 0)] * tokens, [1] * tokens).hidden)
 
-    def _step(self, request: Request) -> tuple[Step, Sampler]:
-        decoder, sequences = self._decoder, len(request.prompts)
-        key = (sequences, request.sampling)
-        if (entry := self._steps.pop(key, None)) is None:
-            vocabulary = decoder.architecture.vocabulary
-            sampler = Sampler(request.sampling, sequences, vocabulary, decoder.logit_dtype, decoder.device)
-            entry = make_step(decoder, self.cache, sampler, sequences), sampler
-        self._steps[key] = entry
-        if len(self._steps) > MAX_STEPS_KEPT:
-            del self._steps[next(iter(self._steps))]
-        return entry
+    def _in_first_pages(self, text: Sequence[int], adapter: str | None) -> TokenSequence:
+        sequence = TokenSequence(0, Request(list(text), 0, adapter=adapter), len(text))
+        sequence.pages.extend(range(pages_for(len(text))))
+        sequence.span = self.decoder.weights.rotary.span(len(text))
+        if self.cache.slots < len(text):
+            self.resize(len(sequence.pages))
+        return sequence
 
+    def _columns(
+        self, pieces: Sequence[Piece], counts: list[int], outputs: Sequence[int], recorded: int | None
+    ) -> tuple[list[int], list[Any]]:
+        """The pieces' first virtual slots, and the words of `_views`, padded to the tokens of a `recorded` pass."""
+        sequences = [piece.sequence for piece in pieces]
+        pages = numpy.frombuffer(b"".join([sequence.pages for sequence in sequences]), numpy.int32)
+        text_starts = list(accumulate([len(sequence.pages) * PAGE_SLOTS for sequence in sequences[:-1]], initial=0))
+        query_starts = list(accumulate(counts, initial=0))
+        by_piece = [
+            text_starts,
+            [piece.start - first for piece, first in zip(pieces, query_starts, strict=False)],
+            [self._table_starts[sequence.span] for sequence in sequences],
+            [self._adapters[sequence.request.adapter] for sequence in sequences],
+            [end - count for end, count in zip(query_starts[1:], outputs, strict=True)],
+        ]
+        starts, shifts, table_starts, adapters, first_wanted = numpy.array(by_piece).repeat(counts, axis=1)
+        rows = numpy.arange(query_starts[-1])
+        ids = numpy.fromiter(chain.from_iterable([piece.tokens for piece in pieces]), numpy.int32)
+        positions, wanted = rows + shifts, rows[rows >= first_wanted]
+        slots = pages[(starts + positions) // PAGE_SLOTS] * PAGE_SLOTS + positions % PAGE_SLOTS
+        sources = numpy.where(ids < 0, ~ids, len(self._latest) + rows)
 
-def make_cache(
-    decoder: Decoder, span: int, kv_bits: int | None = None, balances: Sequence[tuple[Tensor, Tensor]] = ()
-) -> KVCache:
-    """An empty cache for texts of up to `span` tokens."""
+        table = numpy.zeros((9, recorded or len(rows)), numpy.int32)
+        table[:, : len(rows)] = (
+            ids,
+            sources,
+            rows,
+            rows,
+            positions + table_starts,
+            slots,
+            adapters,
+            starts,
+            positions + 1,
+        )
+        table[2, : len(wanted)], table[3], table[5, len(rows) :] = wanted, numpy.arange(table.shape[1]), NO_SLOT
+        if recorded:  # each token is a sequence, and padding has no keys
+            return text_starts, [table.ravel(), numpy.arange(recorded + 1), pages]
+        key_lengths = [piece.start + count for piece, count in zip(pieces, counts, strict=True)]
+        return text_starts, [table[:7].ravel(), text_starts, key_lengths, query_starts, pages]
 
-    def make_tables(slots: int) -> dict[str, Tensor]:
-        return decoder.rotary_tables(torch.arange(min(slots, span), device=decoder.device))
+    def _recorded_inputs(self, variant: Variant) -> _PassInputs:
+        if (inputs := self._inputs.get(variant)) is None:
+            longest = pages_for(min(self.cache.slots, self.decoder.architecture.context))
+            words = self._latest.new_zeros((10 + longest) * variant.tokens + 1)
+            inputs = self._inputs[variant] = self._views(words, variant.tokens, variant.tokens, 1, variant.has_adapters)
+        return inputs
 
-    return KVCache(decoder.layout(kv_bits), decoder.device, make_tables, balances)
-
-
-def prefill(
-    decoder: Decoder, cache: KVCache, prompts: Sequence[Sequence[int]], cached: Sequence[int], chunk_tokens: int | None
-) -> Tensor:
-    """Fills the cache from position `cached[b]` of each prompt. Returns the head's input [B, hidden].
-
-    The prompts are packed end to end and run a chunk at a time, so activations stay small however long they are.
-    """
-    lengths = [len(prompt) for prompt in prompts]
-    chunks = split_chunks(cached, lengths, chunk_tokens or CHUNK_TOKENS[decoder.device.type])
-    packed = (_pack(decoder, cache, prompts, chunk) for chunk in chunks)
-    return torch.cat([decoder.forward(embedded, batch, cache, last_rows) for embedded, batch, last_rows in packed])
-
-
-def prefill_text(decoder: Decoder, cache: KVCache, text: Sequence[int], observer: Observer | None = None) -> Tensor:
-    """Fills the cache with one text. Returns the head's input at every position."""
-    cache.allocate([len(text)], 0, [0])
-    chunks = split_chunks([0], [len(text)], CHUNK_TOKENS[decoder.device.type])
-    packed = (_pack(decoder, cache, [text], chunk) for chunk in chunks)
-    return torch.cat([decoder.forward(embedded, batch, cache, observer=observer) for embedded, batch, _ in packed])
-
-
-def split_chunks(starts: Sequence[int], ends: Sequence[int], limit: int) -> Iterator[list[Piece]]:
-    """Cuts each sequence's positions from `starts[b]` to `ends[b]` into chunks of at most `limit` tokens."""
-    chunk: list[Piece] = []
-    free = limit
-    for sequence, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        position = start
-        while position < end:
-            taken = min(free, end - position)
-            chunk.append((sequence, position, position + taken))
-            position, free = position + taken, free - taken
-            if not free:
-                yield chunk
-                chunk, free = [], limit
-    if chunk:
-        yield chunk
-
-
-def _pack(
-    decoder: Decoder, cache: KVCache, prompts: Sequence[Sequence[int]], chunk: list[Piece]
-) -> tuple[Tensor, ForwardBatch, Tensor]:
-    """The chunk's embeddings, where they stand, and the rows in which prompts end."""
-    counts = [end - start for _, start, end in chunk]
-    bounds = [0, *accumulate(counts)]
-    key_starts = [cache.starts[sequence] for sequence, _, _ in chunk]
-    positions = numpy.concatenate([numpy.arange(start, end) for _, start, end in chunk])
-    columns: list[Any] = [
-        numpy.concatenate([prompts[sequence][start:end] for sequence, start, end in chunk]),
-        [row - 1 for row, (sequence, _, end) in zip(bounds[1:], chunk, strict=True) if end == len(prompts[sequence])],
-        numpy.arange(len(positions)),
-        positions,
-        positions + numpy.repeat(key_starts, counts),
-        bounds,
-        key_starts,
-        [end for _, _, end in chunk],
-    ]
-    joined = numpy.concatenate([numpy.asarray(column, dtype=numpy.int32) for column in columns])  # one copy for all
-    tokens, last_rows, *indices = torch.from_numpy(joined).to(decoder.device).split([len(c) for c in columns])
-    batch = ForwardBatch(indices[0], indices[1], indices[2], indices[3], indices[4], indices[5], max(counts))
-    return decoder.embed(tokens), batch, last_rows
-
-
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    def _views(self, words: Tensor, tokens: int, sequences: int, max_queries: int, has_adapters: bool) -> _PassInputs:
+        sizes = [*[tokens] * 7, sequences, sequences, sequences + 1]
+        ids, sources, wanted, rows, positions, slots, adapters, *indices = words.split(
+            [*sizes, len(words) - sum(sizes)]
+        )
+        key_starts, key_lengths, query_starts, pages = indices
+        batch = ForwardBatch(
+            rows,
+            positions,
+            slots,
+            query_starts,
+            key_starts,
+            key_lengths,
+            pages,
+            max_queries,
+            adapters if has_adapters else None,
+        )
+        embedded = words.new_empty((tokens, self.decoder.architecture.hidden_size), dtype=self.decoder.dtype)
+        return _PassInputs(words, embedded, ids, sources, wanted, batch)

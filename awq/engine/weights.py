@@ -4,11 +4,12 @@ The engine never writes to these tensors, and its recorded steps point into them
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from awq.errors import InputError
 from awq.modules.fused import FusedLinear
 from awq.ops import moe
 from awq.ops.head import Head
@@ -47,6 +48,15 @@ class Rotary:
     def span(self, length: int) -> int:
         """The longest text that has the same frequencies as one of this length."""
         return next((span for span in self.spans if length <= span), self.spans[-1])
+
+
+@dataclass(frozen=True)
+class LoraStack:
+    """All adapters of one matmul, side by side along their ranks, so that two matmuls serve any mix of them."""
+
+    down: Tensor  # [ranks, inputs]
+    up: Tensor  # [outputs, ranks], with the adapters' scales
+    owners: Tensor  # int32 [ranks]: each one's adapter
 
 
 @dataclass(frozen=True)
@@ -95,3 +105,13 @@ class ModelWeights:
     final_norm: Tensor
     head: FusedLinear
     cpu_head: Head | None = None  # the same weight, on a kernel that is faster for a few rows
+    adapters: tuple[str, ...] = ()  # their names
+    loras: dict[FusedLinear, LoraStack] = field(default_factory=dict)
+
+    def drafting_for(self, target: "ModelWeights") -> "ModelWeights":
+        """This model, to take the target's pieces: with the target's context, and none of its adapters."""
+        if self.device != target.device:
+            raise InputError(f"The draft model is on {self.device} and the model on {target.device}. Put both on one.")
+        architecture = replace(self.architecture, context=target.architecture.context)
+        rotary = Rotary(self.rotary.table, target.rotary.spans)
+        return replace(self, architecture=architecture, rotary=rotary, adapters=target.adapters, loras={})

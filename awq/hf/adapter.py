@@ -16,11 +16,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_peft_available
 
-from awq.checkpoint.files import ADAPTER_CONFIG, read_json
+from awq.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.tensors import StoredTensor, list_tensors
 from awq.errors import CheckpointError
 from awq.hf.names import Names
+from awq.support.messages import summary
 
 _PREFIX = "base_model.model."
 # How the name of an adapter's tensor ends: its role, and the parameter that it changes.
@@ -108,9 +109,38 @@ def attach_adapter(model: Any, checkpoint: Checkpoint, **options: Any) -> None:
     """Have peft run the adapter of a quantized checkpoint, if it has one."""
     if not (checkpoint.is_quantized and checkpoint.adapter_files()):
         return
-    if not is_peft_available():
-        raise CheckpointError(f"{checkpoint.name} has an adapter ({ADAPTER_CONFIG}), which needs `pip install peft`.")
+    _require_peft(checkpoint.name)
     model.load_adapter(str(checkpoint.folder), **options)
+
+
+def load_adapter(model: Any, path: str, name: str) -> None:
+    """Adds the adapter that peft saved in a folder, whole or with an error, and makes it the active one."""
+    folder = Path(path).expanduser()
+    weights = next((folder / each for each in ADAPTER_WEIGHTS if (folder / each).is_file()), None)
+    if weights is None or not (folder / ADAPTER_CONFIG).is_file():
+        raise CheckpointError(
+            f"{path} has no {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}. Give a folder that peft saved."
+        )
+    read_json(folder / ADAPTER_CONFIG)
+    stored = sum(".lora_A." in tensor for tensor in list_tensors(weights))
+    _require_peft(path)
+    misfit = f"The adapter in {path} doesn't fit this model: {{}}. Give one that was trained on it."
+    try:
+        model.load_adapter(str(folder), adapter_name=name)
+    except (RuntimeError, ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(misfit.replace("{}", summary(error))) from error
+    # peft only warns of the tensors that it has no place for.
+    loaded = [value for key, value in model.named_parameters() if f".lora_A.{name}." in key]
+    if len(loaded) != stored:
+        raise CheckpointError(misfit.replace("{}", f"it has {stored} layers, and {len(loaded)} were found"))
+    if not all(value.isfinite().all() for key, value in model.named_parameters() if f".{name}." in key):
+        raise CheckpointError(f"The adapter in {path} has weights that aren't finite. Train it again.")
+    model.eval()
+
+
+def _require_peft(owner: str) -> None:
+    if not is_peft_available():
+        raise CheckpointError(f"{owner} has an adapter ({ADAPTER_CONFIG}), which needs `pip install peft`.")
 
 
 def _plain_lora(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from awq.cli import answers, main
-from awq.engine import runner
+from awq.engine.scheduler import Scheduler
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
 
@@ -25,13 +25,14 @@ def chat(checkpoint, capsys, monkeypatch):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(checkpoint)
-    turns, prefill = [], runner.prefill
+    turns, admit = [], Scheduler._admit
 
-    def watching(decoder, cache, prompts, cached, chunk):
-        turns.append((tokenizer.decode(prompts[0]), cached[0]))
-        return prefill(decoder, cache, prompts, cached, chunk)
+    def watching(scheduler, sequence):
+        assert admit(scheduler, sequence)
+        turns.append((tokenizer.decode(sequence.tokens), sequence.cached))
+        return True
 
-    monkeypatch.setattr(runner, "prefill", watching)
+    monkeypatch.setattr(Scheduler, "_admit", watching)
     monkeypatch.setattr("awq.auto.resolve_device", lambda _: torch.device("cpu"))  # its heads are too small for a GPU
 
     def run(data, tokens=4):
@@ -45,14 +46,15 @@ def chat(checkpoint, capsys, monkeypatch):
 
 
 def test_turns_build_on_each_other_and_on_the_cache(chat):
-    status, out, _, turns = chat("\ufeffa river\r\n\r\ncafé\r\n/clear\r\nstone\r\n/exit\r\nunread\r\n".encode())
+    river = "a river, " * 7 + "a river"
+    status, out, _, turns = chat(f"\ufeff{river}\r\n\r\ncafé\r\n/clear\r\nstone\r\n/exit\r\nunread\r\n".encode())
     assert (status, len(turns)) == (0, 3)
-    assert turns[0] == ("<s>a river</s><s>", 0)
+    assert turns[0] == (f"<s>{river}</s><s>", 0)
     first = turns[1][0].removeprefix(turns[0][0]).removesuffix("</s><s>café</s><s>")
     assert first
     assert out.startswith(first + "\n")
-    assert turns[1][1] >= len("a river") + 3
-    assert turns[2] == ("<s>stone</s><s>", 1)
+    assert turns[1][1] == 64
+    assert turns[2] == ("<s>stone</s><s>", 0)
 
 
 def test_the_commands_have_the_context_that_yarn_gives(chat, checkpoint):
@@ -102,6 +104,7 @@ def test_a_model_without_a_template_is_refused(quantized, capsys):
 
 def pieces_printed(tokenizer, tokens, capsys):
     printer, pieces = answers.Printer(tokenizer), []
+    printer.put(torch.tensor([[1]]))
     for token in tokens:
         printer.put(torch.tensor([token]))
         pieces.append(capsys.readouterr().out)

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
+from support.engines import answers_of
 from torch import nn
 
 import awq.engine
-from awq.engine.generation import Engine, inference
+from awq.engine.generation import Engine, EngineOptions, inference
 from awq.engine.request import Request
 from awq.engine.weights import Architecture, LayerWeights, MLPWeights, ModelWeights, Rotary
 from awq.errors import InputError
@@ -43,18 +44,19 @@ def engine():
     layer = LayerWeights("full", 0, 32**-0.5, norm, linear(64, 128), linear(64, 64), norm, mlp)
     rotary, embeddings = Rotary(table, spans=(12,)), torch.randn(50, 64)
     with inference(CPU):
-        yield Engine(ModelWeights(architecture, CPU, torch.float32, rotary, embeddings, (layer,), norm, linear(64, 50)))
+        weights = ModelWeights(architecture, CPU, torch.float32, rotary, embeddings, (layer,), norm, linear(64, 50))
+        yield Engine(weights, EngineOptions())
 
 
 def test_it_decodes_greedily_until_the_context_is_full(engine):
     prompts = [[1, 2, 3, 4, 5], [6, 7]]
-    answers = torch.tensor(list(engine.stream(Request(prompts, max_new_tokens=100)))).T.tolist()
-    assert len(answers[1]) == 10
+    answers = answers_of(engine, [Request(prompt, max_new_tokens=100) for prompt in prompts])
+    assert list(map(len, answers)) == [7, 10]
     for prompt, answer in zip(prompts, answers, strict=True):
-        text = (prompt + answer)[:12]
+        text = prompt + answer
         assert engine.logits(text).argmax(1)[len(prompt) - 1 : -1].tolist() == text[len(prompt) :]
 
 
 def test_it_refuses_a_prompt_that_fills_the_context(engine):
     with pytest.raises(InputError, match="context holds 12"):
-        next(engine.stream(Request([[1] * 12], max_new_tokens=1)))
+        engine.add(0, Request([1] * 12, max_new_tokens=1))

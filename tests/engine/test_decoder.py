@@ -6,9 +6,11 @@ from support.checkpoints import relative_error
 from support.engines import (
     TOLERANCE,
     assert_greedy,
+    engine_of,
     expected_logits,
     left_padded,
     prompts_of,
+    run_all,
     small_model,
     sparse_blocks,
 )
@@ -16,9 +18,7 @@ from support.every_plan import gpu_dtypes
 
 from awq.engine.mirror.families import FAMILIES
 from awq.engine.mirror.generate import MirroredEngine
-from awq.engine.mirror.snapshot import Snapshot
-from awq.engine.model import Decoder
-from awq.engine.runner import make_cache, prefill, split_chunks
+from awq.engine.request import Request
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -61,10 +61,11 @@ MODELS = {
 def check_against_transformers(model, said):
     """A padded batch in small chunks, then decoding, against each sequence alone."""
     prompts = prompts_of(19, 1, 8)
-    decoder = Decoder(Snapshot(model).weights)
-    cache = make_cache(decoder, decoder.weights.rotary.span(19))
-    cache.allocate([19, 1, 8], 0, [0, 0, 0])
-    found = decoder.logits(prefill(decoder, cache, prompts, [0, 0, 0], 7)).float().cpu()
+    engine, found = engine_of(model), []
+    engine.scheduler.chunk_tokens, logits = 7, engine.decoder.logits
+    engine.decoder.logits = lambda hidden, top: found.append(logits(hidden)) or found[-1]
+    run_all(engine, [Request(prompt, 1) for prompt in prompts])
+    found = torch.cat(found).float().cpu()
     expected = torch.cat([expected_logits(model, prompt, [0]) for prompt in prompts])
     assert relative_error(found, expected) < TOLERANCE[model.dtype]
 
@@ -129,9 +130,6 @@ def test_dynamic_scaling_past_the_context_goes_to_transformers_and_leaves_no_tra
     assert len(said()) == 1
 
 
-@pytest.mark.parametrize("limit", [1, 3, 4, 100])
-def test_chunks_cover_each_prompt_once_and_in_order(limit):
-    chunks = list(split_chunks([2, 0, 0], [9, 1, 4], limit))
-    tokens = [[(row, position) for row, start, end in chunk for position in range(start, end)] for chunk in chunks]
-    expected = [*((0, position) for position in range(2, 9)), (1, 0), *((2, position) for position in range(4))]
-    assert tokens == [expected[start : start + limit] for start in range(0, len(expected), limit)]
+def test_texts_on_both_sides_of_longropes_switch_share_a_batch(device):
+    model, prompts = small_model(device, "phi3", **LONGROPE), prompts_of(40, 9)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, device), max_new_tokens=6), 6)

@@ -44,7 +44,7 @@ def check_falls_back(engine, said, reason, **settings):
     [
         {"num_beams": 2},
         {"no_repeat_ngram_size": 1},
-        {"suppress_tokens": list(range(200))},
+        {"sequence_bias": [[[5, 6], 3.0]]},
         {"logits_processor": [lambda ids, scores: -scores]},
         {"return_dict_in_generate": True},
         {"forced_eos_token_id": 9},
@@ -235,7 +235,7 @@ def test_from_quantized_fuses_and_forward_stays_transformers(quantized, said):
     assert all(torch.equal(saved[key], expected[key]) for key in saved)
 
     fused.to(torch.bfloat16)
-    assert fused._engine._loaded is None
+    assert runner_of(fused._engine) is None
     fused.model = small_model("cpu", "qwen3")
     assert_greedy(fused.model, PROMPTS, generate(fused), 5)
     assert said() == []

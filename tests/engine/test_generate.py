@@ -7,14 +7,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.engines import Recorder, assert_greedy, left_padded, prompts_of, runner_of, small_model
+from support.engines import (
+    Recorder,
+    assert_greedy,
+    left_padded,
+    prompts_of,
+    runner_of,
+    shrink_cache,
+    small_model,
+    watch_steps,
+)
 from support.tiny import tiny_tokenizer
 from transformers import GenerationConfig
 
-from awq.engine import cache, runner
+from awq.engine import generation, recording
 from awq.engine.mirror.generate import MirroredEngine
 from awq.engine.model import Decoder
 from awq.errors import AWQError, InputError
+from awq.ops.kv_cache import PAGE_SLOTS
 from awq.support import memory
 
 with_experts_too = pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "olmoe"])
@@ -37,9 +47,7 @@ def engine(model):
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    monkeypatch.setattr(cache, "MIN_SLOTS", 1)
-    monkeypatch.setattr(cache, "KEPT_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_HEADROOM", 3)
+    shrink_cache(monkeypatch)
 
 
 def generate(engine, prompts, count, **settings):
@@ -65,30 +73,32 @@ def test_a_step_is_recorded_once_and_replayed(engine, monkeypatch):
     generate(engine, prompts_of(5, 3), 3)
     passes, forward = [], Decoder.forward
     monkeypatch.setattr(Decoder, "forward", lambda self, x, *rest: passes.append(len(x)) or forward(self, x, *rest))
-    check_works(engine, 7, 11, count=20)
-    assert passes == [18]
+    prompts = prompts_of(7, 21)
+    assert_greedy(engine.model, prompts, generate(engine, prompts, 20, prompt_lookup_num_tokens=0), 20)
+    assert passes == [28]
 
 
-def test_only_the_latest_steps_are_kept(engine, monkeypatch):
-    monkeypatch.setattr(runner, "MAX_STEPS_KEPT", 2)
+def test_only_the_latest_tapes_are_kept(monkeypatch):
+    monkeypatch.setattr(recording, "KEPT_TAPE_TOKENS", 5)
+    engine = MirroredEngine(small_model("cpu"))
     for batch in (1, 2, 3, 1):
-        check_works(engine, *[4] * batch, count=3)
-    assert len(runner_of(engine).cache.recordings) == 2
+        check_works(engine, *[20] * batch, count=2)
+    assert [variant.tokens for variant in runner_of(engine).recordings.recorded] == [3, 1]
 
 
-@pytest.mark.parametrize("lengths", [(5,), (12, 1, 6)])
+@pytest.mark.parametrize("lengths", [(45, 40), (42, 1, 36)])
 @with_experts_too
 def test_the_cache_grows_and_shrinks(engine, small_cache, lengths):
-    check_works(engine, *lengths, count=30)
-    assert runner_of(engine).cache.slots >= sum(lengths) + 29 * len(lengths)
+    check_works(engine, *lengths, count=40)
+    assert runner_of(engine).cache.slots >= sum(lengths) + 39 * len(lengths)
     check_works(engine, 3, count=2)
-    assert runner_of(engine).cache.slots < 10
+    assert runner_of(engine).cache.slots == PAGE_SLOTS
 
 
 def test_sampling_goes_on_unchanged_when_the_cache_grows(model, request):
     def sample():
         torch.manual_seed(0)
-        return generate(MirroredEngine(model), prompts_of(5, 8), 12, do_sample=True, top_k=3, repetition_penalty=1.5)
+        return generate(MirroredEngine(model), prompts_of(45, 8), 32, do_sample=True, top_k=3, repetition_penalty=1.5)
 
     expected = sample()
     request.getfixturevalue("small_cache")
@@ -98,7 +108,7 @@ def test_sampling_goes_on_unchanged_when_the_cache_grows(model, request):
 def test_a_prompt_longer_than_the_first_cache_and_a_chunk(device):
     engine = MirroredEngine(small_model(device, max_position_embeddings=2048, num_hidden_layers=1))
     check_works(engine, 3)
-    prompts = prompts_of(cache.MIN_SLOTS + 70)
+    prompts = prompts_of(generation.MIN_PAGES * PAGE_SLOTS + 70)
     assert_greedy(engine.model, prompts, generate(engine, prompts, 3, prefill_chunk_size=300), 3)
 
 
@@ -209,7 +219,7 @@ def test_an_interrupted_call_leaves_the_model_working(model, fail_at):
     check_works(engine, 9)
 
 
-@pytest.mark.parametrize("fail_at", [1, 2, 3])  # the prefill, the first step, and on a GPU its capture
+@pytest.mark.parametrize("fail_at", [1, 2, 3])
 def test_an_interruption_inside_the_layers_leaves_the_model_working(engine, monkeypatch, fail_at):
     calls, logits = [], Decoder.logits
 
@@ -229,8 +239,8 @@ def test_a_cache_that_cannot_fit_is_an_error_and_the_model_still_works(device, m
     engine = MirroredEngine(small_model(device, max_position_embeddings=2**40))
     check_works(engine, 5)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "FIRST_HEADROOM", 2**34)
-        patch.setattr(runner, "FIRST_BATCH_HEADROOM", 2**34)
+        patch.setattr(generation, "FIRST_HEADROOM", 2**34)
+        patch.setattr(generation, "FIRST_BATCH_HEADROOM", 2**34)
         with pytest.raises(AWQError, match=r"out of memory .* lower max_new_tokens") as raised:
             generate(engine, prompts_of(5), 2**34)
     assert isinstance(raised.value, torch.cuda.OutOfMemoryError)
@@ -245,7 +255,7 @@ def test_a_cache_beyond_a_cgroups_limit_is_an_error(tmp_path, monkeypatch):
 
     (tmp_path / "memory").mkdir()
     monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    engine, cache_bytes = MirroredEngine(small_model("cpu")), cache.MIN_SLOTS * 2 * 2 * 2 * 32 * 4
+    engine, cache_bytes = MirroredEngine(small_model("cpu")), generation.MIN_PAGES * PAGE_SLOTS * 2 * 2 * 2 * 32 * 4
     limit_to(cache_bytes - 1)
     with pytest.raises(AWQError, match="out of memory on cpu"):
         generate(engine, prompts_of(5), 3)
@@ -266,18 +276,13 @@ def test_logits_that_overflow_are_an_error(engine):
         generate(engine, prompts_of(4), 3)
 
 
-def test_a_kept_cache_skips_what_is_shared_and_no_more(model, small_cache, monkeypatch):
-    engine, prefilled, prefill = MirroredEngine(model, reuse_cache=True), [], runner.prefill
-
-    def counting(decoder, cache, prompts, cached, chunk):
-        prefilled.append(len(prompts[0]) - cached[0])
-        return prefill(decoder, cache, prompts, cached, chunk)
-
-    monkeypatch.setattr(runner, "prefill", counting)
-    text = generate(engine, prompts_of(10), 9)[0].tolist()
+@pytest.mark.parametrize(("reuses", "starts"), [(True, [0, 64, 64, 0]), (False, [0] * 4)])
+def test_only_a_kept_cache_skips_the_pages_that_are_shared(model, monkeypatch, reuses, starts):
+    engine, steps = MirroredEngine(model, reuse_cache=reuses), watch_steps(monkeypatch)
+    text = generate(engine, prompts_of(60), 9)[0].tolist()
     for prompt in (text + prompts_of(20, seed=1)[0], text, [*text[:4], 1, *text[5:]]):
         assert_greedy(model, [prompt], generate(engine, [prompt], 5), 5)
-    assert prefilled == [10, 21, 1, 15]
+    assert [piece.start for _, (piece,) in steps if piece.start < piece.sequence.prompt_length] == starts
 
 
 def test_the_callers_modes_leave_no_trace(engine, device):

@@ -8,22 +8,26 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.engines import assert_greedy, left_padded, prompts_of, small_model
+from support.engines import assert_greedy, left_padded, prompts_of, shrink_cache, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from awq.engine import cache, graph, runner, sampler
+from awq.engine import generation, recording, runner
 from awq.engine.mirror.generate import MirroredEngine
 from awq.ops.dispatch import warn_of_slow_path
 from awq.ops.norm import rms_norm
 
+NO_DRAFTS = {"max_new_tokens": 8, "prompt_lookup_num_tokens": 0}
 OFF_LIMITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "exponential_", "uniform_")
 
 
 class StandInGraph(TorchDispatchMode):
     replays = 0
 
-    def capture_begin(self, capture_error_mode):
+    def pool(self):
+        return None
+
+    def capture_begin(self, pool, capture_error_mode):
         self.calls = []
         self.__enter__()
 
@@ -52,20 +56,17 @@ class StandInGraph(TorchDispatchMode):
 @pytest.fixture
 def use_graphs(monkeypatch):
     def idle(*_):
-        return SimpleNamespace(wait_stream=idle, record=idle, synchronize=idle)
+        return SimpleNamespace(wait_stream=idle)
 
     def use():
-        empty = torch.empty
-        monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **rest: empty(*shape, **rest))
-        for name in ("Stream", "Event", "current_stream"):
+        for name in ("Stream", "current_stream"):
             monkeypatch.setattr(torch.cuda, name, idle)
         monkeypatch.setattr(torch.cuda, "stream", nullcontext)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
         monkeypatch.setattr(StandInGraph, "replays", 0)
-        monkeypatch.setattr(graph, "_idle_streams", {torch.device("cpu"): []})
-        monkeypatch.setattr(runner, "make_step", runner.GraphStep)
-        monkeypatch.setattr("awq.engine.model.MAX_CPU_HEAD_ROWS", 0)
-        monkeypatch.setattr(sampler, "_argmax", lambda scores, out: torch.argmax(scores, 1, keepdim=True, out=out))
+        monkeypatch.setattr(recording, "_idle_streams", {torch.device("cpu"): []})
+        monkeypatch.setattr(runner, "make_recordings", recording.Graphs)
+        monkeypatch.setattr(generation, "RUNS_AHEAD_ON", ("cpu",))
 
     return use
 
@@ -80,18 +81,17 @@ def use_graphs(monkeypatch):
     ids=["greedy", "sampled", "filtered"],
 )
 def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settings):
-    monkeypatch.setattr(cache, "MIN_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_HEADROOM", 7)
+    shrink_cache(monkeypatch)
     model = small_model("cpu", "gemma2", vocab_size=512, num_hidden_layers=1)
 
     def texts():
         torch.manual_seed(0)
         engine, inputs = (
             MirroredEngine(model),
-            {**left_padded(prompts_of(6, 2), "cpu"), "max_new_tokens": 14, **settings},
+            {**left_padded(prompts_of(56, 2), "cpu"), "max_new_tokens": 14, **settings},
         )
         free = engine.generate(**inputs).tolist()
-        stops = {"eos_token_id": [free[0][7], free[1][9]]}
+        stops = {"eos_token_id": [free[0][57], free[1][59]]}
         return [free, *(engine.generate(**inputs, **stops, min_new_tokens=least).tolist() for least in (0, 4, 4))]
 
     expected = texts()
@@ -104,13 +104,13 @@ def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settin
 def test_a_mixture_is_routed_anew_at_each_replay(use_graphs, model_type):
     use_graphs()
     model, prompts = small_model("cpu", model_type), prompts_of(5, 2)
-    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), max_new_tokens=8), 8)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), **NO_DRAFTS), 8)
     assert StandInGraph.replays == 6
 
 
 @pytest.mark.parametrize("scheme", [None, "w4a4"])
 def test_a_quantized_cache_is_written_and_read_at_each_replay(use_graphs, scheme):
-    model, inputs = small_model("cpu", scheme=scheme), {**left_padded(prompts_of(5, 2), "cpu"), "max_new_tokens": 8}
+    model, inputs = small_model("cpu", scheme=scheme), {**left_padded(prompts_of(5, 2), "cpu"), **NO_DRAFTS}
     expected = MirroredEngine(model, kv_bits=4).generate(**inputs)
     use_graphs()
     assert torch.equal(MirroredEngine(model, kv_bits=4).generate(**inputs), expected)

@@ -9,13 +9,13 @@ import sys
 import pytest
 import torch
 from support.checkpoints import quantized_model, relative_error
-from support.engines import TOLERANCE, expected_logits, left_padded, prompts_of, small_model
+from support.engines import TOLERANCE, expected_logits, left_padded, prompts_of, shrink_cache, small_model, watch_steps
 from support.every_plan import gpu_dtypes
 from support.tiny import save_tiny, tiny_model
 
 from awq import AutoAWQForCausalLM
 from awq.cli import main
-from awq.engine import balance, cache, runner
+from awq.engine import balance, cache, generation
 from awq.engine.mirror.generate import MirroredEngine
 from awq.engine.mirror.snapshot import Snapshot
 from awq.engine.model import Decoder
@@ -107,7 +107,7 @@ def test_only_channels_that_hardly_rotate_in_the_context_get_an_offset():
     def offsets(context):
         model = small_model("cpu", "qwen2", max_position_embeddings=context, rope_theta=1e4)
         model.model.layers[0].self_attn.k_proj.bias[:] = 100
-        return balance.find_balances(Decoder(Snapshot(model).weights), context)[0][0].abs().mean(0) / 100
+        return balance.find_balances(Decoder(Snapshot(model).weights))[0][0].abs().mean(0) / 100
 
     short, long = offsets(128), offsets(2**20)
     assert short[0] < balance.SINK_SHARE + 0.05 and short[15] > 0.9
@@ -122,11 +122,10 @@ def test_a_dead_head_and_a_tiny_context(device):
 
 @both_widths
 def test_a_batch_in_chunks_with_a_growing_cache_matches_each_text_alone(device, bits, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "MIN_SLOTS", 1)
-    monkeypatch.setattr(runner, "FIRST_HEADROOM", 3)
+    shrink_cache(monkeypatch)
     dispatch.warn_once.cache_clear()
-    engine, prompts = MirroredEngine(small_model(device), kv_bits=bits), prompts_of(19, 1, 8)
-    assert_greedy(engine, prompts, generate(engine, prompts, 14, prefill_chunk_size=7), 14)
+    engine, prompts = MirroredEngine(small_model(device), kv_bits=bits), prompts_of(59, 1, 8)
+    assert_greedy(engine, prompts, generate(engine, prompts, 34, prefill_chunk_size=27), 34)
     assert not caplog.messages, "the tape has no gap"
 
 
@@ -143,7 +142,7 @@ def test_a_call_sees_nothing_of_earlier_ones_or_of_the_seed(device):
 
 def test_a_chat_goes_on_from_the_quantized_cache(device):
     engine = MirroredEngine(small_model(device), reuse_cache=True, kv_bits=4)
-    text = generate(engine, prompts_of(10), 9)[0].tolist()
+    text = generate(engine, prompts_of(60), 9)[0].tolist()
     for prompt in (text + prompts_of(20, seed=1)[0], [*text[:4], 1, *text[5:]]):
         assert_greedy(engine, [prompt], generate(engine, [prompt], 5), 5)
 
@@ -152,8 +151,8 @@ def test_a_chat_goes_on_from_the_quantized_cache(device):
 def test_the_cache_is_smaller_than_one_of_16_bits(head_size, bits, ratio):
     def allocated(bits):
         layout = cache.KVLayout(2, 3, head_size, torch.float16, bits)
-        made = cache.KVCache(layout, torch.device("cpu"), lambda _: {})
-        made.allocate([5], 0, [0])
+        made = cache.KVCache(layout, torch.device("cpu"))
+        made.resize(64)
         size = sum(part.untyped_storage().nbytes() for layer in made.layers for part in layer)
         assert size == made.slots * layout.bytes_per_slot
         return size
@@ -165,8 +164,8 @@ def test_running_out_of_memory_gives_the_quantized_size(device, monkeypatch):
     engine = MirroredEngine(small_model(device, max_position_embeddings=2**40), kv_bits=4)
     first = generate(engine, prompts_of(5), 4)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "FIRST_HEADROOM", 2**36)
-        patch.setattr(runner, "FIRST_BATCH_HEADROOM", 2**36)
+        patch.setattr(generation, "FIRST_HEADROOM", 2**36)
+        patch.setattr(generation, "FIRST_BATCH_HEADROOM", 2**36)
         with pytest.raises(AWQError, match=f"up to {2**36 * 2 * 2 * 2 * (16 + 4) / 1e9:.2f} GB"):
             generate(engine, prompts_of(5), 2**36)
     assert torch.equal(generate(engine, prompts_of(5), 4), first)
@@ -218,12 +217,8 @@ def test_the_commands_pass_it_on(command, folders, tmp_path, monkeypatch):
     folder = shutil.copytree(folders[1], tmp_path / "chat")
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     monkeypatch.setattr(sys, "stdin", io.StringIO("a river\nstone\n"))
-    widths, prefill = set(), runner.prefill
-
-    def watching(decoder, cache, *rest):
-        widths.add((cache.layers[0][0].dtype, cache.layers[0][0].shape[2]))
-        return prefill(decoder, cache, *rest)
-
-    monkeypatch.setattr(runner, "prefill", watching)
+    steps = watch_steps(monkeypatch)
     assert main([*command, str(folder), "--max-new-tokens", "3", "--kv-bits", "4"]) == 0
-    assert widths == {(torch.uint8, 16)}
+    assert {(runner.cache.layers[0][0].dtype, runner.cache.layers[0][0].shape[2]) for runner, _ in steps} == {
+        (torch.uint8, 16)
+    }

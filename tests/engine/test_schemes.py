@@ -11,7 +11,7 @@ from support.engines import expected_logits, left_padded, prompts_of, small_mode
 from support.foreign import typical_error
 from support.transformed import both_schemes, transformed_weight
 
-from awq.engine import runner
+from awq.engine import recording
 from awq.engine.mirror.generate import MirroredEngine
 from awq.formats.transformed import INPUT_BITS
 from awq.modules.quant_linear import QuantLinear
@@ -51,12 +51,13 @@ def test_decoding_gives_the_unfused_models_tokens(scheme):
 @both_schemes
 def test_a_layer_is_four_matmuls_and_the_tape_holds_them(monkeypatch, scheme, kv_bits):
     model, calls, linear = small_model("cpu", scheme=scheme), [], integer.linear
+    monkeypatch.setattr(recording, "MAX_TAPE_TOKENS", len(PROMPTS))
     engine = MirroredEngine(model, kv_bits=kv_bits)
     expected = generate(engine)
     monkeypatch.setattr(integer, "linear", lambda *arguments: calls.append(None) or linear(*arguments))
     assert torch.equal(generate(engine), expected)
     assert len(calls) == 4 * model.config.num_hidden_layers  # the prompts', and none for the steps
-    monkeypatch.setattr(runner, "make_step", runner.Step)
+    monkeypatch.setattr(recording, "MAX_TAPE_TOKENS", 0)
     assert torch.equal(generate(MirroredEngine(model, kv_bits=kv_bits)), expected)
 
 

@@ -7,6 +7,10 @@ from support.tiny import tiny_model
 from support.transformed import transform_for
 from torch import nn
 
+from awq.engine import generation
+from awq.engine.generation import Engine, EngineOptions, inference
+from awq.engine.mirror.snapshot import Snapshot
+from awq.engine.step import Step
 from awq.formats.plain import QuantizedWeight, apply_factors
 from awq.formats.transformed import INPUT_BITS
 from awq.hf.install import replace_experts
@@ -112,8 +116,40 @@ def small_model(device, model_type="llama", dtype=None, group_size=32, skip=(), 
 
 def runner_of(mirrored):
     """The runner that holds the engine's cache, or None if no call has run on it."""
-    _, engine = mirrored._loaded
-    return engine._runner
+    return mirrored._engine and mirrored._engine.runner
+
+
+def engine_of(model, draft=None, **options):
+    return Engine(Snapshot(model).weights, EngineOptions(**options), draft and Snapshot(draft).weights)
+
+
+def run_all(engine, requests):
+    """Each request's updates."""
+    updates = [[] for _ in requests]
+    with inference(engine.decoder.device):
+        for id, request in enumerate(requests):
+            engine.add(id, request)
+        while engine.sequences:
+            for update in engine.step():
+                updates[update.id].append(update)
+    return updates
+
+
+def answers_of(engine, requests):
+    return [[token for update in updates for token in update.tokens] for updates in run_all(engine, requests)]
+
+
+def watch_steps(monkeypatch):
+    """A list that gains each step's runner and pieces."""
+    steps, initialize = [], Step.__init__
+    monkeypatch.setattr(Step, "__init__", lambda self, *given: steps.append(given) or initialize(self, *given))
+    return steps
+
+
+def shrink_cache(monkeypatch):
+    """Has a cache of no fixed size start with what it must, and so grow with each page."""
+    for name in ("MIN_PAGES", "KEPT_PAGES", "FIRST_HEADROOM"):
+        monkeypatch.setattr(generation, name, 1)
 
 
 def left_padded(prompts, device):

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 
 from awq.engine.mirror.checks import UnsupportedError
-from awq.engine.request import Request
-from awq.engine.sampler import SamplingParams
+from awq.engine.request import Request, SamplingParams
+from awq.engine.speculate import MAX_DRAFT
 from awq.errors import InputError
 from awq.support.messages import listing
 
@@ -21,7 +21,7 @@ DEFAULT_NEW_TOKENS = 20
 HANDLED = {
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences", "prefill_chunk_size"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pad_token_id", "eos_token_id"),
-    *("stop_strings", "max_time"),
+    *("stop_strings", "max_time", "prompt_lookup_num_tokens", "sequence_bias", "suppress_tokens"),
 }
 WITHOUT_EFFECT = {  # on the tokens, when there is a prompt and one beam
     *("use_cache", "disable_compile", "renormalize_logits", "length_penalty", "early_stopping"),
@@ -31,15 +31,22 @@ WITHOUT_EFFECT = {  # on the tokens, when there is a prompt and one beam
 
 @dataclass(frozen=True)
 class GenerateCall:
-    """A call of `generate`: the engine's request, and how transformers would stop, pad and stream its output."""
+    """A call of `generate`: the engine's requests, and how transformers would stop, pad and stream its output."""
 
-    request: Request
+    requests: list[Request]  # one for each row, with no seed or adapter yet
     input_ids: Tensor  # [B, width], as given, with each row as often as it is to be continued
-    stop_tokens: frozenset[int]
+    adapter_names: list[str] | None  # for each row, as peft takes them
+    assistant: Any
+    max_draft: int
+    chunk_tokens: int | None
     stopping_criteria: list[Callable[..., Any]]
     pad_token: int | None  # follows a sequence's end; without one, the sequence goes on until all have ended
     filler: int  # follows a sequence that has filled the context, and so can't go on
     streamer: Any
+
+    @property
+    def longest(self) -> int:
+        return max(len(request.prompt) for request in self.requests)
 
 
 def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> GenerateCall:
@@ -50,6 +57,7 @@ def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Genera
     inputs = [ids for ids in (kwargs.pop("inputs", None), kwargs.pop("input_ids", None)) if ids is not None]
     given, mask, streamer = (kwargs.pop(name, None) for name in ("generation_config", "attention_mask", "streamer"))
     tokenizer, criteria = kwargs.pop("tokenizer", None), kwargs.pop("stopping_criteria", None)
+    assistant, names = kwargs.pop("assistant_model", None), kwargs.pop("adapter_names", None)
 
     config, others = model._prepare_generation_config(given, **kwargs)
     unhandled = {name for name, value in others.items() if not _is_unset(value)} | _unhandled_settings(config)
@@ -63,8 +71,11 @@ def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Genera
     input_ids = inputs[0]
     prompts = _prompts(input_ids, mask, None if pad_token in stop_tokens else pad_token)
     width = input_ids.shape[1]
+    if names is not None and len(names) != len(prompts):
+        raise InputError(f"adapter_names has {len(names)} names for {len(prompts)} prompts. Give one for each.")
     if (copies := _integer(config, "num_return_sequences", 1) or 1) > 1:
         input_ids, prompts = input_ids.repeat_interleave(copies, 0), [row for row in prompts for _ in range(copies)]
+        names = names and [name for name in names for _ in range(copies)]
 
     most, least = _integer(config, "max_new_tokens", 1), _integer(config, "min_new_tokens", 0)
     if most is None:
@@ -78,11 +89,14 @@ def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Genera
     if least is None:
         least = max(0, (_integer(config, "min_length", 0) or 0) - width)
     criteria = [*(criteria or ()), *_stopping_criteria(config, tokenizer)]
-    sampling = _sampling(config, suppressed=tuple(stop_tokens) if least else ())
+    sampling, max_draft = _sampling(config), _integer(config, "prompt_lookup_num_tokens", 0)
     return GenerateCall(
-        request=Request(prompts, most, least, sampling, chunk_tokens=_integer(config, "prefill_chunk_size", 1)),
+        requests=[Request(prompt, most, sampling, frozenset(stop_tokens), least) for prompt in prompts],
         input_ids=input_ids,
-        stop_tokens=frozenset(stop_tokens),
+        adapter_names=names,
+        assistant=assistant,
+        max_draft=MAX_DRAFT if max_draft is None else min(max_draft, MAX_DRAFT),
+        chunk_tokens=_integer(config, "prefill_chunk_size", 1),
         stopping_criteria=criteria,
         pad_token=pad_token if stop_tokens else None,
         filler=pad_token or 0,
@@ -143,19 +157,34 @@ def _prompts(input_ids: Any, mask: Any, pad_token: int | None) -> list[list[int]
     return [row[-length:] for row, length in zip(ids.tolist(), visible.sum(1).tolist(), strict=True)]
 
 
-def _sampling(config: Any, suppressed: tuple[int, ...]) -> SamplingParams:
+def _logit_bias(config: Any) -> dict[int, float]:
+    pairs = config.sequence_bias or ()
+    try:
+        biases = [
+            (_token_list(ids), float(bias)) for ids, bias in (pairs.items() if isinstance(pairs, dict) else pairs)
+        ]
+    except (TypeError, ValueError):
+        raise _bad_setting("sequence_bias", "pairs of token ids and a number", pairs) from None
+    if any(len(ids) != 1 for ids, _ in biases):
+        raise UnsupportedError("the engine takes a sequence_bias only on single tokens")
+    return {ids[0]: bias for ids, bias in biases} | dict.fromkeys(_token_list(config.suppress_tokens), -math.inf)
+
+
+def _sampling(config: Any) -> SamplingParams:
     penalty = _number(config, "repetition_penalty", 1.0, "above 0", lambda value: 0 < value < math.inf)
+    biases = _logit_bias(config)
+    if config.sequence_bias and penalty != 1:  # transformers would penalize the bias too
+        raise UnsupportedError("the engine adds a sequence_bias after the repetition_penalty")
     if not config.do_sample:
-        return SamplingParams(repetition_penalty=penalty, suppressed=suppressed)
+        return SamplingParams(repetition_penalty=penalty, logit_bias=biases)
     above_zero = "above 0 (for greedy decoding, set do_sample=False)"
     return SamplingParams(
-        do_sample=True,
         temperature=_number(config, "temperature", 1.0, above_zero, lambda value: 0 < value < math.inf),
         top_k=_integer(config, "top_k", 0) or 0,
         top_p=_number(config, "top_p", 1.0, "from 0 to 1", lambda value: 0 <= value <= 1),
         min_p=_number(config, "min_p", 0.0, "from 0 to 1", lambda value: 0 <= value <= 1),
         repetition_penalty=penalty,
-        suppressed=suppressed,
+        logit_bias=biases,
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from awq.engine.mirror.families import FAMILIES, Family
+from awq.engine.mirror.lora import base_of, is_lora, is_plain
 from awq.errors import KernelError
 from awq.hf.activations import kernel_activation
 from awq.hf.experts import can_replace_experts
@@ -17,6 +18,8 @@ from awq.modules.quant_linear import QuantLinear
 from awq.ops import cuda_support
 
 CUDA_HEAD_SIZES = range(32, 257, 8)
+_IN_ADAPTER = "_proj.lora_"  # in the name of each module that is part of one
+_LIBRARIES = ("torch.", "transformers.", "peft.", "awq.")
 # By how a module's name ends: how the name of its class in transformers may end.
 _ROLES: dict[str, str | tuple[str, ...]] = {
     "norm": "RMSNorm",
@@ -62,13 +65,17 @@ def family_of(model: Any) -> Family:
         raise UnsupportedError(f"the model has its own {patched[0]}")
     package = f"transformers.models.{config.model_type.removesuffix('_text')}."
     for name, module in model.named_modules(remove_duplicate=False):
+        if is_lora(module) and not (name.endswith("_proj") and is_plain(module)):
+            raise UnsupportedError(f"{name} has an adapter that is merged, or isn't plain LoRA on a block's layer")
         if not _is_stock(name, module, package):
             raise UnsupportedError(f"the engine doesn't know {name or 'the model'}, a {type(module).__name__}")
         if _is_intercepted(module):
             raise UnsupportedError(f"{name or 'the model'} has a hook or a replaced forward")
         if hasattr(module, "experts") and not (type(module.experts) is QuantExperts or _has_dense_stacks(module)):
             raise UnsupportedError(f"the experts of {name} can't run as one op")
-        if module.training and not isinstance(module, QuantLinear | QuantExperts):
+        # peft leaves its new modules in training mode, which matters only to a dropout.
+        ignores_mode = isinstance(module, QuantLinear | QuantExperts) or is_lora(module) or _IN_ADAPTER in name
+        if module.training and (not ignores_mode or isinstance(module, nn.Dropout)):
             raise UnsupportedError("the model is in training mode (call `.eval()`)")
     _check_placement(model)
     return family
@@ -83,6 +90,7 @@ def fingerprint(model: nn.Module) -> list[object]:
         pending += (child for child in module._modules.values() if child is not None)
         marks += (id(module), type(module), module.training, _is_intercepted(module))
         marks += map(vars(module).get, ("top_k", "norm_topk_prob"))
+        marks += vars(module).get("merged_adapters", ())
         if vars(module).get("rope_type") in ("dynamic", "longrope"):  # these rewrite their own buffers
             continue
         for tensor in (*module._parameters.values(), *module._buffers.values()):
@@ -96,8 +104,10 @@ def _global_hooks() -> tuple[int, int]:
 
 
 def _is_stock(name: str, module: nn.Module, package: str) -> bool:
-    kind = type(module).__bases__[-1] if isinstance(module, GroupedBlock) else type(module)
-    if name.endswith(("_proj", "lm_head")):
+    kind = type(module).__bases__[-1] if isinstance(module, GroupedBlock) else type(base_of(module))
+    if _IN_ADAPTER in name:
+        return kind.__module__.startswith("torch.nn.")
+    if name.endswith(("_proj", "_proj.base_layer", "lm_head")):
         return kind in (QuantLinear, nn.Linear, NarrowLinear, TiedHead)
     if name.endswith(("act_fn", "activation_fn")):
         is_exact_gelu = kind.__name__ == "GELUActivation" and kind.__module__.startswith("transformers.")
@@ -119,7 +129,7 @@ def _is_intercepted(module: nn.Module) -> bool:
     # transformers leaves idle hooks, or the original method, on a module whose outputs it has once recorded.
     if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
         return True
-    if not (getattr(type(module).forward, "__module__", None) or "").startswith(("torch.", "transformers.", "awq.")):
+    if not (getattr(type(module).forward, "__module__", None) or "").startswith(_LIBRARIES):
         return True
     if not module._forward_hooks and not module._forward_pre_hooks:
         return False
@@ -129,7 +139,8 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 def _check_placement(model: Any) -> None:
     device, dtype = model.device, model.dtype
-    layers = [module for module in model.modules() if not isinstance(module, NarrowEmbedding | NarrowLinear)]
+    narrow = NarrowEmbedding | NarrowLinear
+    layers = [each for name, each in model.named_modules() if not isinstance(each, narrow) and _IN_ADAPTER not in name]
     if any(weight.dtype != dtype for layer in layers for weight in layer.parameters(False) if weight.dim() > 1):
         raise UnsupportedError("the model's layers have several dtypes")
     if dtype not in (torch.float16, torch.bfloat16) and (dtype, device.type) != (torch.float32, "cpu"):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from awq.engine.mirror.checks import UnsupportedError, family_of, fingerprint
 from awq.engine.mirror.families import Family
+from awq.engine.mirror.lora import LoraCopy, active_adapters, base_of, is_lora
 from awq.engine.mirror.rotary import FULL, SLIDING, read_rotary
 from awq.engine.weights import Architecture, LayerWeights, MLPWeights, ModelWeights, MoEWeights
 from awq.hf.activations import kernel_activation
@@ -20,7 +21,7 @@ from awq.ops.head import Head
 
 
 class Snapshot:
-    """A model's `weights`, which share its matrices and copy its norms and biases.
+    """A model's `weights`, which share its matrices and copy its norms, biases and adapters.
 
     Making one raises UnsupportedError unless the engine would compute what the model's own `forward` does.
     """
@@ -30,6 +31,9 @@ class Snapshot:
         self._device, self._dtype = model.device, model.dtype
         self._norms: list[tuple[Tensor, Tensor]] = []  # our copies, and the model's tensors
         self._biases: list[tuple[Tensor, Tensor]] = []
+        self._lora_layers: list[Any] = [module for module in model.modules() if is_lora(module)]
+        self._adapters = tuple(dict.fromkeys(name for layer in self._lora_layers for name in layer.lora_A))
+        self._loras: dict[FusedLinear, LoraCopy] = {}
 
         config, trunk, head, embedding = model.config, model.model, model.lm_head, model.model.embed_tokens
         architecture = _architecture(model, self._family)
@@ -46,8 +50,10 @@ class Snapshot:
             final_norm=self._norm(trunk.norm),
             head=self._linear(model, "lm_head"),
             cpu_head=Head(head.weight) if takes_cpu_head else None,
+            adapters=self._adapters,
+            loras={linear: copy.stack for linear, copy in self._loras.items()},
         )
-        self._copy_norms_and_biases()
+        self._copy()
         self._fingerprint = fingerprint(model)  # last, since fusing layers moves their weights
 
     def matches(self, model: Any) -> bool:
@@ -58,14 +64,23 @@ class Snapshot:
         """Renews the copies in place: torch doesn't count a write through `.data`, or under inference mode."""
         if self.weights.cpu_head is not None:
             self.weights.cpu_head.refresh()
-        self._copy_norms_and_biases()
+        self._copy()
 
     def check_length(self, tokens: int) -> None:
         """Raises UnsupportedError if the weights don't describe the model on a text of this length."""
         if self._dynamic_limit is not None and tokens > self._dynamic_limit:
             raise UnsupportedError("dynamic rotary scaling changes with each token past the model's original context")
 
-    def _copy_norms_and_biases(self) -> None:
+    def active_adapter(self) -> str | None:
+        """The adapter that the model's `forward` applies now, if any."""
+        settings = active_adapters(self._lora_layers)
+        if len(settings) > 1 or len(names := next(iter(settings), ())) > 1:
+            raise UnsupportedError("several adapters are active at once")
+        return next((name for name in names if name in self._adapters), None)
+
+    def _copy(self) -> None:
+        for lora in self._loras.values():
+            lora.refresh()
         for pairs in filter(None, (self._norms, self._biases)):
             torch._foreach_copy_([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
         if self._family.norm_offset:
@@ -119,7 +134,11 @@ class Snapshot:
 
     def _linear(self, parent: nn.Module, *names: str) -> FusedLinear:
         layers = [getattr(parent, name) for name in names]
-        return FusedLinear(layers, self._bias(layers))
+        bases = list(map(base_of, layers))
+        linear = FusedLinear(bases, self._bias(bases))
+        if any(map(is_lora, layers)):
+            self._loras[linear] = LoraCopy(layers, self._adapters, self._dtype, self._device)
+        return linear
 
     def _bias(self, layers: Sequence[Any]) -> Tensor | None:
         if all(layer.bias is None for layer in layers):
