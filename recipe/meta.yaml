@@ -97,12 +97,14 @@ outputs:
     requirements:
       run:
         - awq =={{ version }}
+        - aiohttp
         - matplotlib-base
     test:
       requires:
         - pytorch * cpu*
       imports:
         - awq
+        - aiohttp
         - matplotlib
   - name: awq-data
     build:
@@ -134,6 +136,22 @@ outputs:
       imports:
         - awq
         - gguf
+  - name: awq-serve
+    build:
+      skip: true  # [cuda_compiler_version != "None"]
+    requirements:
+      run:
+        - awq =={{ version }}
+        - llguidance >=1.7
+        - prometheus_client
+        - pydantic >=2.9
+        - starlette >=0.40
+        - uvicorn >=0.30
+    test:
+      requires:
+        - pytorch * cpu*
+      imports:
+        - awq.serve.app
 
 about:
   home: {{ environ.get("GITHUB_SERVER_URL", "https://github.com") }}/{{ environ.get("GITHUB_REPOSITORY", "OWNER/awq") }}

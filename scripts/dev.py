@@ -209,7 +209,7 @@ def main(arguments: list[str]) -> None:
     if sys.version_info[:2] < (3, 10):  # noqa: UP036 (This script may be started by any Python.)
         raise SystemExit(f"awq needs Python 3.10 or later, and {sys.executable} is {sys.version.split()[0]}.")
 
-    set_up("" if command == "quickstart" else "[bench,data,dev,gguf,interop,test]")
+    set_up("" if command == "quickstart" else "[bench,data,dev,gguf,interop,serve,test]")
     if command == "quickstart":
         run(PYTHON, str(ROOT / "examples" / "quickstart.py"), *rest)
     elif command == "test":

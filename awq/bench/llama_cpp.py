@@ -17,7 +17,7 @@ import torch
 from awq.auto import AutoAWQForCausalLM
 from awq.bench.random_model import CONTEXT, WEIGHT_SPREAD, save_random_model
 from awq.bench.report import Report
-from awq.bench.shapes import ModelShape
+from awq.bench.shapes import FIRST_WORD, ModelShape
 from awq.bench.spec import OURS
 from awq.errors import AWQError, InputError
 from awq.hf.devices import CPU
@@ -32,10 +32,7 @@ def run(shape: ModelShape, types: Sequence[str], prompt: int, tokens: int, round
         raise InputError(f"This needs `pip install gguf`, and llama.cpp's {' and '.join(PROGRAMS)} on the PATH.")
     with TemporaryDirectory() as name:
         folder = Path(name)
-        _write_gguf(shape, folder / "F16")
-        for kind in types:
-            _output_of("llama-quantize", folder / "F16", folder / f"{kind}.gguf", kind, torch.get_num_threads())
-        (folder / "F16").unlink()
+        write_quantized(shape, folder, types)
         save_random_model(shape, folder / OURS, CPU, quantized=True)
         model = AutoAWQForCausalLM.from_quantized(folder / OURS, device_map="cpu")
         _time_awq(model, prompt, 2)  # llama-bench warms up too
@@ -62,6 +59,7 @@ class _Arrivals(list[float]):
 def _time_awq(model: AutoAWQForCausalLM, prompt: int, tokens: int) -> tuple[float, float]:
     input_ids, arrivals = torch.randint(model.config.vocab_size, (1, prompt)), _Arrivals([time.perf_counter()])
     settings = {"do_sample": False, "max_new_tokens": tokens + 1, "min_new_tokens": tokens + 1, "pad_token_id": 0}
+    settings["prompt_lookup_num_tokens"] = 0  # random weights repeat themselves
     model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=arrivals, **settings)
     start, _, first, *_, last = arrivals
     return prompt / (first - start), tokens / (last - first)
@@ -76,12 +74,24 @@ def _time_llama_cpp(path: Path, prompt: int, tokens: int) -> tuple[float, float]
     return rate("-p", prompt, "-n", 0), rate("-p", 0, "-n", tokens, "-d", prompt)
 
 
+def write_quantized(shape: ModelShape, folder: Path, types: Sequence[str]) -> None:
+    """A file TYPE.gguf for each type."""
+    _write_gguf(shape, folder / "F16")
+    for kind in types:
+        _output_of("llama-quantize", folder / "F16", folder / f"{kind}.gguf", kind, torch.get_num_threads())
+    (folder / "F16").unlink()
+
+
 def _write_gguf(shape: ModelShape, path: Path) -> None:
     """A Llama of that shape, in float16."""
     import gguf
 
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([word if token < FIRST_WORD else f"\u2581{word}" for token, word in enumerate(shape.words())])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL] * FIRST_WORD + [gguf.TokenType.NORMAL] * (shape.vocabulary - FIRST_WORD)
+    )
     writer.add_vocab_size(shape.vocabulary)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(shape.hidden)

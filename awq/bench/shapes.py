@@ -9,6 +9,9 @@ from awq.errors import InputError
 
 Shapes = tuple[tuple[int, int], ...]  # (inputs, outputs)
 
+SPECIAL_TOKENS = ("<unk>", "<s>", "</s>")
+FIRST_WORD = len(SPECIAL_TOKENS)
+
 
 class ExpertShape(NamedTuple):
     total: int
@@ -31,6 +34,10 @@ class ModelShape:
 
     def matmuls(self) -> Shapes:
         return _of_block(self.hidden, self.intermediate, self.heads, self.key_heads, self.head_size)
+
+    def words(self) -> list[str]:
+        """A vocabulary, for a server that needs one."""
+        return [*SPECIAL_TOKENS, *(f"w{token}" for token in range(FIRST_WORD, self.vocabulary))]
 
     def config(self) -> dict[str, Any]:
         """The settings of a config.json."""

@@ -17,8 +17,8 @@ from awq.support.version import version
 
 DESCRIPTION = "Activation-aware quantization of language models to 2 to 8 bits."
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only inside `run`.
-COMMANDS = ("quantize", "generate", "chat", "eval", "convert", "doctor", "bench")
-SUBCOMMANDS = ("bench generate", "bench llama-cpp", "bench quantize", "bench quality")
+COMMANDS = ("quantize", "generate", "chat", "serve", "eval", "convert", "doctor", "bench")
+SUBCOMMANDS = ("bench drafts", "bench generate", "bench llama-cpp", "bench quantize", "bench serve", "bench quality")
 FAILED = 1
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
 

@@ -60,6 +60,7 @@ def test_each_destination_gets_its_files(tmp_path):
         "conda/linux-64/awq-bench-1.2.0-0.conda",
         "conda/linux-64/awq-data-1.2.0-0.conda",
         "conda/linux-64/awq-gguf-1.2.0-0.conda",
+        "conda/linux-64/awq-serve-1.2.0-0.conda",
         f"github/awq-1.2.0+cpu-cp310-abi3-{LINUX}.whl",
         f"github/awq-1.2.0+cu128-cp310-abi3-{LINUX}.whl",
         "github/awq-1.2.0.tar.gz",
