@@ -3,8 +3,8 @@
 // The tokens race: each has its weight over exponential noise, and the largest ratio wins as often as it should. The
 // noise is a hash of the seed, the position and the token, so it depends on nothing else in the batch.
 //
-// The filters keep the best so many tokens. Top-k finds its cut by bisection. Top-p never finds its own: it checks the
-// winner, and if too much weight ranks above that, the tokens above it race again with the same noise.
+// The filters keep the best so many tokens. Top-k finds its cut by bisection. Top-p and min-p never find theirs:
+// they check the winner, and if they bar it, the tokens that rank above it race again with the same noise.
 #pragma once
 
 #include <math.h>
@@ -24,15 +24,15 @@ struct SamplingRow {
     int32_t text_start, text_length, bias_start, bias_end, mask, unused;
 };
 
+// A score above its token's complement. A better score, and then a lower token, has the higher rank.
+using Rank = uint64_t;
+
 namespace {
 
 constexpr int32_t kNoToken = -1;           // where no score is finite, or one is NaN or infinitely large
 constexpr int32_t kInPrompt = 1 << 30;     // a flag beside the number of times that a token is in the answer
 constexpr float kWeightUnits = 0x1p40f;    // weights are summed as integers, which any order sums alike
 constexpr float kLargestFloat = 0x1.fffffep127f;
-
-// A score above its token's complement. A better score, and then a lower token, has the higher rank.
-using Rank = uint64_t;
 
 // Rises with the score, and is highest for a NaN.
 AWQ_HOST_DEVICE inline uint32_t order_of(float score) {
@@ -79,6 +79,11 @@ AWQ_HOST_DEVICE inline uint32_t mix(uint32_t x) {
     return x ^ x >> 16;
 }
 
+// A token's probability, over that of the best.
+AWQ_HOST_DEVICE inline float weight_of(const SamplingRow& row, Rank rank, Rank best) {
+    return expf((score_of(rank) - score_of(best)) * fminf(1 / row.temperature, kLargestFloat));
+}
+
 // The state of a race among some of the tokens.
 struct Heat {
     uint64_t weight = 0;  // of all, in kWeightUnits
@@ -91,8 +96,8 @@ struct Heat {
 };
 
 // `Candidates` are a row's tokens, which several threads may share:
-//   for_each(visit)   calls visit(rank) for this thread's
-//   total(value)      an int or a Heat, joined over the threads
+//   for_each(floor, visit)   calls visit(rank) for those of this thread's that reach the floor
+//   total(value)             an int or a Heat, joined over the threads
 
 // The highest floor that at least k candidates reach, or one that exactly k do.
 template <class Candidates>
@@ -100,7 +105,7 @@ AWQ_HOST_DEVICE Rank floor_of_best(const Candidates& candidates, int32_t k) {
     Rank floor = 0;
     for (Rank bit = Rank{1} << 63; bit; bit >>= 1) {
         int32_t own = 0;
-        candidates.for_each([&](Rank rank) { own += rank >= (floor | bit); });
+        candidates.for_each(floor | bit, [&](Rank) { ++own; });
         const int32_t count = candidates.total(own);
         if (count >= k) floor |= bit;
         if (count == k) break;
@@ -108,36 +113,39 @@ AWQ_HOST_DEVICE Rank floor_of_best(const Candidates& candidates, int32_t k) {
     return floor;
 }
 
-// Among the candidates from `floor` up. Min-p comes after top-p, so those that it bars still have their weight.
+// Among the candidates from `floor` up. `best` is the highest rank, whose score is finite.
 template <class Candidates>
 AWQ_HOST_DEVICE Heat race(const Candidates& candidates, const SamplingRow& row, Rank floor, Rank best) {
     const uint32_t first_key = mix(static_cast<uint32_t>(row.seed) ^ mix(static_cast<uint32_t>(row.text_length)));
     const uint32_t second_key = mix(static_cast<uint32_t>(row.seed >> 32) + first_key);
-    const float top = score_of(best), sharpness = fminf(1 / row.temperature, kLargestFloat);
     Heat heat;
-    candidates.for_each([&](Rank rank) {
-        if (rank < floor) return;
-        const float weight = expf((score_of(rank) - top) * sharpness);
+    candidates.for_each(floor, [&](Rank rank) {
+        const float weight = weight_of(row, rank, best);
         if (row.top_p < 1) heat.weight += static_cast<uint64_t>(weight * kWeightUnits);
         const uint32_t hash = mix(mix(static_cast<uint32_t>(token_of(rank)) ^ first_key) + second_key);
         const float uniform = (static_cast<float>(hash) + 0.5f) * 0x1p-32f;
         // The noise is at least `uniform`, so most tokens lose before their logarithm is taken.
-        if (weight > 0 && weight >= row.min_p && weight >= heat.ratio * uniform) {
-            heat.enter(weight / -log1pf(-uniform), rank);
-        }
+        if (weight > 0 && weight >= heat.ratio * uniform) heat.enter(weight / -log1pf(-uniform), rank);
     });
     return candidates.total(heat);
 }
 
-// `best` is the highest rank, whose score is finite.
+// The race among the tokens that top-k keeps.
 template <class Candidates>
-AWQ_HOST_DEVICE int32_t draw(const Candidates& candidates, const SamplingRow& row, Rank best) {
-    const Heat all = race(candidates, row, row.top_k > 0 ? floor_of_best(candidates, row.top_k) : 0, best);
-    const float kept = row.top_p * static_cast<float>(all.weight);
-    Rank winner = all.leader;
-    while (row.top_p < 1 && winner && winner != best) {
+AWQ_HOST_DEVICE Heat first_race(const Candidates& candidates, const SamplingRow& row, Rank best) {
+    return race(candidates, row, row.top_k > 0 ? floor_of_best(candidates, row.top_k) : 0, best);
+}
+
+// The token that the first race gives, once top-p and min-p have had their say.
+template <class Candidates>
+AWQ_HOST_DEVICE int32_t settle(const Candidates& candidates, const SamplingRow& row, Rank best, const Heat& first) {
+    const float kept = row.top_p * static_cast<float>(first.weight);
+    Rank winner = first.leader;
+    while (winner && winner != best) {
+        const bool is_likely = weight_of(row, winner, best) >= row.min_p;
+        if (is_likely && row.top_p >= 1) break;
         const Heat above = race(candidates, row, winner + 1, best);
-        if (static_cast<float>(above.weight) < kept) break;
+        if (is_likely && static_cast<float>(above.weight) < kept) break;
         winner = above.leader;
     }
     return token_of(winner ? winner : best);

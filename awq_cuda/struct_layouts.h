@@ -63,7 +63,7 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                  AWQ_FIELD(problem_stride), AWQ_FIELD(feedback_problem_stride), AWQ_FIELD(feedback_row_stride)),
       AWQ_STRUCT("CudaSampling", sampling::Problem, AWQ_FIELD(logits), AWQ_FIELD(settings), AWQ_FIELD(text),
                  AWQ_FIELD(pages), AWQ_FIELD(bias_tokens), AWQ_FIELD(bias_values), AWQ_FIELD(masks), AWQ_FIELD(scores),
-                 AWQ_FIELD(tokens), AWQ_FIELD(rows), AWQ_FIELD(vocabulary), AWQ_FIELD(text_slots),
+                 AWQ_FIELD(segments), AWQ_FIELD(tokens), AWQ_FIELD(rows), AWQ_FIELD(vocabulary), AWQ_FIELD(text_slots),
                  AWQ_FIELD(page_count), AWQ_FIELD(biases), AWQ_FIELD(mask_count), AWQ_FIELD(float32),
                  AWQ_FIELD(bfloat16)),
   });

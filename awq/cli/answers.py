@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from awq.cli.arguments import add_drafts, add_kv_bits, at_least, number
 from awq.errors import AWQError, CheckpointError, InputError
 from awq.support.messages import get_logger, inert, summary
+from awq.support.startup import importing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,12 +46,13 @@ class Prompter:
     """Messages as tokens: through the chat template, or without one, the last message as it is."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        from awq.checkpoint.reader import Checkpoint
-        from awq.hf.text.prompt import ChatEncoder
-        from awq.hf.text.tokenizer import load_tokenizer
-
         check_text(args.system or "")
-        self.tokenizer = load_tokenizer(Checkpoint(args.model))
+        with importing():
+            from awq.checkpoint.reader import Checkpoint
+            from awq.hf.text.prompt import ChatEncoder
+            from awq.hf.text.tokenizer import load_tokenizer
+
+            self.tokenizer = load_tokenizer(Checkpoint(args.model))
         self._chats = ChatEncoder(self.tokenizer)
         self._system = [] if args.system is None else [{"role": "system", "content": args.system}]
         if self._system and not self.tokenizer.chat_template:

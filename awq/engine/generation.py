@@ -118,7 +118,7 @@ class Engine:
         """Records every graph, and runs one long prompt, so that no request waits for either. The cache has a size."""
         if self.decoder.device.type == "cuda":
             for runner in self._runners:
-                runner.record_all(len(self._latest))
+                runner.record_graphs(len(self._latest))
             self.add(0, Request([0] * min(self.scheduler.chunk_tokens, self.context - 1), 1))
             while self.sequences:
                 self.step()

@@ -15,6 +15,8 @@ from awq.ops.tape import Tape
 
 # The tokens that a graph may have. Up to 8 they are exact, since padding would wake experts of its own.
 GRAPH_SIZES = (*range(1, 8), *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+# A pass with a prompt in it has graphs only if they were made ahead, since most such sizes never come twice.
+PROMPT_GRAPH_SIZES, PROMPT_GRAPH_SEQUENCES = range(32, 513, 32), (8, 32, 128, 512)
 MAX_TAPE_TOKENS = 16  # with more, Python's share of a pass is small
 KEPT_TAPE_TOKENS = 96  # of all tapes together, as each keeps every layer's activations
 
@@ -28,6 +30,7 @@ class Variant(NamedTuple):
 
     tokens: int
     has_adapters: bool
+    sequences: int | None = None  # None if each token attends as a sequence of its own
 
 
 class Tapes:
@@ -36,9 +39,9 @@ class Tapes:
     def __init__(self) -> None:
         self.recorded: dict[Variant, tuple[Tape, Tensor]] = {}
 
-    def variant(self, tokens: int, has_adapters: bool) -> Variant | None:
+    def variant(self, exact: Variant) -> Variant | None:
         """The recording that would serve such a pass, if any. Adapters are torch's matmuls, which no tape holds."""
-        return Variant(tokens, False) if tokens <= MAX_TAPE_TOKENS and not has_adapters else None
+        return exact if exact.tokens <= MAX_TAPE_TOKENS and not (exact.has_adapters or exact.sequences) else None
 
     def run(self, variant: Variant, function: Function) -> Tensor:
         if variant in self.recorded:
@@ -71,8 +74,9 @@ class Graphs:
         self._stream = idle.pop() if idle else torch.cuda.Stream(device)
         weakref.finalize(self, idle.append, self._stream)
 
-    def variant(self, tokens: int, has_adapters: bool) -> Variant | None:
-        return next((Variant(size, has_adapters) for size in GRAPH_SIZES if size >= tokens), None)
+    def variant(self, exact: Variant) -> Variant | None:
+        padded = _padded(exact)
+        return padded if exact.sequences is None or padded in self.recorded else None
 
     def run(self, variant: Variant, function: Function) -> Tensor:
         if variant not in self.recorded:
@@ -111,6 +115,27 @@ class Graphs:
                 return graph, function()
             finally:
                 graph.capture_end()
+
+
+def _padded(exact: Variant) -> Variant | None:
+    sizes = GRAPH_SIZES if exact.sequences is None else PROMPT_GRAPH_SIZES
+    if (tokens := next((size for size in sizes if size >= exact.tokens), None)) is None:
+        return None
+    if exact.sequences is None:
+        return exact._replace(tokens=tokens)
+    # One sequence more, which has no keys, takes the padding.
+    sequences = next((size for size in PROMPT_GRAPH_SEQUENCES if size > exact.sequences), None)
+    return None if sequences is None else Variant(tokens, exact.has_adapters, min(sequences, tokens))
+
+
+def graph_variants(max_sequences: int, has_adapters: bool) -> list[Variant]:
+    """All that passes of so many sequences can have. The largest come first, so that the others fit in their memory."""
+    counts = range(1, max_sequences + 1)
+    passes = [Variant(tokens, has_adapters) for tokens in counts]
+    passes += [
+        Variant(tokens, has_adapters, count) for tokens in PROMPT_GRAPH_SIZES for count in counts if count < tokens
+    ]
+    return sorted(dict.fromkeys(filter(None, map(_padded, passes))), key=lambda variant: -variant.tokens)
 
 
 def make_recordings(device: torch.device) -> Tapes | Graphs:

@@ -11,7 +11,7 @@ from torch import Tensor
 from awq.engine.cache import KVCache
 from awq.engine.model import Decoder, ForwardBatch, Observer
 from awq.engine.pages import pages_for
-from awq.engine.recording import Variant, make_recordings
+from awq.engine.recording import Variant, graph_variants, make_recordings
 from awq.engine.request import Request
 from awq.engine.sequence import Piece, TokenSequence
 from awq.engine.transfer import upload
@@ -71,27 +71,21 @@ class Runner:
 
     def run(self, pieces: Sequence[Piece], outputs: Sequence[int], observer: Observer | None = None) -> Pass:
         """Writes the pieces to the cache. The head's input is wanted for the last `outputs[b]` tokens of piece b."""
-        decoder, counts = self.decoder, [len(piece.tokens) for piece in pieces]
-        tokens, has_adapters = sum(counts), any(piece.sequence.request.adapter for piece in pieces)
-        is_short = max(counts) <= SHORT_PIECE and observer is None
-        variant = self.recordings.variant(tokens, has_adapters) if is_short else None
-        text_starts, columns = self._columns(pieces, counts, outputs, variant.tokens if variant else None)
-        if variant is None:
-            inputs = self._views(upload(columns, decoder.device), tokens, len(pieces), max(counts), has_adapters)
-        else:
-            inputs = self._recorded_inputs(variant)
-            upload(columns, decoder.device, out=inputs.words)
-
-        ids = torch.cat([self._latest, inputs.ids]).index_select(0, inputs.sources)
-        ids.clamp_(0, decoder.embedding_rows - 1)  # a row may have failed, and a draft's vocabulary be padded otherwise
-        self.cache.text.index_put_((inputs.batch.slots,), ids)
-        decoder.embed(ids, out=inputs.embedded)
-        wanted = inputs.wanted[: sum(outputs)]
-        if variant is None:
-            hidden = decoder.forward(inputs.embedded, inputs.batch, self.cache, wanted, observer)
-        else:
-            hidden = self.recordings.run(variant, lambda: decoder.forward(inputs.embedded, inputs.batch, self.cache))
-            hidden = hidden[:tokens] if len(wanted) == tokens else hidden.index_select(0, wanted)
+        counts, has_adapters = (
+            [len(piece.tokens) for piece in pieces],
+            any(piece.sequence.request.adapter for piece in pieces),
+        )
+        sequences = None if max(counts) <= SHORT_PIECE else max(len(pieces), sum(outputs))
+        variant = self.recordings.variant(Variant(sum(counts), has_adapters, sequences))
+        if variant is not None and observer is None:
+            return self._replay(variant, pieces, outputs)
+        exact = Variant(sum(counts), has_adapters, len(pieces))
+        text_starts, columns = self._columns(exact, pieces, outputs)
+        inputs = self._views(exact, upload(columns, self.decoder.device), max(counts))
+        self._embed(inputs)
+        hidden = self.decoder.forward(
+            inputs.embedded, inputs.batch, self.cache, inputs.wanted[: sum(outputs)], observer
+        )
         return Pass(hidden, self.cache.text, inputs.batch.pages, text_starts)
 
     def read(self, text: Sequence[int], adapter: str | None = None, observer: Observer | None = None) -> Tensor:
@@ -102,13 +96,38 @@ class Runner:
         )
         return torch.cat([self.run([piece], [len(piece.tokens)], observer).hidden.clone() for piece in pieces])
 
-    def record_all(self, most_tokens: int) -> None:
-        """Records the passes that short pieces of up to so many tokens need. It overwrites the cache's first page."""
-        for adapter in list(self._adapters)[:2]:
-            sequence = self._in_first_pages([0], adapter)
-            variants = {self.recordings.variant(tokens + 1, adapter is not None) for tokens in range(most_tokens)}
-            for tokens, _ in sorted(filter(None, variants), reverse=True):  # the smaller ones fit in the first's memory
-                self.decoder.logits(self.run([Piece(sequence, 0, [0], 0)] * tokens, [1] * tokens).hidden)
+    def record_graphs(self, max_sequences: int) -> None:
+        """Records every graph that so many sequences can need. It overwrites the cache's first page."""
+        piece = Piece(self._in_first_pages([0], None), 0, [0], 0)
+        for has_adapters in {False, bool(self.decoder.weights.adapters)}:
+            for variant in graph_variants(max_sequences, has_adapters):
+                hidden = self._replay(variant, [piece], [1]).hidden
+                self.decoder.logits(hidden.expand(variant.sequences or variant.tokens, -1).contiguous())
+
+    def _replay(self, variant: Variant, pieces: Sequence[Piece], outputs: Sequence[int]) -> Pass:
+        decoder, count = self.decoder, sum(outputs)
+        if (inputs := self._inputs.get(variant)) is None:
+            longest = pages_for(min(self.cache.slots, decoder.architecture.context))
+            words = self._latest.new_zeros(
+                7 * variant.tokens + (3 + longest) * (variant.sequences or variant.tokens) + 1
+            )
+            inputs = self._inputs[variant] = self._views(variant, words, variant.tokens if variant.sequences else 1)
+        text_starts, columns = self._columns(variant, pieces, outputs)
+        upload(columns, decoder.device, out=inputs.words)
+        self._embed(inputs)
+        rows = inputs.wanted[: variant.sequences] if variant.sequences else None
+        hidden = self.recordings.run(variant, lambda: decoder.forward(inputs.embedded, inputs.batch, self.cache, rows))
+        is_in_order = variant.sequences or count == sum(len(piece.tokens) for piece in pieces)
+        hidden = hidden[:count] if is_in_order else hidden.index_select(0, inputs.wanted[:count])
+        return Pass(hidden, self.cache.text, inputs.batch.pages, text_starts)
+
+    def _embed(self, inputs: _PassInputs) -> None:
+        ids = torch.cat([self._latest, inputs.ids]).index_select(0, inputs.sources)
+        ids.clamp_(
+            0, self.decoder.embedding_rows - 1
+        )  # a row may have failed, and a draft's vocabulary be padded otherwise
+        self.cache.text.index_put_((inputs.batch.slots,), ids)
+        self.decoder.embed(ids, out=inputs.embedded)
 
     def _in_first_pages(self, text: Sequence[int], adapter: str | None) -> TokenSequence:
         sequence = TokenSequence(0, Request(list(text), 0, adapter=adapter), len(text))
@@ -119,9 +138,10 @@ class Runner:
         return sequence
 
     def _columns(
-        self, pieces: Sequence[Piece], counts: list[int], outputs: Sequence[int], recorded: int | None
+        self, variant: Variant, pieces: Sequence[Piece], outputs: Sequence[int]
     ) -> tuple[list[int], list[Any]]:
-        """The pieces' first virtual slots, and the words of `_views`, padded to the tokens of a `recorded` pass."""
+        """The pieces' first virtual slots, and the words that `_views` divides. Padding has no slot and no keys."""
+        counts = [len(piece.tokens) for piece in pieces]
         sequences = [piece.sequence for piece in pieces]
         pages = numpy.frombuffer(b"".join([sequence.pages for sequence in sequences]), numpy.int32)
         text_starts = list(accumulate([len(sequence.pages) * PAGE_SLOTS for sequence in sequences[:-1]], initial=0))
@@ -140,47 +160,23 @@ class Runner:
         slots = pages[(starts + positions) // PAGE_SLOTS] * PAGE_SLOTS + positions % PAGE_SLOTS
         sources = numpy.where(ids < 0, ~ids, len(self._latest) + rows)
 
-        table = numpy.zeros((9, recorded or len(rows)), numpy.int32)
-        table[:, : len(rows)] = (
-            ids,
-            sources,
-            rows,
-            rows,
-            positions + table_starts,
-            slots,
-            adapters,
-            starts,
-            positions + 1,
-        )
-        table[2, : len(wanted)], table[3], table[5, len(rows) :] = wanted, numpy.arange(table.shape[1]), NO_SLOT
-        if recorded:  # each token is a sequence, and padding has no keys
-            return text_starts, [table.ravel(), numpy.arange(recorded + 1), pages]
-        key_lengths = [piece.start + count for piece, count in zip(pieces, counts, strict=True)]
-        return text_starts, [table[:7].ravel(), text_starts, key_lengths, query_starts, pages]
+        table = numpy.zeros((7, variant.tokens), numpy.int32)
+        table[:5, : len(rows)] = ids, sources, positions + table_starts, slots, adapters
+        table[3, len(rows) :], table[5], table[6, : len(wanted)] = NO_SLOT, numpy.arange(variant.tokens), wanted
+        runs = numpy.zeros((2, variant.sequences or variant.tokens), numpy.int32)
+        if variant.sequences is None:
+            runs[:, : len(rows)], query_starts = (starts, positions + 1), list(range(variant.tokens + 1))
+        else:
+            runs[:, : len(pieces)] = text_starts, [piece.start + len(piece.tokens) for piece in pieces]
+            query_starts += [variant.tokens] * (variant.sequences - len(pieces))
+        return text_starts, [table.ravel(), runs.ravel(), query_starts, pages]
 
-    def _recorded_inputs(self, variant: Variant) -> _PassInputs:
-        if (inputs := self._inputs.get(variant)) is None:
-            longest = pages_for(min(self.cache.slots, self.decoder.architecture.context))
-            words = self._latest.new_zeros((10 + longest) * variant.tokens + 1)
-            inputs = self._inputs[variant] = self._views(words, variant.tokens, variant.tokens, 1, variant.has_adapters)
-        return inputs
-
-    def _views(self, words: Tensor, tokens: int, sequences: int, max_queries: int, has_adapters: bool) -> _PassInputs:
+    def _views(self, variant: Variant, words: Tensor, max_queries: int) -> _PassInputs:
+        tokens, sequences = variant.tokens, variant.sequences or variant.tokens
         sizes = [*[tokens] * 7, sequences, sequences, sequences + 1]
-        ids, sources, wanted, rows, positions, slots, adapters, *indices = words.split(
-            [*sizes, len(words) - sum(sizes)]
-        )
-        key_starts, key_lengths, query_starts, pages = indices
-        batch = ForwardBatch(
-            rows,
-            positions,
-            slots,
-            query_starts,
-            key_starts,
-            key_lengths,
-            pages,
-            max_queries,
-            adapters if has_adapters else None,
-        )
+        ids, sources, positions, slots, adapters, rows, wanted, *runs = words.split([*sizes, len(words) - sum(sizes)])
+        key_starts, key_lengths, query_starts, pages = runs
+        indices = (rows, positions, slots, query_starts, key_starts, key_lengths, pages)
+        batch = ForwardBatch(*indices, max_queries, adapters if variant.has_adapters else None)
         embedded = words.new_empty((tokens, self.decoder.architecture.hidden_size), dtype=self.decoder.dtype)
         return _PassInputs(words, embedded, ids, sources, wanted, batch)

@@ -256,6 +256,7 @@ class CudaSampling(NamedTuple):
     bias_values: Tensor
     masks: Tensor
     scores: Tensor
+    segments: Tensor
     tokens: Tensor
     rows: Int32
     vocabulary: Int32

@@ -1,7 +1,6 @@
 """Starting and stopping the two processes. Each imports torch only once both have been started."""
 
 import asyncio
-import gc
 import logging
 import multiprocessing
 import signal
@@ -11,8 +10,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from awq.errors import AWQError, InputError
+from awq.serve.guard import is_loopback
 from awq.serve.settings import DRAIN_SECONDS, HttpSettings, ModelFacts, ModelSettings
 from awq.support.messages import get_logger, summary
+from awq.support.startup import importing
 
 logger = get_logger(__name__)
 
@@ -36,8 +37,6 @@ def serve(model: ModelSettings, http: HttpSettings) -> None:
 
 
 def _listen(http: HttpSettings) -> socket.socket:
-    from awq.serve.guard import is_loopback
-
     if http.api_key is None and not is_loopback(http.host.lower()):
         raise InputError(f"Other machines could reach {http.host}, so it needs a key. Set AWQ_API_KEY, or --api-key.")
     try:
@@ -54,7 +53,8 @@ def _run_engine(settings: ModelSettings, connection: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="awq: %(message)s")
     logging.getLogger("awq").setLevel(logging.INFO)
-    from awq.serve.worker import EngineWorker
+    with importing():
+        from awq.serve.worker import EngineWorker
 
     with suppress(BrokenPipeError, ConnectionResetError):
         try:
@@ -66,13 +66,14 @@ def _run_engine(settings: ModelSettings, connection: Connection) -> None:
 
 
 def _run_http(model: ModelSettings, http: HttpSettings, listener: socket.socket, connection: Any) -> None:
-    import uvicorn
+    with importing():
+        import uvicorn
 
-    from awq.checkpoint.reader import Checkpoint
-    from awq.hf.text.tokenizer import load_tokenizer
-    from awq.serve.app import make_app
-    from awq.serve.link import EngineLink
-    from awq.serve.prepare import Preparer
+        from awq.checkpoint.reader import Checkpoint
+        from awq.hf.text.tokenizer import load_tokenizer
+        from awq.serve.app import make_app
+        from awq.serve.link import EngineLink
+        from awq.serve.prepare import Preparer
 
     tokenizer = load_tokenizer(Checkpoint(model.path))
     link = EngineLink(connection, model.max_sequences + http.max_queue)
@@ -90,7 +91,6 @@ def _run_http(model: ModelSettings, http: HttpSettings, listener: socket.socket,
 
     for number in STOP_SIGNALS:  # uvicorn raises the signal again once it has drained
         signal.signal(number, stop)
-    gc.freeze()
     host, port = listener.getsockname()[:2]
     logger.info("Serving %s at http://%s:%d/v1", model.name, f"[{host}]" if ":" in host else host, port)
     asyncio.run(run())

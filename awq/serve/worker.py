@@ -1,6 +1,5 @@
 """The engine's process, once it has started: it takes messages between steps, and sends each step's updates."""
 
-import gc
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,7 +42,6 @@ class EngineWorker:
 
     def run(self) -> None:
         """Until the other process closes the connection."""
-        gc.freeze()  # or a full collection would stall a step for as long as it takes to walk transformers
         self._connection.send(self._backend.facts)
         threading.Thread(target=self._read, daemon=True).start()
         with inference(self._backend.device):

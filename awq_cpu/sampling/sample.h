@@ -16,8 +16,10 @@ struct Shortlist {
     int64_t count;
 
     template <class Visit>
-    void for_each(Visit visit) const {
-        for (int64_t i = 0; i < count; ++i) visit(ranks[i]);
+    void for_each(Rank floor, Visit visit) const {
+        for (int64_t i = 0; i < count; ++i) {
+            if (ranks[i] >= floor) visit(ranks[i]);
+        }
     }
 
     template <class Value>
@@ -84,7 +86,8 @@ inline int32_t sample_row(const Sampling& s, int64_t index, float* scores, Rank*
     for (int32_t token = 0; token < s.vocabulary; ++token) {
         if (scores[token] >= floor) ranks[count++] = rank_of(scores[token], token);
     }
-    return draw(Shortlist{ranks, count}, row, best);
+    const Shortlist candidates{ranks, count};
+    return settle(candidates, row, best, first_race(candidates, row, best));
 }
 
 inline Status sample(const Sampling& s, int threads) {

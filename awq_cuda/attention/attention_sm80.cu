@@ -61,6 +61,8 @@ class Block {
         rows_(min(S::kRows, sequence.rows() - first_row)), queries_(shared_address(attention_shared)),
         stages_(queries_ + S::kStagesOffset), keys_(sequence.keys_of(first_row, S::kRows, kPieceKeys)) {}
 
+  __device__ __forceinline__ void fetch_first_page() const { sequence_.fetch_page_of(keys_.needed.first); }
+
   // Brings the pipeline's first pieces as far as L2, from each cache in which they lie end to end. A thread takes a
   // page.
   __device__ __forceinline__ void prefetch_keys() const {
@@ -351,9 +353,14 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
     let_next_kernel_start();
     if constexpr (S::kDecode) {  // the lengths may yet change, but a wrong guess is harmless
       const Place place(grid);
-      Block<T, S, kSharedLimit>(problem, Sequence(problem, place.sequence, place.key_head), 0).prefetch_keys();
+      const Sequence guess(problem, place.sequence, place.key_head);
+      const Block<T, S, kSharedLimit> block(problem, guess, 0);
+      block.prefetch_keys();
+      wait_for_previous_kernel();
+      block.fetch_first_page();
+    } else {
+      wait_for_previous_kernel();
     }
-    wait_for_previous_kernel();
     const Place place = Place::of<S::kDecode, S::kRows>(problem, grid);
     const Sequence sequence(problem, place.sequence, place.key_head);
     place.for_own_rows<S::kRows>(sequence.rows(), [&](int first_row) {

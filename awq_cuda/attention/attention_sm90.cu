@@ -91,6 +91,8 @@ class Block {
         keys_(sequence.keys_of(first_row, kRows, kPieceKeys)),
         pieces_(2 * ceil_div(max(keys_.needed.end - keys_.needed.first, 0), kPieceKeys)) {}
 
+  __device__ __forceinline__ void fetch_first_page() const { sequence_.fetch_page_of(keys_.needed.first); }
+
   // Brings the pipeline's first pieces as far as L2.
   __device__ __forceinline__ void prefetch_keys() const {
     if (warp_ > 0 || !elect_one()) return;
@@ -257,9 +259,13 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     // The lengths may yet change, but a wrong guess is harmless.
     const Place place(grid);
     const Sequence guess(problem, place.sequence, place.key_head);
-    Block<T, S>(problem, maps, guess, 0, pipeline, 0).prefetch_keys();
+    const Block<T, S> block(problem, maps, guess, 0, pipeline, 0);
+    block.prefetch_keys();
+    wait_for_previous_kernel();
+    block.fetch_first_page();
+  } else {
+    wait_for_previous_kernel();
   }
-  wait_for_previous_kernel();
 
   const Place place = Place::of<S::kDecode, kRows>(problem, grid);
   Sequence sequence(problem, place.sequence, place.key_head);

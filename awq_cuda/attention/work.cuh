@@ -73,6 +73,12 @@ class Sequence {
     return min(max(page, 0), problem_.cache_slots / kPageSlots - 1) * kPageSlots + slot % kPageSlots;
   }
 
+  // Brings a key's entry of the page table to L1. On a guess, that runs beside the reads that will confirm it.
+  __device__ __forceinline__ void fetch_page_of(int key) const {
+    if (!problem_.pages || key >= keys_) return;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem_.pages + (first_slot_ + key) / kPageSlots) : "memory");
+  }
+
  private:
   const Problem& problem_;
   int key_head_, first_query_, queries_, first_slot_, keys_;

@@ -1,7 +1,8 @@
-// A block samples one row, and a thread takes every kThreads-th token.
+// Sampling in two kernels, so that even one row's logits are read by many SMs.
 //
-// The best k tokens all reach the k-th best of the threads' own best. So with top-k, one more pass gathers a shortlist
-// of little more than k in shared memory, and the draw never returns to the row.
+// `survey` gives each warp a segment of a row. It applies the penalties, the mask and the biases, and leaves the
+// segment's best token and the result of a race within it. `choose` gives each row a block, which joins those, and goes
+// back only to the segments whose best token reaches a filter's cut.
 #include "../../awq_common/pages.h"
 #include "common/launch.cuh"
 #include "common/warp.cuh"
@@ -11,18 +12,36 @@ namespace awq::sampling {
 namespace {
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
-constexpr int kShortlist = 2 * kThreads;
-constexpr int kReadsInFlight = 16;
+constexpr int kLaneTokens = kSegmentTokens / kWarpSize, kBlockTokens = kWarps * kSegmentTokens;
+constexpr int kShortlist = kThreads;
 
-struct Shared {
+struct SurveyShared {
+  int seen[kBlockTokens];
+  float biases[kBlockTokens];
+};
+
+struct ChooseShared {
   Heat by_warp[kWarps];  // or any smaller values
   Rank shortlist[kShortlist];
   int listed;
 };
 
+template <typename Shared>
 __device__ __forceinline__ Shared& shared() {
   extern __shared__ __align__(16) char sampling_shared[];
   return *reinterpret_cast<Shared*>(sampling_shared);
+}
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
+
+// Each kind of value is joined in a way that any order gives alike.
+__device__ __forceinline__ int joined(int a, int b) { return a + b; }
+__device__ __forceinline__ Rank joined(Rank a, Rank b) { return a > b ? a : b; }
+__device__ __forceinline__ Heat joined(Heat a, const Heat& b) {
+  a.weight += b.weight;
+  a.enter(b.ratio, b.leader);
+  return a;
 }
 
 template <typename Value>
@@ -34,156 +53,208 @@ __device__ __forceinline__ Heat from_lane(const Heat& heat, int distance) {
   return {from_lane(heat.weight, distance), from_lane(heat.ratio, distance), from_lane(heat.leader, distance)};
 }
 
-// Joins the block's values, by a function that any order gives alike. Every thread gets the result.
-template <typename Value, typename Join>
-__device__ __forceinline__ Value over_block(Value value, Join join) {
-  static_assert(kWarps == kWarpSize && sizeof(Value) <= sizeof(Heat));
-  Value* by_warp = reinterpret_cast<Value*>(shared().by_warp);
-  const auto over_warp = [&] {
+template <typename Value>
+__device__ __forceinline__ Value over_warp(Value value) {
 #pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value = join(value, from_lane(value, distance));
-  };
-  over_warp();
-  __syncthreads();  // the last result has been read
-  if (threadIdx.x % kWarpSize == 0) by_warp[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  value = by_warp[threadIdx.x % kWarpSize];
-  over_warp();
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value = joined(value, from_lane(value, distance));
   return value;
 }
 
-// Each thread's best, as candidates.
-struct OwnBest {
+template <typename Value>
+__device__ __forceinline__ Value over_block(Value value) {
+  static_assert(kWarps == kWarpSize && sizeof(Value) <= sizeof(Heat));
+  Value* by_warp = reinterpret_cast<Value*>(shared<ChooseShared>().by_warp);
+  value = over_warp(value);
+  __syncthreads();  // the last result has been read
+  if (lane() == 0) by_warp[warp()] = value;
+  __syncthreads();
+  return over_warp(by_warp[lane()]);
+}
+
+// A warp's candidates: the tokens of one segment.
+struct SegmentTokens {
+  Rank ranks[kLaneTokens];  // 0 past the vocabulary
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Rank floor, Visit visit) const {
+#pragma unroll
+    for (const Rank rank : ranks) {
+      if (rank && rank >= floor) visit(rank);
+    }
+  }
+  __device__ __forceinline__ Heat total(const Heat& own) const { return over_warp(own); }
+};
+
+// A block's candidates, of which each thread has one, or none if its rank is 0.
+struct OnePerThread {
   Rank rank;
 
   template <typename Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
-    visit(rank);
+  __device__ __forceinline__ void for_each(Rank floor, Visit visit) const {
+    if (rank && rank >= floor) visit(rank);
   }
   __device__ __forceinline__ int total(int own) const { return __syncthreads_count(own); }
+  __device__ __forceinline__ Heat total(const Heat& own) const { return over_block(own); }
 };
 
-// A row's scores, or a shortlist of them.
+// One row of the problem. As candidates, it is all of its tokens.
 template <typename T>
-struct Scores {
-  const T* logits;
-  const float* adjusted;  // in their place, or null
-  int vocabulary;
-  const Rank* shortlist = nullptr;
-  int listed = 0;
+struct Row {
+  __device__ __forceinline__ Row(const Problem& problem, int index)
+      : settings(problem.settings[index]), vocabulary(problem.vocabulary),
+        segment_count(ceil_div(vocabulary, kSegmentTokens)),
+        logits(static_cast<const T*>(problem.logits) + int64_t(index) * vocabulary),
+        scores(problem.scores + int64_t(index) * vocabulary),
+        segments(problem.segments + int64_t(index) * segment_count),
+        has_mask(settings.mask >= 0 && settings.mask < problem.mask_count), first_bias(max(settings.bias_start, 0)),
+        end_bias(min(settings.bias_end, problem.biases)),
+        is_adjusted(has_penalties(settings) || has_mask || first_bias < end_bias) {}
 
-  __device__ __forceinline__ float logit(int token) const { return float(logits[token]); }
+  __device__ __forceinline__ bool races_whole() const { return !is_greedy(settings) && settings.top_k <= 0; }
 
+  template <typename Value>
+  __device__ __forceinline__ SegmentTokens read(const Value* from, int segment) const {
+    SegmentTokens tokens;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const int token = segment * kSegmentTokens + i * kWarpSize + lane();
+      const float score = float(from[min(token, vocabulary - 1)]);
+      tokens.ranks[i] = token < vocabulary ? rank_of(score, token) : 0;
+    }
+    return tokens;
+  }
+
+  // Likely tokens lie near each other, so neighbouring segments go to different warps.
   template <typename Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
-    if (shortlist) {
-      for (int i = threadIdx.x; i < listed; i += kThreads) visit(shortlist[i]);
-      return;
-    }
-    for (int first = threadIdx.x; first < vocabulary; first += kReadsInFlight * kThreads) {
-      float scores[kReadsInFlight];
-#pragma unroll
-      for (int i = 0; i < kReadsInFlight; ++i) {
-        const int token = min(first + i * kThreads, vocabulary - 1);
-        scores[i] = adjusted ? adjusted[token] : logit(token);
-      }
-#pragma unroll
-      for (int i = 0; i < kReadsInFlight; ++i) {
-        if (first + i * kThreads < vocabulary) visit(rank_of(scores[i], first + i * kThreads));
+  __device__ __forceinline__ void for_each(Rank floor, Visit visit) const {
+    for (int first = warp(); first < segment_count; first += kThreads) {
+      const int own = first + lane() * kWarps;
+      for (unsigned left = __ballot_sync(kAllLanes, own < segment_count && segments[own].best >= floor); left;
+           left &= left - 1) {
+        const int segment = first + (__ffs(left) - 1) * kWarps;
+        (is_adjusted ? read(scores, segment) : read(logits, segment)).for_each(floor, visit);
       }
     }
   }
 
-  __device__ __forceinline__ int total(int own) const {
-    if (shortlist && listed <= kThreads) return __syncthreads_count(own);
-    return over_block(own, [](int a, int b) { return a + b; });
+  template <typename Value>
+  __device__ __forceinline__ Value total(const Value& own) const {
+    return over_block(own);
   }
 
-  __device__ __forceinline__ Heat total(const Heat& own) const {
-    return over_block(own, [](Heat a, const Heat& b) { return a.weight += b.weight, a.enter(b.ratio, b.leader), a; });
-  }
+  const SamplingRow settings;
+  const int vocabulary, segment_count;
+  const T* const logits;
+  float* const scores;  // written only if the row is adjusted
+  Segment* const segments;
+  const bool has_mask;
+  const int first_bias, end_bias;
+  const bool is_adjusted;
 };
 
-// Counts the tokens of the row's text in `seen` [vocabulary].
-__device__ __forceinline__ void count_text(const Problem& problem, const SamplingRow& row, int* seen) {
-  for (int token = threadIdx.x; token < problem.vocabulary; token += kThreads) seen[token] = 0;
+// Writes the scores of the block's tokens, from `first` on. Each is written by the thread that will read it.
+template <typename T>
+__device__ __forceinline__ void adjust(const Problem& problem, const Row<T>& row, int first) {
+  auto& [seen, biases] = shared<SurveyShared>();
+  const auto is_own = [&](int token) { return token >= first && token < first + kBlockTokens; };
+  for (int i = threadIdx.x; i < kBlockTokens; i += kThreads) seen[i] = 0, biases[i] = 0;
   __syncthreads();
-  const int slots = problem.page_count * kPageSlots, start = min(max(row.text_start, 0), slots);
-  for (int i = threadIdx.x; i < min(row.text_length, slots - start); i += kThreads) {
+
+  const int slots = problem.page_count * kPageSlots, start = min(max(row.settings.text_start, 0), slots);
+  const int length = has_penalties(row.settings) ? min(row.settings.text_length, slots - start) : 0;
+  for (int i = threadIdx.x; i < length; i += kThreads) {
     const int64_t slot = int64_t(problem.pages[(start + i) / kPageSlots]) * kPageSlots + (start + i) % kPageSlots;
     const int token = slot >= 0 && slot < problem.text_slots ? problem.text[slot] : kNoToken;
-    if (token < 0 || token >= problem.vocabulary) continue;
-    i < row.prompt_length ? atomicOr(seen + token, kInPrompt) : atomicAdd(seen + token, 1);
+    if (!is_own(token)) continue;
+    i < row.settings.prompt_length ? atomicOr(&seen[token - first], kInPrompt) : atomicAdd(&seen[token - first], 1);
+  }
+  for (int64_t i = int64_t(row.first_bias) + threadIdx.x; i < row.end_bias; i += kThreads) {
+    if (const int token = problem.bias_tokens[i]; is_own(token)) biases[token - first] = problem.bias_values[i];
   }
   __syncthreads();
+
+  const uint32_t* mask = problem.masks + int64_t(row.settings.mask) * ceil_div(row.vocabulary, 32);
+#pragma unroll
+  for (int i = 0; i < kLaneTokens; ++i) {
+    const int own = warp() * kSegmentTokens + i * kWarpSize + lane(), token = first + own;
+    if (token >= row.vocabulary) break;
+    float score = float(row.logits[token]);
+    if (seen[own]) score = penalized(row.settings, score, seen[own]);
+    row.scores[token] = (row.has_mask && !allows(mask, token) ? negative_infinity() : score) + biases[own];
+  }
+  __syncwarp();  // a lane past the vocabulary reads the last token's
 }
 
-// The scores after the penalties, the mask and the biases, or null for a row that has none of them.
 template <typename T>
-__device__ __forceinline__ const float* adjust(const Problem& problem, const SamplingRow& row, const Scores<T>& raw) {
-  const bool has_mask = row.mask >= 0 && row.mask < problem.mask_count;
-  const int first_bias = min(max(row.bias_start, 0), problem.biases), end_bias = min(row.bias_end, problem.biases);
-  if (!has_penalties(row) && !has_mask && first_bias >= end_bias) return nullptr;
-  float* scores = problem.scores + int64_t(blockIdx.x) * problem.vocabulary;
-  int* words = reinterpret_cast<int*>(scores);  // each token's count, until its score takes that place
-  if (has_penalties(row)) count_text(problem, row, words);
-  const uint32_t* mask = problem.masks + int64_t(row.mask) * ceil_div(problem.vocabulary, 32);
-#pragma unroll 8
-  for (int token = threadIdx.x; token < problem.vocabulary; token += kThreads) {
-    const int seen = has_penalties(row) ? words[token] : 0;
-    const float score = seen ? penalized(row, raw.logit(token), seen) : raw.logit(token);
-    words[token] = __float_as_int(has_mask && !allows(mask, token) ? negative_infinity() : score);
-  }
-  __syncthreads();
-  for (int i = first_bias + threadIdx.x; i < end_bias; i += kThreads) {
-    const int token = problem.bias_tokens[i];
-    if (token >= 0 && token < problem.vocabulary) atomicAdd(scores + token, problem.bias_values[i]);
-  }
-  __syncthreads();
-  return scores;
+__global__ void __launch_bounds__(kThreads) survey(const __grid_constant__ Problem problem, int row_blocks) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Row<T> row(problem, blockIdx.x / row_blocks);
+  const int first = blockIdx.x % row_blocks * kBlockTokens, segment = first / kSegmentTokens + warp();
+  if (row.is_adjusted) adjust(problem, row, first);
+  if (segment >= row.segment_count) return;
+
+  const SegmentTokens tokens = row.is_adjusted ? row.read(row.scores, segment) : row.read(row.logits, segment);
+  Rank best = 0;
+  tokens.for_each(0, [&](Rank rank) { best = joined(best, rank); });
+  best = over_warp(best);
+  const Heat heat = row.races_whole() && is_finite(best) ? race(tokens, row.settings, 0, best) : Heat{};
+  if (lane() == 0) row.segments[segment] = {best, heat.leader, float(heat.weight), heat.ratio};
 }
 
-// Leaves the candidates as they are if too many reach the floor.
 template <typename T>
-__device__ __forceinline__ void narrow(Scores<T>& candidates, Rank floor) {
-  Rank* shortlist = shared().shortlist;
-  int& listed = shared().listed;
-  if (threadIdx.x == 0) listed = 0;
-  __syncthreads();
-  candidates.for_each([&](Rank rank) {
-    if (rank < floor) return;
-    if (const int place = atomicAdd(&listed, 1); place < kShortlist) shortlist[place] = rank;
+__device__ __forceinline__ Heat join_races(const Row<T>& row, Rank best) {
+  Heat heat;
+  for (int i = threadIdx.x; i < row.segment_count; i += kThreads) {
+    const Segment segment = row.segments[i];
+    const float scale = weight_of(row.settings, segment.best, best);
+    if (scale > 0) heat = joined(heat, {uint64_t(segment.weight * scale), segment.ratio * scale, segment.leader});
+  }
+  return over_block(heat);
+}
+
+// The best k tokens all reach the k-th best of the threads' own best, and few others do. They go to shared memory.
+template <typename T>
+__device__ __forceinline__ int draw_from_top_k(const Row<T>& row, Rank own_best, Rank best) {
+  ChooseShared& memory = shared<ChooseShared>();
+  if (threadIdx.x == 0) memory.listed = 0;
+  const Rank floor = floor_of_best(OnePerThread{own_best}, row.settings.top_k);  // which synchronizes
+  row.for_each(floor, [&](Rank rank) {
+    if (const int place = atomicAdd(&memory.listed, 1); place < kShortlist) memory.shortlist[place] = rank;
   });
   __syncthreads();
-  if (listed <= kShortlist) candidates.shortlist = shortlist, candidates.listed = listed;
+  if (memory.listed > kShortlist) return settle(row, row.settings, best, first_race(row, row.settings, best));
+  const OnePerThread listed = {threadIdx.x < memory.listed ? memory.shortlist[threadIdx.x] : 0};
+  return settle(listed, row.settings, best, first_race(listed, row.settings, best));
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ Problem problem) {
   wait_for_previous_kernel();
-  const SamplingRow row = problem.settings[blockIdx.x];
-  const T* logits = static_cast<const T*>(problem.logits) + int64_t(blockIdx.x) * problem.vocabulary;
-  Scores<T> candidates = {logits, nullptr, problem.vocabulary};
-  candidates.adjusted = adjust(problem, row, candidates);
-
-  const auto higher = [](Rank a, Rank b) { return a > b ? a : b; };
-  OwnBest own = {0};
-  candidates.for_each([&](Rank rank) { own.rank = higher(own.rank, rank); });
-  const Rank best = over_block(own.rank, higher);
-  int token = is_finite(best) ? token_of(best) : kNoToken;
-  if (token != kNoToken && !is_greedy(row)) {
-    if (row.top_k > 0 && row.top_k <= kThreads) narrow(candidates, floor_of_best(own, row.top_k));
-    token = draw(candidates, row, best);
-  }
+  const Row<T> row(problem, blockIdx.x);
+  Rank own_best = 0;
+  for (int i = threadIdx.x; i < row.segment_count; i += kThreads) own_best = joined(own_best, row.segments[i].best);
+  const Rank best = over_block(own_best);
+  const int token = !is_finite(best)          ? kNoToken
+                    : is_greedy(row.settings) ? token_of(best)
+                    : row.races_whole()       ? settle(row, row.settings, best, join_races(row, best))
+                                              : draw_from_top_k(row, own_best, best);
   if (threadIdx.x == 0) problem.tokens[blockIdx.x] = token;
+}
+
+template <typename T>
+cudaError_t launch_both(const Problem& problem, const Device& device, cudaStream_t stream) {
+  const int row_blocks = ceil_div(problem.vocabulary, kBlockTokens);
+  const Launch surveying(device, line_of(int64_t(problem.rows) * row_blocks), kThreads, sizeof(SurveyShared), stream);
+  AWQ_TRY(surveying.run<survey<T>>(problem, row_blocks));
+  return Launch(device, line_of(problem.rows), kThreads, sizeof(ChooseShared), stream).run<choose<T>>(problem);
 }
 
 }  // namespace
 
 cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
-  const Launch launch(device, line_of(problem.rows), kThreads, sizeof(Shared), stream);
-  if (problem.float32) return launch.run<sample<float>>(problem);
-  return with_type(problem.bfloat16, [&](auto type) { return launch.run<sample<decltype(type)>>(problem); });
+  if (problem.float32) return launch_both<float>(problem, device, stream);
+  return with_type(problem.bfloat16, [&](auto type) { return launch_both<decltype(type)>(problem, device, stream); });
 }
 
 }  // namespace awq::sampling

@@ -6,6 +6,14 @@
 
 namespace awq::sampling {
 
+constexpr int kSegmentTokens = 128;
+
+// What the first kernel finds of a run of tokens. awq/ops/sampling/cuda.py has both sizes.
+struct Segment {
+  Rank best, leader;
+  float weight, ratio;  // of its own race, in which its best token weighs 1
+};
+
 struct Problem {
   const void* logits;  // [rows][vocabulary]
   const SamplingRow* settings;
@@ -14,6 +22,7 @@ struct Problem {
   const float* bias_values;
   const uint32_t* masks;  // [mask_count][vocabulary / 32, rounded up]
   float* scores;          // [rows][vocabulary], scratch
+  Segment* segments;      // [rows][vocabulary / kSegmentTokens, rounded up], scratch
   int* tokens;            // [rows]
   int rows, vocabulary, text_slots, page_count, biases, mask_count;
   bool float32, bfloat16;

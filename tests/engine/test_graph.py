@@ -8,12 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.engines import assert_greedy, left_padded, prompts_of, shrink_cache, small_model
+from support.engines import answers_of, assert_greedy, engine_of, left_padded, prompts_of, shrink_cache, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from awq.engine import generation, recording, runner
 from awq.engine.mirror.generate import MirroredEngine
+from awq.engine.model import Decoder
+from awq.engine.request import Request
 from awq.ops.dispatch import warn_of_slow_path
 from awq.ops.norm import rms_norm
 
@@ -136,3 +138,23 @@ def test_a_graph_outlives_the_others():
     dropped.release()
     torch.cuda.empty_cache()
     assert_greedy(model, prompts, kept.generate(**left_padded(prompts, "cuda"), max_new_tokens=6), 6)
+
+
+def test_prompts_join_through_the_graphs_that_were_made_ahead(use_graphs, monkeypatch, device):
+    if device == "cpu":
+        use_graphs()
+    monkeypatch.setattr(recording, "PROMPT_GRAPH_SIZES", (32, 64))
+    model, prompts, forward = (
+        small_model(device, "qwen2_moe", num_hidden_layers=1),
+        prompts_of(40, 3, 32, 25, 20),
+        Decoder.forward,
+    )
+    engine, passes = engine_of(model, cache_tokens=512, max_sequences=3, max_draft=0), []
+    engine.scheduler.chunk_tokens = 50
+    with generation.inference(model.device):
+        engine.runner.record_graphs(3)
+    monkeypatch.setattr(Decoder, "forward", lambda *arguments: passes.append(None) or forward(*arguments))
+    answers = answers_of(engine, [Request(prompt, 3 + row) for row, prompt in enumerate(prompts)])
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(model, [prompt], torch.tensor([prompt + answer]), len(answer))
+    assert passes == []

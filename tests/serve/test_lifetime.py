@@ -79,7 +79,6 @@ def test_a_step_that_fails_ends_only_the_latest_request(folder, monkeypatch):
 
     original, (ours, theirs), updates = Decoder.forward, multiprocessing.Pipe(), []
     monkeypatch.setattr(Decoder, "forward", forward)
-    monkeypatch.setattr("gc.freeze", lambda: None)
     worker = EngineWorker(ModelSettings(str(folder), "tiny", {}, None, None, None, 1024, 4), theirs)
     thread = threading.Thread(target=worker.run)
     thread.start()

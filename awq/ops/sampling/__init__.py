@@ -1,4 +1,4 @@
-"""Sampling in one kernel, with settings for each row. awq_common/sampling.h has the method."""
+"""Sampling on the device, with settings for each row. awq_common/sampling.h has the method."""
 
 import torch
 from torch import Tensor
