@@ -76,7 +76,7 @@ class Printer:
 
         self.text, self.tokens = "", list[int]()
         self._detokenizer = Detokenizer(tokenizer, special_tokens(tokenizer))
-        self._has_prompt = self._is_open = False
+        self._has_prompt = self._is_open = self._is_interrupted = False
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a Windows code page can't show all that a model writes
 
@@ -85,6 +85,14 @@ class Printer:
             self.tokens += (new := tokens.flatten().tolist())
             self._write("".join(map(self._detokenizer.add, new)))
         self._has_prompt = self._is_open = True
+        if self._is_interrupted:
+            raise KeyboardInterrupt
+
+    def interrupt(self, *_: object) -> None:
+        """A handler of Ctrl-C. The first waits for the next token, as the engine would lose its cache within a step."""
+        if self._is_interrupted:
+            raise KeyboardInterrupt
+        self._is_interrupted = True
 
     def end(self) -> None:
         if self._is_open:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -46,12 +47,16 @@ class Session:
         answers.check_text(line)
         messages, tokens = self._fitting([*self.messages, {"role": "user", "content": line}])
         printer = answers.Printer(self._prompter.tokenizer)
+        handler = signal.signal(signal.SIGINT, printer.interrupt) if sys.stdin.isatty() else None
         try:
             self._answerer.answer(tokens, printer)
         except KeyboardInterrupt:
             printer.end()
             if not sys.stdin.isatty():
                 raise
+        finally:
+            if handler is not None:
+                signal.signal(signal.SIGINT, handler)
         self.messages = [*messages, {"role": "assistant", "content": printer.text}]
 
     def _fitting(self, messages: answers.Messages) -> tuple[answers.Messages, list[int]]:

@@ -78,10 +78,11 @@ class Engine:
         self.sequences[id] = TokenSequence(id, request, self.context, constraint)
         self.scheduler.waiting.append(self.sequences[id])
 
-    def abort(self, id: int) -> None:
-        """Ends a request, if it hasn't ended, with no further update."""
-        if (sequence := self.sequences.pop(id, None)) is not None:
-            self.scheduler.remove(sequence)
+    def abort(self, *ids: int) -> None:
+        """Ends those of the requests that haven't ended, with no further update."""
+        for id in self.sequences.keys() & ids:
+            self.scheduler.remove(self.sequences[id])
+            del self.sequences[id]
 
     def step(self) -> list[Update]:
         """Call it while there are `sequences`. After an exception, call `reset`."""

@@ -40,8 +40,8 @@ class Tapes:
         self.recorded: dict[Variant, tuple[Tape, Tensor]] = {}
 
     def variant(self, exact: Variant) -> Variant | None:
-        """The recording that would serve such a pass, if any. Adapters are torch's matmuls, which no tape holds."""
-        return exact if exact.tokens <= MAX_TAPE_TOKENS and not (exact.has_adapters or exact.sequences) else None
+        """The recording that would serve such a pass, if any."""
+        return exact if exact.tokens <= MAX_TAPE_TOKENS and exact.sequences is None else None
 
     def run(self, variant: Variant, function: Function) -> Tensor:
         if variant in self.recorded:

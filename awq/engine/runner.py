@@ -17,18 +17,24 @@ from awq.engine.sequence import Piece, TokenSequence
 from awq.engine.transfer import upload
 from awq.ops.kv_cache import PAGE_SLOTS
 
-CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}  # of prompts, in one step
+CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}  # in one step
 SHORT_PIECE = 16  # tokens; if no piece is longer, each token attends as if it were decoded, so one recording serves all
 NO_ADAPTER = NO_SLOT = -1
+
+
+class Texts(NamedTuple):
+    """Where the sampler finds the tokens of a step's sequences."""
+
+    tokens: Tensor  # by slot
+    pages: Tensor  # the pieces' page tables, end to end
+    starts: list[int]  # each piece's first virtual slot
 
 
 class Pass(NamedTuple):
     """What a step has computed. It lasts until the runner's next."""
 
     hidden: Tensor  # the head's input for each piece's outputs in turn
-    text: Tensor  # the cache's tokens
-    pages: Tensor  # the pieces' page tables, end to end
-    text_starts: list[int]  # each piece's first virtual slot
+    texts: Texts
 
 
 class _PassInputs(NamedTuple):
@@ -86,7 +92,7 @@ class Runner:
         hidden = self.decoder.forward(
             inputs.embedded, inputs.batch, self.cache, inputs.wanted[: sum(outputs)], observer
         )
-        return Pass(hidden, self.cache.text, inputs.batch.pages, text_starts)
+        return Pass(hidden, Texts(self.cache.text, inputs.batch.pages, text_starts))
 
     def read(self, text: Sequence[int], adapter: str | None = None, observer: Observer | None = None) -> Tensor:
         """The head's input at every position of a text, which overwrites the cache's first pages."""
@@ -119,7 +125,7 @@ class Runner:
         hidden = self.recordings.run(variant, lambda: decoder.forward(inputs.embedded, inputs.batch, self.cache, rows))
         is_in_order = variant.sequences or count == sum(len(piece.tokens) for piece in pieces)
         hidden = hidden[:count] if is_in_order else hidden.index_select(0, inputs.wanted[:count])
-        return Pass(hidden, self.cache.text, inputs.batch.pages, text_starts)
+        return Pass(hidden, Texts(self.cache.text, inputs.batch.pages, text_starts))
 
     def _embed(self, inputs: _PassInputs) -> None:
         ids = torch.cat([self._latest, inputs.ids]).index_select(0, inputs.sources)

@@ -7,8 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from awq.engine.model import Decoder
 from awq.engine.request import Logprobs
-from awq.engine.runner import Pass
+from awq.engine.runner import Texts
 from awq.engine.sequence import Piece, TokenSequence
 from awq.engine.transfer import Download, upload
 from awq.ops import sampling
@@ -19,12 +20,12 @@ SCORED_AT_ONCE = 256  # rows; it bounds the memory of their logits
 
 
 def choose(
-    logits: Tensor, pieces: Sequence[Piece], texts: Pass, masks: Mapping[TokenSequence, bytes], out: Tensor
+    logits: Tensor, pieces: Sequence[Piece], texts: Texts, masks: Mapping[TokenSequence, bytes], out: Tensor
 ) -> Tensor:
     """Samples after the last `samples` tokens of each piece, whose logits are the rows, into the start of `out`."""
     (rows, vocabulary), mask_rows = logits.shape, {sequence: row for row, sequence in enumerate(masks)}
     settings, bias_tokens, bias_values = [], array("i"), array("f")
-    for (sequence, start, tokens, samples), text_start in zip(pieces, texts.text_starts, strict=True):
+    for (sequence, start, tokens, samples), text_start in zip(pieces, texts.starts, strict=True):
         params, end, mask = sequence.request.sampling, start + len(tokens), mask_rows.get(sequence, -1)
         for length in range(end - samples + 1, end + 1):
             first_bias = len(bias_tokens)
@@ -44,7 +45,7 @@ def choose(
     packed, biased, values, bits = upload(columns, logits.device).split([len(column) for column in columns])
     inputs = SamplingInputs(
         settings=packed.view(rows, ROW_WORDS),
-        text=texts.text,
+        text=texts.tokens,
         pages=texts.pages,
         bias_tokens=biased,
         bias_values=values.view(torch.float32),
@@ -53,7 +54,12 @@ def choose(
     return sampling.sample(logits, inputs, out[:rows])
 
 
-def decisive_logits(pieces: Iterable[Piece]) -> int:
+def logits_for(decoder: Decoder, hidden: Tensor, pieces: Sequence[Piece]) -> Tensor:
+    """The logits of the rows that the pieces sample from. The CPU's head leaves out those that can't matter."""
+    return decoder.logits(hidden, _decisive_logits(pieces) if decoder.weights.cpu_head else 0)
+
+
+def _decisive_logits(pieces: Iterable[Piece]) -> int:
     """How many of each row's largest logits the pieces' tokens can depend on; 0 for all."""
     most = 0
     for sequence, start, tokens, samples in (piece for piece in pieces if piece.samples):

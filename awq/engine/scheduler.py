@@ -21,7 +21,7 @@ class Scheduler:
         self, max_sequences: int, chunk_tokens: int, span_of: Callable[[int], int], grow: Callable[[], None]
     ) -> None:
         self.max_sequences = max_sequences
-        self.chunk_tokens = chunk_tokens  # of prompts, in one step
+        self.chunk_tokens = chunk_tokens  # in one step
         self._span_of, self._grow = span_of, grow
         self.pool = PagePool()
         self.waiting: deque[TokenSequence] = deque()
@@ -42,7 +42,9 @@ class Scheduler:
     def schedule(self, drafts: Mapping[TokenSequence, list[int]]) -> list[Piece]:
         """The next step, which the caller must run. `drafts` are guesses at what follows, for which it `reserve`d."""
         pieces: list[Piece] = []
-        budget, preemptions = self.chunk_tokens, self.preemptions
+        # The kernels' tiles suit a whole chunk, so those that decode count towards it, up to half.
+        decoding = sum(sequence.cached + 1 >= sequence.length for sequence in self.running)
+        budget, preemptions = self.chunk_tokens - min(decoding, self.chunk_tokens // 2), self.preemptions
         for sequence in self.running.copy():
             length = sequence.length
             if not sequence.pages or length >= sequence.limit:  # it was just preempted, or its last token is unread

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from awq.engine.model import Decoder
 from awq.engine.runner import SHORT_PIECE, Runner
-from awq.engine.sampler import choose, decisive_logits
+from awq.engine.sampler import choose, logits_for
 from awq.engine.sequence import Piece, TokenSequence
 from awq.engine.transfer import Download
 from awq.engine.weights import MoEWeights
@@ -154,9 +154,8 @@ class DraftModel(Drafter):
                 for row, sequence in enumerate(sequences)
                 if depth < lengths[sequence]
             ]
-            done = self.runner.run(pieces, [1] * len(pieces))
-            logits = decoder.logits(done.hidden, decisive_logits(pieces) if decoder.weights.cpu_head else 0)
-            downloads.append(Download(choose(logits, pieces, done, {}, self._latest)))
+            hidden, texts = self.runner.run(pieces, [1] * len(pieces))
+            downloads.append(Download(choose(logits_for(decoder, hidden, pieces), pieces, texts, {}, self._latest)))
         steps = [download.lists()[0] for download in downloads]
         return {each: [max(step[row], 0) for step in steps[: lengths[each]]] for row, each in enumerate(sequences)}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from awq.engine.request import Logprobs, Update
 from awq.engine.runner import Runner
-from awq.engine.sampler import SCORED_AT_ONCE, Scoring, choose, decisive_logits
+from awq.engine.sampler import SCORED_AT_ONCE, Scoring, choose, logits_for
 from awq.engine.sequence import Piece, TokenSequence
 from awq.engine.transfer import Download, upload
 from awq.errors import InputError
@@ -26,19 +26,17 @@ class Step:
         self._scoring: Scoring | None = None
 
         outputs = [len(piece.tokens) if _scores_prompt(piece) else piece.samples for piece in pieces]
-        self._pass = runner.run(pieces, outputs)
-        hidden = self._pass.hidden
+        hidden, self._texts = runner.run(pieces, outputs)
         if any(map(_scores_prompt, pieces)):
             hidden = torch.cat([self._score_prompt(*each) for each in zip(pieces, hidden.split(outputs), strict=True)])
-        top = decisive_logits(pieces) if self._decoder.weights.cpu_head else 0
-        self._logits = self._decoder.logits(hidden, top) if len(hidden) else None
+        self._logits = logits_for(self._decoder, hidden, pieces) if len(hidden) else None
 
     def sample(self, out: Tensor) -> None:
         """Queues the sampler. A grammar's mask follows from its last token, so the last step must have been read."""
         if (logits := self._logits) is None:
             return
         sampled = [piece for piece in self.pieces if piece.samples]
-        tokens = choose(logits, self.pieces, self._pass, self._masks(sampled), out)
+        tokens = choose(logits, self.pieces, self._texts, self._masks(sampled), out)
         self._tokens, self._logits, row = Download(tokens), None, 0
         if counts := [count for piece in sampled if (count := piece.sequence.request.logprobs) is not None]:
             self._scoring = Scoring(logits, tokens, max(counts))

@@ -30,6 +30,7 @@ logger = get_logger(__name__)
 UNSTATED_CONTEXT = 32768  # for a model that sets no limit
 GPU_SHARE, LEAST_GPU_SHARE, CPU_SHARE = 0.9, 0.4, 0.25  # of the free memory, for the cache
 MAX_CPU_CACHE_BYTES = 8 << 30
+LARGE_CHUNK_TOKENS, LARGE_CARD_BYTES = 8192, 48 << 30  # with that much free, a crowd's prompts get through sooner
 
 
 class Backend:
@@ -77,9 +78,12 @@ def _engine(runnable: Runnable, settings: ModelSettings) -> Engine:
         _affordable_tokens(weights, draft, settings), settings.max_sequences * (context + PAGE_SLOTS)
     )
     max_draft = MAX_DRAFT if settings.max_draft is None else settings.max_draft
+    is_large = weights.device.type == "cuda" and free_memory(weights.device) >= LARGE_CARD_BYTES
     try:
         engine = Engine(weights, EngineOptions(settings.kv_bits, tokens, settings.max_sequences, max_draft), draft)
         engine.context = min(engine.context, context)
+        if is_large:
+            engine.scheduler.chunk_tokens = LARGE_CHUNK_TOKENS
         engine.warm_up()
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):

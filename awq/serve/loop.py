@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from awq.engine.pages import pages_for
 from awq.engine.request import Load, Logprobs, Request, Update
-from awq.engine.runner import Pass
+from awq.engine.runner import Texts
 from awq.engine.sampler import SCORED_AT_ONCE, Scoring, choose
 from awq.engine.sequence import Constraint, Piece, TokenSequence
 from awq.engine.step import no_token_message
@@ -34,9 +34,9 @@ class LoopEngine:
     def add(self, id: int, request: Request, constraint: Constraint | None = None) -> None:
         self.sequences[id] = TokenSequence(id, request, self.context, constraint)
 
-    def abort(self, id: int) -> None:
-        if (sequence := self.sequences.pop(id, None)) is not None:
-            sequence.is_done = True
+    def abort(self, *ids: int) -> None:
+        for id in self.sequences.keys() & ids:
+            self.sequences.pop(id).is_done = True
 
     def suspect(self) -> int:
         return next(iter(self.sequences))
@@ -92,7 +92,7 @@ class LoopEngine:
         except InputError as error:
             return sequence.failure(str(error))
         pages = torch.arange(pages_for(len(text)), dtype=torch.int32, device=scores.device)
-        piece, texts = Piece(sequence, len(text) - 1, sequence.tokens[-1:], 1), Pass(scores, text.int(), pages, [0])
+        piece, texts = Piece(sequence, len(text) - 1, sequence.tokens[-1:], 1), Texts(text.int(), pages, [0])
         token, count = choose(scores, [piece], texts, masks, pages.new_empty(1)), sequence.request.logprobs
         if token.item() == NO_TOKEN:
             return sequence.failure(no_token_message(sequence, self._model.dtype))

@@ -4,11 +4,13 @@ import codecs
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator, model_validator
 
 from awq.serve import settings
 from awq.serve.errors import ApiError
 
+Item = TypeVar("Item")
+Items = Annotated[list[Item], FailFast()]  # or a long list would make as many errors, each of which takes time
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=settings.MAX_STOP_LENGTH)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -45,10 +47,10 @@ class PastCall(Fields):
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = []
+    content: Items[TextPart] = []
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = []
+    tool_calls: Items[PastCall] = []
     tool_call_id: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
     parsed: Any = None  # as `parsed_arguments`
@@ -134,23 +136,23 @@ class Body(Fields):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=settings.MAX_MESSAGES)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=settings.MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Annotated[list[Tool], Field(max_length=settings.MAX_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=settings.MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
 
 
 class CompletionBody(Body):
     prompt: Annotated[
-        list[Annotated[str | list[int], Field(union_mode="left_to_right")]],
+        list[Annotated[str | Items[int], Field(union_mode="left_to_right")]],
         Field(min_length=1, max_length=settings.MAX_CHOICES),
     ]
     echo: bool = False
@@ -169,7 +171,7 @@ Kind = TypeVar("Kind", bound=Body)
 
 
 def read_json(text: bytes | str, what: str, param: str | None = None) -> dict[str, Any]:
-    """A JSON object, within the limit on nesting."""
+    """A JSON object, within the limits on nesting and keys."""
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
@@ -178,6 +180,8 @@ def read_json(text: bytes | str, what: str, param: str | None = None) -> dict[st
         raise ApiError(400, f"{what} must be a JSON object.", param)
     level: list[Any] = [value]
     for _ in range(settings.MAX_NESTING):
+        if any(len(each) > settings.MAX_KEYS for each in level if isinstance(each, dict)):
+            raise ApiError(400, f"{what} has an object of more than {settings.MAX_KEYS} keys. Send fewer.", param)
         members = (each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [member for each in members for member in each if isinstance(member, dict | list)]):
             return value

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 30  # in which a body must have arrived
 MAX_NESTING = 64
+MAX_KEYS = 4096  # of one object
 MAX_GRAMMAR_BYTES = 128 << 10  # with its schemas
 MAX_CHARACTERS_A_TOKEN = 32  # a prompt with more for each token of the context is refused before it is tokenized
 MAX_CHOICES = 128  # of one request: its prompts times `n`

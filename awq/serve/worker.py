@@ -67,8 +67,7 @@ class EngineWorker:
                     self._submit(id, request, message.grammar)
             elif isinstance(message, Abort):
                 self._compiling.difference_update(message.ids)
-                for id in message.ids:
-                    self._engine.abort(id)
+                self._engine.abort(*message.ids)
             elif message.id in self._compiling:
                 self._compiling.remove(message.id)
                 if error := message.state.exception():

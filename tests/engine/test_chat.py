@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from awq.cli import answers, main
+from awq.engine.model import Decoder
 from awq.engine.scheduler import Scheduler
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
@@ -80,21 +82,23 @@ def test_a_bad_line_ends_a_piped_chat(chat, data, message):
     assert message in log
 
 
-def test_a_person_keeps_the_chat_after_a_long_message_and_ctrl_c(chat, monkeypatch):
-    put, calls = answers.Printer.put, []
+@pytest.mark.parametrize(("presses", "cached"), [(1, 64), (2, 0)])
+def test_a_person_keeps_the_chat_after_a_long_message_and_ctrl_c(chat, monkeypatch, presses, cached):
+    logits, calls, first = Decoder.logits, [], "first" * 14
 
-    def interrupted(self, tokens):
+    def interrupted(*arguments):
         calls.append(None)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        put(self, tokens)
+        for _ in range(presses if len(calls) == 2 else 0):
+            signal.raise_signal(signal.SIGINT)
+        return logits(*arguments)
 
-    monkeypatch.setattr(answers.Printer, "put", interrupted)
-    status, _, log, turns = chat("first\n" + "a" * 200 + "\nsecond\n")
-    assert (status, len(turns)) == (0, 2)
+    monkeypatch.setattr(Decoder, "logits", interrupted)
+    status, _, log, turns = chat(f"{first}\n" + "a" * 200 + "\nsecond\n")
+    assert (status, len(turns), log.count("cut short")) == (0, 2, 1)
     assert "Shorten it" in log
-    assert turns[1][0].startswith("<s>first</s>")
+    assert turns[1][0].startswith(f"<s>{first}</s>")
     assert turns[1][0].endswith("<s>second</s><s>")
+    assert turns[1][1] == cached
 
 
 def test_a_model_without_a_template_is_refused(quantized, capsys):

@@ -158,7 +158,7 @@ def test_a_long_prompt_holds_up_no_one_who_is_decoding():
     simulation.add([3] * 10, 20), simulation.add([4] * 160, 1)
     assert [[len(piece.tokens) for piece in simulation.step()] for _ in range(4)] == [
         [10, 40],
-        [1, 50],
-        [1, 50],
-        [1, 20],
+        [1, 49],
+        [1, 49],
+        [1, 22],
     ]

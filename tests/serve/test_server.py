@@ -236,6 +236,7 @@ REFUSALS = [
     (schema({"$ref": "#"}), "response_format"),
     (schema({"enum": [f"{number:020}" for number in range(8000)]}), "response_format"),
     (schema(nested(settings.MAX_NESTING)), None),
+    ({"metadata": dict.fromkeys(map(str, range(settings.MAX_KEYS + 1)), "")}, None),
     (b"{", None),
     (b"[]", None),
     (b"[" * 100_000, None),

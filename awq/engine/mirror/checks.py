@@ -19,6 +19,7 @@ from awq.ops import cuda_support
 
 CUDA_HEAD_SIZES = range(32, 257, 8)
 _IN_ADAPTER = "_proj.lora_"  # in the name of each module that is part of one
+_WATCHED = ("training", "forward", "top_k", "norm_topk_prob")  # of a module's attributes
 _LIBRARIES = ("torch.", "transformers.", "peft.", "awq.")
 # By how a module's name ends: how the name of its class in transformers may end.
 _ROLES: dict[str, str | tuple[str, ...]] = {
@@ -86,14 +87,15 @@ def fingerprint(model: nn.Module) -> list[object]:
     marks: list[object] = [repr(vars(model.config)), *vars(model), *_global_hooks()]
     pending: list[Any] = [model]
     while pending:  # not `modules()`, which builds names: this runs before every call
-        module = pending.pop()
-        pending += (child for child in module._modules.values() if child is not None)
-        marks += (id(module), type(module), module.training, _is_intercepted(module))
-        marks += map(vars(module).get, ("top_k", "norm_topk_prob"))
-        marks += vars(module).get("merged_adapters", ())
-        if vars(module).get("rope_type") in ("dynamic", "longrope"):  # these rewrite their own buffers
+        if (module := pending.pop()) is None:
             continue
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
+        own, kind = vars(module), type(module)
+        pending += own["_modules"].values()
+        marks += (id(module), kind, kind.forward, *map(own.get, _WATCHED), *own.get("merged_adapters", ()))
+        marks += (*own["_forward_hooks"], *own["_forward_pre_hooks"])
+        if own.get("rope_type") in ("dynamic", "longrope"):  # these rewrite their own buffers
+            continue
+        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None:
                 marks += (tensor.data_ptr(), tensor.is_inference() or tensor._version)
     return marks

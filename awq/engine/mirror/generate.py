@@ -159,7 +159,8 @@ class MirroredEngine:
             with inference(self.model.device):
                 return run_in_lockstep(self._start(call), call)
         except BaseException as error:
-            self._engine = None  # a step, or the cache's growth, may have been left half done
+            if is_out_of_memory(error) or (self._engine is not None and self._engine.sequences):
+                self._engine = None  # a step, or the cache's growth, may have been left half done
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep the cache alive.

@@ -1,8 +1,11 @@
 """The engine's answers as transformers gives them: at each step a token for every row, or padding after its end."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from awq.engine.generation import Engine
 from awq.engine.mirror.arguments import GenerateCall
@@ -23,15 +26,16 @@ def run_in_lockstep(engine: Engine, call: GenerateCall) -> tuple[list[list[int]]
                     raise AWQError(update.error)
                 ahead[update.id] += update.tokens
         steps.append(tokens := [ahead[row].popleft() if row in going else call.filler for row in rows])
-        if call.streamer is not None:
-            call.streamer.put(torch.tensor(tokens, device="cpu"))
-
         ended = set() if stop_tokens.isdisjoint(tokens) else {row for row in going if tokens[row] in stop_tokens}
-        if call.stopping_criteria:
-            text = torch.cat([text, torch.tensor(tokens, device=text.device)[:, None]], dim=1)
-            for criterion in call.stopping_criteria:
-                verdicts = torch.as_tensor(criterion(text, None)).expand(len(tokens)).tolist()
-                ended.update(row for row in going if verdicts[row])
+        try:
+            if call.streamer is not None:
+                call.streamer.put(torch.tensor(tokens, device="cpu"))
+            if call.stopping_criteria:
+                text = torch.cat([text, torch.tensor(tokens, device=text.device)[:, None]], dim=1)
+                ended |= going & _meeting(call.stopping_criteria, text)
+        except BaseException:  # the caller's own code, between two steps, so the engine stays sound
+            engine.abort(*going)
+            raise
         stopped |= ended
         if call.pad_token is None:
             ended = set()
@@ -39,8 +43,12 @@ def run_in_lockstep(engine: Engine, call: GenerateCall) -> tuple[list[list[int]]
             full = {row for row in going if len(requests[row].prompt) + len(steps) == engine.context}
             was_cut, stopped, ended = was_cut or bool(full - stopped), stopped | full, ended | full
         going -= ended
-        for row in ended:
-            engine.abort(row)
-    for row in going:
-        engine.abort(row)
+        engine.abort(*ended)
+    engine.abort(*going)
     return steps, was_cut
+
+
+def _meeting(criteria: Sequence[Callable[..., Any]], text: Tensor) -> set[int]:
+    """The rows that meet any of the stopping criteria."""
+    verdicts = (torch.as_tensor(criterion(text, None)).expand(len(text)).tolist() for criterion in criteria)
+    return {row for each in verdicts for row, verdict in enumerate(each) if verdict}
