@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -93,7 +94,8 @@ class Engine:
         if self._unread and (self._unread.has_drafts or (may_draft and drafter.lengths(scheduler.running))):
             updates += self._read()
         drafts = drafter.drafts(scheduler.running, scheduler.reserve) if may_draft and not self._unread else {}
-        pieces = scheduler.schedule(drafts)
+        # Attention takes them in this order, and the card would idle if a long text came last.
+        pieces = sorted(scheduler.schedule(drafts), key=attrgetter("start"), reverse=True)
         step = Step(self.runner, pieces) if pieces else None
         updates += self._read()
         if step is not None:

@@ -4,13 +4,15 @@ import codecs
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from awq.serve import settings
 from awq.serve.errors import ApiError
 
 Item = TypeVar("Item")
-Items = Annotated[list[Item], FailFast()]  # or a long list would make as many errors, each of which takes time
+Items = Annotated[
+    list[Item], Field(fail_fast=True)
+]  # or a long list would make as many errors, each of which takes time
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=settings.MAX_STOP_LENGTH)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]

@@ -6,7 +6,8 @@ import random
 
 import pytest
 from support.servers import TAGS, chat_tokenizer
-from tokenizers import normalizers
+from support.tiny import prose
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from awq.errors import InputError
 from awq.hf.text.prompt import MARK, ChatEncoder
@@ -119,6 +120,18 @@ def test_no_message_writes_a_control_token_and_none_loses_a_character(seed):
         controls, text = controls_in(encoder, tokenizer, messages)
         assert controls == expected
         assert all(f"\n{message['content']}</s>" in text for message in messages)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_a_long_chat_has_the_tokenizers_own_tokens_at_each_turn(scheme):
+    tokenizer, messages = chat_tokenizer("{% for m in messages %}<s>{{ m.content }} <end>{% endfor %}", []), []
+    tokenizer.add_tokens([AddedToken("<end>", lstrip=True, rstrip=True, normalized=False)])
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("_", prepend_scheme=scheme)
+    encoder = ChatEncoder(tokenizer)
+    for turn in range(4):
+        messages.append({"role": "user", "content": prose(turn, 130 * turn)})
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        assert encoder.tokens(encoder.render(messages)) == tokenizer.encode(text)
 
 
 def test_a_template_that_joins_texts_cannot_be_made_to_write_one():

@@ -6,7 +6,9 @@ Elsewhere the text is tokenized in two parts, which spell the token's name out o
 """
 
 import re
+from array import array
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -19,6 +21,7 @@ MARK = "\ufdd0"  # Unicode keeps it for a program's own use
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _OWN_TAGS = re.compile("(" + "|".join(re.escape(tag) for pair in REASONING_TAGS for tag in pair) + ")")
 _NOTHING = "(?!)"
+KEPT_STRETCHES, STRETCH_LENGTHS = 256, range(1024, 65536)  # in characters
 
 
 class ChatEncoder:
@@ -36,6 +39,13 @@ class ChatEncoder:
         starts = {name[0] for name in names if not (name[0].isalnum() or name[0].isspace())}
         self._control = re.compile("|".join(map(re.escape, names)) or _NOTHING)
         self._start = re.compile("|".join(map(re.escape, starts)) or _NOTHING)
+        # A tokenizer cuts its text at these before anything else, so what lies between them is tokenized alone.
+        self._cutting = {
+            entry.content
+            for entry in tokenizer.added_tokens_decoder.values()
+            if tokenizer.is_fast and not (entry.lstrip or entry.single_word or entry.normalized)
+        }
+        self._kept_tokens = lru_cache(KEPT_STRETCHES)(lambda text: array("i", encode(tokenizer, text)))
         self._marked = re.compile(f"(?<={self._start.pattern}){MARK}")
 
     def reads(self, variable: str) -> bool:
@@ -61,13 +71,24 @@ class ChatEncoder:
             if self._control.match(text, position - 1):
                 cuts.append(position)
         first, *others = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True))
-        tokens = encode(self._tokenizer, first) + [token for other in others for token in self._continuing(other)]
+        tokens = self._in_stretches(first) + [token for other in others for token in self._continuing(other)]
         # A tokenizer's normalizer could make one out of other characters. The unknown token stands for any text.
         unknown = self._tokenizer.unk_token_id
         found = sum(token in self._controls and token != unknown for token in tokens)
         if found > len(self._control.findall(rendered)):
             raise _forgery()
         return tokens
+
+    def _in_stretches(self, text: str) -> list[int]:
+        """A chat comes again with each turn, so the tokens of its long stretches are kept."""
+        tokens, start = list[int](), 0
+        for match in self._control.finditer(text):
+            if match[0] in self._cutting and len(stretch := text[start : match.start()]) >= STRETCH_LENGTHS.start:
+                tokens += (
+                    self._kept_tokens(stretch) if len(stretch) in STRETCH_LENGTHS else encode(self._tokenizer, stretch)
+                )
+                start = match.start()
+        return tokens + encode(self._tokenizer, text[start:])
 
     def _continuing(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
