@@ -5,7 +5,7 @@
     python scripts/figures.py write            fill each `<!-- figure: NAME -->` of the README and the manual, and plot
 
 The quality runs read wikitext2-valid.txt and wikitext2-test.txt from the working directory, and the peers' runs
-llama.cpp's own files, named as `GGUF_SIZES` says.
+llama.cpp's own files, named as `GGUF_SIZES` says. The drafts' runs read SmolLM2-360M-Instruct, quantized, there too.
 """
 
 import argparse
@@ -31,6 +31,8 @@ _QUALITY = f"{_MEASURED} --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
 _CALIBRATED = f"{_QUALITY} --calib wikitext2-valid.txt"
 _ATTENTION = "decode-attention batch-decode-attention kv8-attention kv4-attention prefill-attention mixed-attention"
 _WIDTHS = "w4a16 --bits 2 3 4 5 6 8"
+_SHORT_REQUESTS = "--requests 2 --prompt 64 --new-tokens 64 --chat 0"
+PROVIDERS = {"vllm": "vLLM with Machete", "vllm-marlin": "vLLM with Marlin", "llama.cpp": "`llama-server`, Q4_0"}
 MODELS = {
     "135m": "HuggingFaceTB/SmolLM2-135M",
     "gpt2": "openai-community/gpt2",
@@ -51,7 +53,7 @@ RUNS = {  # the arguments of `awq bench`
     "generate": "generate --scheme w4a16 w4a8 --batch 1 16 64",
     "generate-qwen3": "generate --model qwen3-30b-a3b --batch 1",
     "serve": "serve --peers vllm vllm-marlin",
-    "cpu-serve": "serve --model llama-3.2-1b --peers llama.cpp --clients 1 8 --prompt 64 --new-tokens 64 --chat 0",
+    "cpu-serve": f"serve --model llama-3.2-1b --peers llama.cpp --clients 1 8 {_SHORT_REQUESTS}",
     "drafts": "drafts smollm2-360m-awq",
     "cpu-drafts": "drafts smollm2-360m-awq",
     "cpu-matmul": "w4a16 --providers awq dense --device cpu",
@@ -223,6 +225,33 @@ def cpu_generation() -> str:
     return table(["Shape", "", "Decoding", "Prefill"], rows, *runs)
 
 
+def serving(name: str) -> str:
+    """Tokens a second, and the 99th percentile of the time to the first token."""
+    found = [row for row in rows_of(name) if "tokens_per_second" in row]
+    cells: dict[str, list[str]] = {}
+    for row in found:
+        cells.setdefault(row["provider"], []).append(
+            f"{number(row['tokens_per_second'])} / {number(row['first_token_p99_ms'])}"
+        )
+    rows = ([PROVIDERS.get(provider, provider), *own] for provider, own in cells.items())
+    return table(["Clients", *dict.fromkeys(row["clients"] for row in found)], rows, name)
+
+
+def drafts() -> str:
+    tasks = {"edit": "Editing a file", "prose": "Free prose"}
+    rows = (
+        [
+            f"{tasks[row['task']]}, {place}",
+            number(row["tokens_per_second"]),
+            number(row["with_drafts"]),
+            f"{row['ratio']:.2f}",
+        ]
+        for name, place in (("drafts", "GPU"), ("cpu-drafts", "CPU"))
+        for row in rows_of(name)
+    )
+    return table(["", "Without", "With prompt lookup", "Ratio"], rows, "drafts", "cpu-drafts")
+
+
 def headline_speed() -> str:
     gpu, cpu = read("separate")["vllm"], rows_of("cpu-1b")
 
@@ -242,10 +271,17 @@ def headline_speed() -> str:
             f"{number(cpu[1][key])}, {cpu[1]['provider']}",
         ]
 
+    def over_http(clients: int) -> list[str]:
+        ours, *peers = ((row["tokens_per_second"], row["provider"]) for row in rows_of("serve", clients=clients))
+        what = f"The same on an {read('serve')['device'].split()[1]}, served to {clients} clients"
+        return [what, number(ours[0]), f"{number(max(peers)[0])}, {PROVIDERS[max(peers)[1]]}"]
+
     rows = [
         on_gpu("batch 1", "Batch 1"),
         on_gpu("batch 256", "Batch 256"),
         on_gpu("prefill", "Prefill, ms", lambda milliseconds: 2048 * 1e3 / milliseconds),
+        over_http(16),
+        over_http(256),
         on_cpu("batch 1", "decode_tokens_per_second"),
         on_cpu("prefill", "prefill_tokens_per_second"),
     ]
@@ -420,9 +456,12 @@ TABLES: dict[str, Callable[[], str]] = {
     "quality": quality,
     "generation": generation,
     "cpu-generation": cpu_generation,
+    "serving": lambda: serving("serve"),
+    "cpu-serving": lambda: serving("cpu-serve"),
+    "drafts": drafts,
     "quantizing": quantizing,
     "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
-    **{name: partial(separate, name) for name in ("vllm", "large-blocks", "other-shapes", "w4a8")},
+    **{name: partial(separate, name) for name in ("vllm", "serving-h200", "large-blocks", "other-shapes", "w4a8")},
     "other-kernels": other_kernels,
     "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
     "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),

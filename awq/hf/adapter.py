@@ -121,12 +121,14 @@ def load_adapter(model: Any, path: str, name: str) -> None:
         raise CheckpointError(
             f"{path} has no {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}. Give a folder that peft saved."
         )
-    read_json(folder / ADAPTER_CONFIG)
+    settings = read_json(folder / ADAPTER_CONFIG)
     stored = sum(".lora_A." in tensor for tensor in list_tensors(weights))
     _require_peft(path)
+    from peft import PeftConfig
+
     misfit = f"The adapter in {path} doesn't fit this model: {{}}. Give one that was trained on it."
     try:
-        model.load_adapter(str(folder), adapter_name=name)
+        model.load_adapter(str(folder), adapter_name=name, peft_config=PeftConfig.from_peft_type(**settings))
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(misfit.replace("{}", summary(error))) from error
     # peft only warns of the tensors that it has no place for.

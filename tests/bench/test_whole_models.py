@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 from support.checkpoints import load, logits
+from support.servers import save_chat_model
 from support.tiny import prose, save_tiny, tiny_model, token_ids
 
-from awq.bench import quality, texts
+from awq.bench import drafts, quality, texts
 from awq.bench.random_model import save_random_model
 from awq.bench.shapes import MODELS, ExpertShape
 from awq.cli import main
@@ -39,6 +40,26 @@ def test_generate_times_each_provider_on_each_batch(rows, device):
     )
     assert [row.pop("provider") for row in found] == ["awq w4a16", "awq w4a8", "transformers"]
     assert all(list(row) == ["prefill_ms", "tokens_per_second_at_1", "tokens_per_second_at_16"] for row in found)
+
+
+def test_serve_times_each_crowd_and_a_chat(rows):
+    for package in ("aiohttp", "uvicorn", "llguidance"):
+        pytest.importorskip(package)
+    *crowds, chat = rows(
+        "serve", "--model", "tiny", "--clients", 1, 3, "--prompt", 16, "--new-tokens", 8, "--chat", 100
+    )
+    assert [row["clients"] for row in crowds] == [1, 3]
+    assert all(
+        0 < row["first_token_ms"] <= row["first_token_p99_ms"] and row["tokens_per_second"] > 0 for row in crowds
+    )
+    assert list(chat) == ["provider", "clients", "first_turn_ms", "second_turn_ms"]
+
+
+def test_drafts_times_both_tasks(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafts, "FILES", drafts.FILES[:1])
+    found = rows("drafts", save_chat_model(tmp_path, context=1024), "--new-tokens", 3, "--repeats", 1)
+    assert [row["task"] for row in found] == ["edit", "prose"]
+    assert all(row["ratio"] == row["with_drafts"] / row["tokens_per_second"] for row in found)
 
 
 def test_quantize_measures_a_whole_run(rows, device):

@@ -122,6 +122,7 @@ def test_the_solver_prefers_the_latest_cuda_that_the_driver_allows():
 
 def for_conda(requirements):
     names = {"torch": "pytorch", "huggingface-hub": "huggingface_hub", "matplotlib": "matplotlib-base"}
+    names["prometheus-client"] = "prometheus_client"
     return {
         f"{names.get(entry.name, entry.name)} {entry.specifier}".strip() for entry in map(Requirement, requirements)
     }

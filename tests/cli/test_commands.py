@@ -114,6 +114,7 @@ def test_neither_a_file_nor_a_model_can_command_the_terminal(awq, checkpoint, tm
     assert "\\x1b]0;title\\x07\\x9b2J\\x0d" in err and not set(err) & set("\x1b\x07\x9b\r")
 
     printer = Printer(tokenizer := tiny_tokenizer())
+    printer.put(torch.tensor([[1]]))  # the prompt
     for token in tokenizer(f"a\tb{hostile}\n").input_ids:
         printer.put(torch.tensor([token]))
     assert capsys.readouterr().out == "a\tb\\x1b]0;title\\x07\\x9b2J\n"

@@ -16,7 +16,9 @@ def adapter(folder):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(load(folder).model, config).save_pretrained(folder.parent / "adapter")
-    return folder.parent / "adapter"
+    settings = folder.parent / "adapter" / "adapter_config.json"
+    settings.write_text(settings.read_text(), encoding="utf-8-sig")  # as an editor may leave it
+    return settings.parent
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,6 +17,8 @@ from support.checkpoints import load
 from support.engines import TOLERANCE, assert_greedy, expected_logits, prompts_of
 from support.servers import CONTEXT, chat_tokenizer, wait_for
 
+from awq.hf.adapter import load_adapter
+
 openai, pydantic, _, _ = map(pytest.importorskip, ("openai", "pydantic", "uvicorn", "llguidance"))
 
 from awq.serve import settings  # noqa: E402
@@ -196,8 +198,8 @@ def test_an_adapter_is_a_model_of_its_own(server, client, folder, adapter):
     plain, found = (
         client.completions.create(prompt=prompt, **PLAIN | {"model": name}) for name in ("tiny", "tuned.v1")
     )
-    tuned.load_adapter(str(adapter))
-    assert_is_greedy(tuned.eval(), prompt, found.choices[0].text)
+    load_adapter(tuned, str(adapter), "tuned")
+    assert_is_greedy(tuned, prompt, found.choices[0].text)
     assert found.choices[0].text != plain.choices[0].text
     with pytest.raises(openai.NotFoundError, match="Ask for 'tiny', 'tuned"):
         client.completions.create(model="gpt-4o", prompt="a")

@@ -31,8 +31,8 @@ def chat_tokenizer(template=TEMPLATE, added=TAGS, special=()):
     return tokenizer
 
 
-def save_chat_model(folder, model_type="llama"):
-    source = save_tiny(folder / "source", tiny_model(model_type, head_dim=32, max_position_embeddings=CONTEXT))
+def save_chat_model(folder, model_type="llama", context=CONTEXT):
+    source = save_tiny(folder / "source", tiny_model(model_type, head_dim=32, max_position_embeddings=context))
     chat_tokenizer().save_pretrained(source)
     quantized_model(source).save_quantized(folder / "model")
     return folder / "model"
