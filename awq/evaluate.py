@@ -51,14 +51,18 @@ def evaluate(
     split: str | None = None,
     text_column: str | None = None,
     kv_bits: int | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Evaluation:
     """Compare two checkpoints on the first `samples * seq_len` tokens of `data`, with no special tokens added.
 
     `model` may also be a GGUF file. `data` is anything that calibration takes.
     Both models run in float32 on a CPU, and in 16 bits on a GPU.
     With `kv_bits`, `model` runs on the engine, and every position reads the quantized cache.
+    `revision` is the reference's.
     """
     options: dict[str, Any] = {"device": device, "split": split, "text_column": text_column, "kv_bits": kv_bits}
+    options |= {"revision": revision, "trust_remote_code": trust_remote_code}
     return evaluate_all([model], reference, data, samples=samples, seq_len=seq_len, **options)[0].evaluation
 
 
@@ -73,6 +77,8 @@ def evaluate_all(
     split: str | None = None,
     text_column: str | None = None,
     kv_bits: int | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> list[Evaluated]:
     """`evaluate` for several models on the same tokens. One of them at a time is in memory beside the reference."""
     if isinstance(models, str | Path) or not models:
@@ -80,7 +86,8 @@ def evaluate_all(
     check_kv_bits(kv_bits)
     device = resolve_device(device)
     corpus = Corpus(data, split, text_column)
-    candidates, source = list(map(_opened, models)), Checkpoint(reference)
+    candidates = [_opened(model, trust_remote_code) for model in models]
+    source = Checkpoint(reference, revision=revision, trust_remote_code=trust_remote_code)
     if source.is_quantized and not all(isinstance(each, Checkpoint) for each in candidates):
         raise InputError(
             f"A GGUF file is scored against its original, and {reference} is quantized. Give the original."
@@ -116,10 +123,10 @@ def evaluate_all(
     return list(map(measure, candidates))
 
 
-def _opened(model: str | Path) -> Checkpoint | str:
+def _opened(model: str | Path, trust_remote_code: bool) -> Checkpoint | str:
     """A checkpoint, or the path of a GGUF file that is there."""
     if not is_gguf(model) or Path(model).expanduser().is_dir():
-        return Checkpoint(model)
+        return Checkpoint(model, trust_remote_code=trust_remote_code)
     gguf_files(model)
     return str(model)
 

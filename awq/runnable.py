@@ -14,6 +14,9 @@ from awq.hf.adapter import load_adapter
 from awq.hf.load import load_model
 from awq.hf.text.stream import special_tokens
 from awq.hf.text.tokenizer import load_tokenizer
+from awq.support.messages import get_logger
+
+logger = get_logger(__name__)
 
 OWN_ADAPTER = "default"  # peft's name for one that lies beside the weights
 
@@ -27,13 +30,15 @@ class Runnable:
 
 
 def load_runnable(
-    path: str, tokenizer: PreTrainedTokenizerBase, adapters: Mapping[str, str], draft_path: str | None
+    source: Checkpoint, tokenizer: PreTrainedTokenizerBase, adapters: Mapping[str, str], draft_path: str | None
 ) -> Runnable:
-    """`adapters` are folders, by the names that they get. The draft model need not be quantized."""
-    draft_source = Checkpoint(draft_path) if draft_path is not None else None
+    """`adapters` are folders, by the names that they get. Neither model need be quantized."""
+    draft_source = None if draft_path is None else Checkpoint(draft_path, trust_remote_code=source.trust_remote_code)
     if draft_source is not None and _words(load_tokenizer(draft_source)) != _words(tokenizer):
-        raise InputError(f"The draft model {draft_path} has another vocabulary than {path}. Give one of its family.")
-    model: Any = AutoAWQForCausalLM.from_quantized(path, fuse_layers=False).model
+        raise InputError(f"{draft_path} has another vocabulary than {source.name}. Give a draft model of its family.")
+    if not source.is_quantized:
+        logger.info("%s isn't quantized, so it runs with its full weights.", source.name)
+    model: Any = AutoAWQForCausalLM(load_model(source, "auto", "fastest"), source).model
     own_adapter = OWN_ADAPTER if OWN_ADAPTER in getattr(model, "peft_config", ()) else None
     for name, folder in adapters.items():
         load_adapter(model, folder, name)

@@ -37,10 +37,10 @@ def tasks() -> dict[str, list[str]]:
 
 def run(path: str, draft: str | None, new_tokens: int, repeats: int) -> Iterator[Report]:
     """Whole greedy calls, prefill included, with drafts and without in turns."""
-    tokenizer = load_tokenizer(Checkpoint(path))
+    tokenizer = load_tokenizer(source := Checkpoint(path))
     if not tokenizer.chat_template:
         raise CheckpointError(f"{path} has no chat template. Use an instruction-tuned model.")
-    runnable, chats = load_runnable(path, tokenizer, {}, draft), ChatEncoder(tokenizer)
+    runnable, chats = load_runnable(source, tokenizer, {}, draft), ChatEncoder(tokenizer)
     engine = MirroredEngine(runnable.model)
     ways = [{"prompt_lookup_num_tokens": 0}, {"assistant_model": runnable.draft}]
     fixed = {

@@ -20,6 +20,7 @@ from awq.checkpoint.files import (
     find_settings,
     read_json,
 )
+from awq.checkpoint.fp8 import is_fp8, widened
 from awq.checkpoint.tensors import StoredTensor, list_tensors
 from awq.errors import CheckpointError, InputError
 from awq.formats import PART_NAMES
@@ -67,23 +68,29 @@ class Checkpoint:
             indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]
             code = CODE_FILES if trust_remote_code else ()
             self.fetch(GENERATION_CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
+        self.has_adapter = (self.folder / ADAPTER_CONFIG).is_file()
+        if self.has_adapter and not (self.folder / CONFIG).is_file():
+            raise CheckpointError(
+                f"{name} holds an adapter without its model. To have it merged in, copy {ADAPTER_CONFIG} and the "
+                "adapter's weights into a folder with the model that it was trained on. To run it, use --adapter."
+            )
         if not (self.folder / CONFIG).is_file():
             raise CheckpointError(f"{name} has no {CONFIG}. Give a model in the format that transformers saves.")
         self.config = read_json(self.folder / CONFIG)
-        self.has_adapter = (self.folder / ADAPTER_CONFIG).is_file()
         self.weight_bytes = 0  # of the files, once `tensors` has listed them
         self._tensors: dict[str, StoredTensor] | None = None
 
     @property
     def is_quantized(self) -> bool:
-        return find_settings(self.config, self.folder) is not None
+        """A release in FP8 doesn't count, since it is read as a dense model."""
+        return (settings := find_settings(self.config, self.folder)) is not None and not is_fp8(settings)
 
     def quant_config(self) -> QuantConfig | None:
         """The quantization settings, or None for a dense model. A format that awq doesn't read is an error."""
-        if (settings := find_settings(self.config, self.folder)) is None:
+        if not self.is_quantized:
             return None
         try:
-            return QuantConfig.from_checkpoint(settings)
+            return QuantConfig.from_checkpoint(find_settings(self.config, self.folder))
         except InputError as error:
             raise CheckpointError(f"Can't load {self.name}: {error}") from error
 
@@ -131,6 +138,8 @@ class Checkpoint:
                 if repeated := sorted(shard.keys() & tensors.keys()):
                     raise CheckpointError(f"{self.name} holds {repeated[0]} in two shards. Download the model again.")
                 tensors.update(shard)
+            if is_fp8(settings := find_settings(self.config, self.folder)):
+                tensors = widened(tensors, settings, self.name)
             self._tensors, self.weight_bytes = tensors, sum(path.stat().st_size for path in files)
         return self._tensors
 

@@ -5,7 +5,7 @@ import io
 import sys
 from typing import TYPE_CHECKING, Any
 
-from awq.cli.arguments import add_drafts, add_kv_bits, at_least, number
+from awq.cli.arguments import add_drafts, add_kv_bits, add_opening, at_least, number, opening_of
 from awq.errors import AWQError, CheckpointError, InputError
 from awq.support.messages import get_logger, inert, summary
 from awq.support.startup import importing
@@ -22,12 +22,13 @@ FILTERS = ("temperature", "top_k", "top_p", "min_p")  # any of these turns sampl
 
 def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add, share = parser.add_argument, number("from 0 to 1", lambda value: 0 <= value <= 1)
-    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("model", metavar="DIR", help="a model's folder or hub id")
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", metavar="N", type=at_least(1), default=max_new_tokens, help="(default: %(default)s)")
     add("--adapter", metavar="DIR", help="a LoRA adapter that peft saved")
     add_drafts(parser)
     add_kv_bits(parser)
+    add_opening(parser)
     add = parser.add_argument_group("sampling", "The defaults are those of the model's generation config.").add_argument
     add("--temperature", metavar="X", type=number("of at least 0", lambda value: value >= 0), help="0 for greedy")
     add("--top-k", metavar="N", type=at_least(0), help="0 for all tokens")
@@ -52,7 +53,8 @@ class Prompter:
             from awq.hf.text.prompt import ChatEncoder
             from awq.hf.text.tokenizer import load_tokenizer
 
-            self.tokenizer = load_tokenizer(Checkpoint(args.model))
+            self.source = Checkpoint(args.model, **opening_of(args))
+            self.tokenizer = load_tokenizer(self.source)
         self._chats = ChatEncoder(self.tokenizer)
         self._system = [] if args.system is None else [{"role": "system", "content": args.system}]
         if self._system and not self.tokenizer.chat_template:
@@ -108,14 +110,15 @@ class Printer:
 class Answerer:
     """The loaded model. Its cache keeps the earlier turns, so only what the template adds or changes is computed."""
 
-    def __init__(self, args: argparse.Namespace, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, args: argparse.Namespace, prompter: Prompter) -> None:
         import torch
 
         from awq.engine.mirror.generate import MirroredEngine
         from awq.hf.context import context_length
         from awq.runnable import load_runnable
 
-        runnable = load_runnable(args.model, tokenizer, {"given": args.adapter} if args.adapter else {}, args.draft)
+        tokenizer, adapters = prompter.tokenizer, {"given": args.adapter} if args.adapter else {}
+        runnable = load_runnable(prompter.source, tokenizer, adapters, args.draft)
         self._engine = MirroredEngine(runnable.model, reuse_cache=True, kv_bits=args.kv_bits)
         self._stop_tokens, self._max_new_tokens = runnable.stop_tokens, args.max_new_tokens
         self.context = context_length(runnable.model.config) or sys.maxsize

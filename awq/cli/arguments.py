@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from typing import Any
 
 from awq.errors import AWQError
 from awq.quant.choices import GGUF
@@ -14,6 +15,17 @@ from awq.quantize.options import Options
 def add_kv_bits(parser: argparse.ArgumentParser) -> None:
     what = "quantize the cache of keys and values; 8 loses next to nothing, and 4 loses some quality"
     parser.add_argument("--kv-bits", type=int, choices=(8, 4), help=f"{what} (default: not quantized)")
+
+
+def add_opening(parser: argparse.ArgumentParser, whose: str = "the hub's model") -> None:
+    add = parser.add_argument
+    add("--revision", metavar="R", help=f"a branch, tag or commit of {whose}")
+    add("--trust-remote-code", action="store_true", help="run a model's own code, if transformers has none for it")
+
+
+def opening_of(args: argparse.Namespace) -> dict[str, Any]:
+    """`Checkpoint`'s options."""
+    return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
 
 
 def add_drafts(parser: argparse.ArgumentParser) -> None:
@@ -55,4 +67,4 @@ def options_of(args: argparse.Namespace, usual_format: str | None = None) -> Opt
     """The options that a command has arguments for. A GGUF type implies its format."""
     given = {each.name: getattr(args, each.name) for each in fields(Options) if hasattr(args, each.name)}
     given["format"] = given.get("format") or (usual_format if given.get("gguf_type") is None else GGUF)
-    return Options(length=args.seq_len, **given)
+    return Options(length=args.seq_len, skipped=tuple(getattr(args, "ignore", ())), **given)

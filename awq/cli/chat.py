@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     prompter = answers.Prompter(args)
     if not prompter.tokenizer.chat_template:
         raise CheckpointError(f"{args.model} has no chat template. Use an instruction-tuned model, or `awq generate`.")
-    chat = Session(prompter, answers.Answerer(args, prompter.tokenizer), args.max_new_tokens)
+    chat = Session(prompter, answers.Answerer(args, prompter), args.max_new_tokens)
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line == "/exit":
             break

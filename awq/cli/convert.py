@@ -2,6 +2,7 @@
 
 import argparse
 
+from awq.cli.arguments import add_opening, opening_of
 from awq.quant.choices import DENSE, GGUF, OUTPUT_FORMATS, is_gguf
 from awq.support.messages import get_logger
 from awq.support.sizes import size
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", metavar="OUT", help="the folder or .gguf file to create")
     add("--format", choices=[*OUTPUT_FORMATS, GGUF, DENSE], help="the format to write; needed unless OUT ends in .gguf")
     parser.set_defaults(misuse=parser.error)
-    add("--revision", metavar="R", help="a branch, tag or commit of the hub's model")
+    add_opening(parser)
     add("--overwrite", action="store_true", help="replace a quantized model that is already in OUT")
 
 
@@ -32,7 +33,7 @@ def _to_folder(args: argparse.Namespace) -> int:
     from awq.checkpoint.reader import Checkpoint
 
     output = Output(args.out, args.overwrite)
-    source = Checkpoint(args.model, revision=args.revision)
+    source = Checkpoint(args.model, **opening_of(args))
 
     from awq.hf.export.convert import convert
 
@@ -45,4 +46,4 @@ def _to_gguf(args: argparse.Namespace) -> int:
     from awq.gguf.output import GgufOutput
 
     output = GgufOutput(args.out, args.overwrite)
-    return convert_to_gguf(Checkpoint(args.model, revision=args.revision), output)
+    return convert_to_gguf(Checkpoint(args.model, **opening_of(args)), output)

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from awq.cli.arguments import add_kv_bits, add_max_kl, at_least, require_kl
+from awq.cli.arguments import add_kv_bits, add_max_kl, add_opening, at_least, opening_of, require_kl
 from awq.support.messages import inert
 from awq.support.sizes import size
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", metavar="N", type=at_least(2), default=1024, help="tokens in a sample (default: %(default)s)")
     add_kv_bits(parser)
     add_max_kl(parser)
+    add_opening(parser, "the reference")
     add("--json", action="store_true", help="print one JSON object, or a list for several models")
 
 
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         split=args.split,
         text_column=args.text_column,
         kv_bits=args.kv_bits,
+        **opening_of(args),
     )
     if args.json:
         objects = list(map(_as_json, found))

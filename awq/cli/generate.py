@@ -18,5 +18,5 @@ def run(args: argparse.Namespace) -> int:
     answers.check_text(args.prompt)
     prompter = answers.Prompter(args)
     tokens = prompter.encode([{"role": "user", "content": args.prompt}])
-    answers.Answerer(args, prompter.tokenizer).answer(tokens, answers.Printer(prompter.tokenizer))
+    answers.Answerer(args, prompter).answer(tokens, answers.Printer(prompter.tokenizer))
     return 0

@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from awq.cli.arguments import add_max_kl, at_least, options_of, require_kl
+from awq.cli.arguments import add_max_kl, add_opening, at_least, opening_of, options_of, require_kl
 from awq.errors import InputError
 from awq.quant.choices import BITS, GGUF, GGUF_MIXES, OUTPUT_FORMATS, SCHEMES, UNQUANTIZED, USUAL_MIX, W4A16, is_gguf
 from awq.quantize.options import EFFORTS
@@ -54,12 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the bits of the weights and of the activations; fewer lose more quality (default: %(default)s)",
     )
     add("--group-size", metavar="G", type=int, help="32, 64, 128, or -1 per channel (default: the largest that fits)")
+    add("--ignore", metavar="NAME", action="append", default=[], help="layers to leave unquantized, such as down_proj")
     add("--effort", choices=list(EFFORTS), default="default", help="more effort takes longer and loses less quality")
     add("--format", choices=[*OUTPUT_FORMATS, GGUF], help="(default: gguf if OUT ends so, or else awq if that fits)")
     add("--gguf-type", metavar="T", help=f"{', '.join(GGUF_MIXES)} (default: {USUAL_MIX}, or chosen by --size)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--report", metavar="FILE", help="write an HTML page with the verdict and each layer's error")
     add_max_kl(parser)
+    add_opening(parser)
     add("--overwrite", action="store_true", help="replace a quantized model in OUT, or another unfinished run on it")
 
 
@@ -72,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         from awq.quantize.estimate import estimate
 
-        sys.stdout.write(inert(str(estimate(args.model, options, args.device))) + "\n")
+        sys.stdout.write(inert(str(estimate(args.model, options, args.device, **opening_of(args)))) + "\n")
         return 0
 
     from awq.corpus import Corpus
@@ -92,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
                 protected = [Path(path) for path in (args.out, output.workspace, args.model, args.calib) if path]
                 report = None if args.report is None else Report(args.report, protected)
                 corpus = None if args.calib is None else Corpus(args.calib, args.split, args.text_column)
-        job = StoredJob(args.model, options, workers)
+        job = StoredJob(args.model, options, workers, **opening_of(args))
         if not workers.is_first:
             logging.getLogger("awq").setLevel(logging.ERROR)  # the first worker speaks for all
             assist(job)

@@ -4,7 +4,7 @@ import argparse
 import os
 from importlib.util import find_spec
 
-from awq.cli.arguments import add_drafts, add_kv_bits, at_least
+from awq.cli.arguments import add_drafts, add_kv_bits, add_opening, at_least, opening_of
 from awq.errors import InputError
 from awq.serve.settings import HttpSettings, ModelSettings
 
@@ -13,7 +13,7 @@ PACKAGES = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="DIR", help="a quantized model's folder or hub id")
+    add("model", metavar="DIR", help="a model's folder or hub id")
     add("--host", default="127.0.0.1", help="any but a loopback address needs an API key (default: %(default)s)")
     add("--port", type=at_least(0), default=8000, help="0 for any that is free (default: %(default)s)")
     add("--name", help="by which requests ask for the model (default: DIR)")
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--adapter", metavar="NAME=DIR", action="append", default=[], help="a LoRA adapter, served as the model NAME")
     add_drafts(parser)
     add_kv_bits(parser)
+    add_opening(parser)
     add("--cache-tokens", metavar="N", type=at_least(64), help="the cache's size (default: what free memory allows)")
     add("--max-sequences", metavar="N", type=at_least(1), default=256, help="answers at once (default: %(default)s)")
     add("--max-queue", metavar="N", type=at_least(0), default=1024, help="answers that may wait (default: %(default)s)")
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     from awq.serve.server import serve
 
     sizes = (args.kv_bits, args.cache_tokens, args.max_sequences)
-    model = ModelSettings(args.model, name, adapters, args.draft, args.draft_tokens, *sizes)
+    model = ModelSettings(args.model, name, adapters, args.draft, args.draft_tokens, *sizes, opening_of(args))
     serve(model, HttpSettings(args.host, args.port, key, hosts, origins, args.max_queue))
     return 0
 

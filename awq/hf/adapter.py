@@ -43,7 +43,7 @@ _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # the others
 
 @dataclass(frozen=True)
 class MergedTensor(StoredTensor):
-    """A stored weight that is read with an adapter merged in. Its own fields are the base weight's."""
+    """A stored weight that is read with an adapter merged in. One of its parts is the base weight."""
 
     parts: Mapping[str, StoredTensor] = field(default_factory=dict)  # by role
     scale: float = 1.0
@@ -51,7 +51,7 @@ class MergedTensor(StoredTensor):
 
     def read(self) -> Tensor:
         parts = {role: part.read().float() for role, part in self.parts.items()}
-        merged = parts["base"] if "base" in parts else super().read().float()
+        merged = parts["base"]
         if "shift" in parts:
             merged += self.scale * parts["shift"]
         if "a" in parts:
@@ -99,7 +99,16 @@ def merged_tensors(
         if key not in stored:
             raise _refusal(checkpoint, f"it changes {spelling}, which the model doesn't store under that name")
         scale = _scale(checkpoint, config, spelling.rpartition(".")[0], changes)
-        merged[key] = MergedTensor(**vars(stored[key]), parts=parts, scale=scale, is_transposed=key in transposed)
+        base, is_transposed = stored[key], key in transposed
+        merged[key] = MergedTensor(
+            base.path,
+            base.start,
+            base.shape,
+            base.dtype,
+            parts={"base": base} | parts,
+            scale=scale,
+            is_transposed=is_transposed,
+        )
         if not merged[key].fits():
             raise _refusal(checkpoint, f"its tensors for {spelling} don't fit the shape {list(stored[key].shape)}")
     return merged

@@ -47,8 +47,8 @@ def parse_config(checkpoint: Checkpoint) -> PretrainedConfig:
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise CheckpointError(
             f"{checkpoint.name} has the model_type {model_type!r:.80}, which transformers {transformers.__version__} "
-            "doesn't know, and awq never runs a checkpoint's own code without trust_remote_code=True. "
-            "A newer transformers may know it."
+            "doesn't know, and awq never runs a checkpoint's own code without trust_remote_code=True "
+            "(--trust-remote-code). A newer transformers may know it."
         )
     with _blaming_config(checkpoint, CONFIG):
         return CONFIG_MAPPING[model_type].from_dict(_model_settings(checkpoint.config))

@@ -36,12 +36,18 @@ from awq.support.messages import listing, summary
 
 # Constants that older transformers releases stored, and newer ones compute.
 STALE_BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)$")
+OTHER_KINDS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering|MaskedLM|ForConditionalGeneration)$")
 
 
 def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy that shares the config, which transformers changes through any of a model's modules."""
     values = [value for part in module.modules() for value in vars(part).values()]
     return copy.deepcopy(module, {id(value): value for value in values if isinstance(value, PretrainedConfig)})
+
+
+def _is_another_kind(architecture: str, model: PreTrainedModel) -> bool:
+    """Whether a config names a class that adds another head to the trunk, or an encoder, or nothing."""
+    return architecture != type(model).__name__ and OTHER_KINDS.search(architecture) is not None
 
 
 class Weights:
@@ -246,6 +252,17 @@ class Weights:
         extra = [keys for keys in extra if not any(map(STALE_BUFFER.search, keys))]
         names.carried = {key: self._files[key].shape for key in carried(checkpoint, self._model, extra)}
         unused = sorted({*names.repeated, *(key for _, key in extra if key not in names.carried)})
+        stated = checkpoint.config.get("architectures")
+        if (
+            (missing or unused)
+            and isinstance(stated, list)
+            and stated
+            and _is_another_kind(str(stated[0]), self._model)
+        ):
+            raise CheckpointError(
+                f"{self._name} holds a {stated[0]!s:.80}, and awq takes only causal language models, such as "
+                f"{type(self._model).__name__}. Give one of those."
+            )
         if missing and unused:
             raise self._error(f"lacks the tensor {listing(missing)}, and holds {listing(unused)} instead")
         if missing:

@@ -81,9 +81,11 @@ def _counting_ours_as_linear(expand: Callable[..., Any]) -> Callable[..., Any]:
         config = expand(config, model, *args, **kwargs)
         if wants_all:
             head = getattr(model, "get_output_embeddings", lambda: None)()  # which "all-linear" never includes
-            layers = ((name, module) for name, module in model.named_modules() if module is not head)
-            ours = [name for name, module in layers if isinstance(module, QuantLinear | StoredLinear)]
+            ours = [name for name, module in model.named_modules() if isinstance(module, QuantLinear | StoredLinear)]
             config.target_modules |= {name for name in ours if not name.endswith(".base_layer")}
+            # peft looks for it only in a PreTrainedModel, and lists a layer by its whole name or by the last part.
+            for name in (name for name, module in model.named_modules() if module is head):
+                config.target_modules -= {name, name.rpartition(".")[2]}
         return config
 
     return expand_all_linear

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -62,9 +63,9 @@ class Estimate:
         )
 
 
-def estimate(name: str | Path, options: Options, device: DeviceLike = None) -> Estimate:
+def estimate(name: str | Path, options: Options, device: DeviceLike = None, **opening: Any) -> Estimate:
     """Running the model may show a few more layers that must stay unquantized."""
-    checkpoint = require_unquantized(Checkpoint(name))
+    checkpoint = require_unquantized(Checkpoint(name, **opening))
     if checkpoint.has_weights_at_hand():
         model = build_skeleton(checkpoint, checkpoint.stored_dtype())
         plan = plan_for(checkpoint, model, options, Weights(checkpoint, model).carried)

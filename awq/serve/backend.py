@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from awq.checkpoint.reader import Checkpoint
 from awq.engine.generation import Engine, EngineOptions, inference
 from awq.engine.mirror.checks import UnsupportedError
 from awq.engine.mirror.generate import needs_engine, read_model
@@ -36,12 +37,12 @@ LARGE_CHUNK_TOKENS, LARGE_CARD_BYTES = 8192, 48 << 30  # with that much free, a 
 class Backend:
     """A served model, and its engine."""
 
-    def __init__(self, settings: ModelSettings, tokenizer: Any) -> None:
+    def __init__(self, source: Checkpoint, tokenizer: Any, settings: ModelSettings) -> None:
         names = {
             name: f"adapter_{index}" for index, name in enumerate(settings.adapters)
         }  # peft takes no dot in a name
         folders = {names[name]: folder for name, folder in settings.adapters.items()}
-        runnable = load_runnable(settings.path, tokenizer, folders, settings.draft)
+        runnable = load_runnable(source, tokenizer, folders, settings.draft)
         model, sampling = runnable.model, _default_sampling(runnable.model, settings.path)
         self.device: torch.device = model.device
         self.engine: Engine | LoopEngine

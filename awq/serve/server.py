@@ -75,7 +75,7 @@ def _run_http(model: ModelSettings, http: HttpSettings, listener: socket.socket,
         from awq.serve.link import EngineLink
         from awq.serve.prepare import Preparer
 
-    tokenizer = load_tokenizer(Checkpoint(model.path))
+    tokenizer = load_tokenizer(Checkpoint(model.path, **model.opening))
     link = EngineLink(connection, model.max_sequences + http.max_queue)
     app = make_app(Preparer(tokenizer, _facts(connection)), link, http)
     # h11, unlike httptools, limits the size of the headers. An access log could hold what a client puts in a URL.

@@ -1,6 +1,7 @@
 """What a server is started with, what it finds out about its model, and its limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 30  # in which a body must have arrived
@@ -27,6 +28,7 @@ class ModelSettings:
     kv_bits: int | None
     cache_tokens: int | None  # None for what memory allows
     max_sequences: int
+    opening: dict[str, Any] = field(default_factory=dict)  # `Checkpoint`'s options
 
 
 @dataclass(frozen=True)

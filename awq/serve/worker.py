@@ -31,8 +31,8 @@ class Compiled(NamedTuple):
 
 class EngineWorker:
     def __init__(self, settings: ModelSettings, connection: Connection) -> None:
-        tokenizer = load_tokenizer(Checkpoint(settings.path))
-        self._backend, self._connection = Backend(settings, tokenizer), connection
+        tokenizer = load_tokenizer(source := Checkpoint(settings.path, **settings.opening))
+        self._backend, self._connection = Backend(source, tokenizer, settings), connection
         self._engine, facts = self._backend.engine, self._backend.facts
         self._byte_tokenizer = grammar_tokenizer(tokenizer, facts.vocabulary, facts.stop_tokens)
         self._inbox: queue.SimpleQueue[Submit | Abort | Compiled | None] = queue.SimpleQueue()

@@ -12,6 +12,7 @@ from support.tiny import prose, tiny_model, tiny_tokenizer, token_ids
 from transformers import TextStreamer
 
 from awq import AutoAWQForCausalLM
+from awq.cli import main
 from awq.errors import CheckpointError
 from awq.utils.utils import get_best_device
 
@@ -138,6 +139,15 @@ def test_a_models_own_code_runs_only_when_trusted(source, tmp_path, monkeypatch)
         load(out)
     loaded = AutoAWQForCausalLM.from_quantized(out, trust_remote_code=True, device_map="cpu")
     assert type(loaded.model).__name__ == "OwnModel" and torch.equal(logits(loaded), logits(model))
+
+    (text := tmp_path / "text.txt").write_bytes(prose(0).encode())
+    for command in (
+        ["quantize", folder, tmp_path / "again", "--calib", text, "--samples", 2, "--seq-len", 32, "--effort", "fast"],
+        ["generate", out, "--prompt", "a", "--max-new-tokens", 2],
+        ["eval", out, "--reference", folder, "--text", text, "--samples", 1, "--seq-len", 32],
+        ["convert", out, tmp_path / "dense", "--format", "dense"],
+    ):
+        assert [main([*map(str, command), *flag]) for flag in ([], ["--trust-remote-code"])] == [1, 0]
 
 
 def test_a_model_that_device_map_has_split_is_quantized_as_a_whole_one(source, device):

@@ -95,6 +95,12 @@ def test_an_adapter_trains_on_mixed_widths_with_quantized_ends(device, tmp_path)
         adapted(load(tmp_path / "out").model, modules_to_save=["lm_head"])
 
 
+def test_all_linear_leaves_the_head_alone_through_awqs_wrapper_too(quantized):
+    names = [name for name, _ in adapted(load(quantized), target_modules="all-linear").named_modules()]
+    assert sum(name.endswith(".lora_A") for name in names) == 14
+    assert not any("lm_head.lora" in name for name in names)
+
+
 def test_the_engine_does_not_skip_an_adapter_that_was_added_in_place(quantized, adapter):
     loaded, prompt = load(quantized), token_ids(1, 5)
     loaded.generate(prompt, max_new_tokens=2)

@@ -16,7 +16,13 @@ from awq.quantize.run.distributed import Workers
 from awq.quantize.run.journal import source_digest
 
 # In a run that doesn't state them.
-LATER_SETTINGS = {"size in bytes": None, "bits": CODE_BITS, "head bits": None, "GGUF type": None}
+LATER_SETTINGS = {
+    "size in bytes": None,
+    "bits": CODE_BITS,
+    "head bits": None,
+    "GGUF type": None,
+    "layers to ignore": None,
+}
 
 
 class StoredJob(Job):
@@ -24,9 +30,9 @@ class StoredJob(Job):
 
     source: Weights
 
-    def __init__(self, name: str, options: Options, workers: Workers) -> None:
+    def __init__(self, name: str, options: Options, workers: Workers, **opening: Any) -> None:
         with workers.together():
-            checkpoint = require_unquantized(Checkpoint(name))
+            checkpoint = require_unquantized(Checkpoint(name, **opening))
             if not checkpoint.has_weights_at_hand():  # refuse before any long download
                 plan_for(checkpoint, build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
             model = build_skeleton(checkpoint, checkpoint.stored_dtype())
@@ -43,6 +49,7 @@ class StoredJob(Job):
                 "group size": spec.group_size,
                 "format": spec.scheme if spec.input_bits else format,
                 "GGUF type": options.mix,
+                "layers to ignore": ", ".join(sorted(set(options.skipped))) or None,
                 "effort": options.effort,
                 "number of samples": self.sample_count,
                 "sample length": self.length,
