@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import tomli
@@ -16,17 +17,25 @@ from ci.matrix import Platform, Variant
 from ci.shell import ROOT, ReleaseError, commit_time, only, path_with, run, snapshot
 
 
-def build(variant: Variant, out: Path, *, repository: Path = ROOT, cibuildwheel: bool = False, ptx: str = "") -> Path:
+def build(
+    variant: Variant,
+    out: Path,
+    *,
+    repository: Path = ROOT,
+    cibuildwheel: bool = False,
+    architectures: Sequence[str] = (),
+) -> Path:
     """Builds, repairs and checks a wheel. One that fails the check never reaches `out`.
 
-    With `ptx` (such as compute_75) it holds that PTX alone, so that a newer card runs an older card's code.
+    With `architectures` it holds those alone. With only compute_75, for one, a newer card runs an older card's code.
     """
     platform = matrix.host()
     prefix = toolchain.install(platform, variant)
     variables = toolchain.variables(platform, variant, prefix)
-    if ptx:
-        variant = dataclasses.replace(variant, name=f"{variant.name}.{ptx.replace('_', '')}", architectures=[ptx])
-        variables |= {"AWQ_LOCAL_VERSION": variant.name, "TORCH_CUDA_ARCH_LIST": ptx}
+    if architectures:
+        label = ".".join([variant.name, *architectures]).replace("_", "")
+        variant = dataclasses.replace(variant, name=label, architectures=list(architectures))
+        variables |= {"AWQ_LOCAL_VERSION": label, "TORCH_CUDA_ARCH_LIST": ";".join(architectures)}
     with snapshot(repository) as source:
         variables["SOURCE_DATE_EPOCH"] = commit_time(source)
         if cibuildwheel or platform.system != "linux":
@@ -55,12 +64,12 @@ def without_container(source: Path, variables: dict[str, str], platform: Platfor
     run(*(word.format(**fields) for word in settings["repair-wheel-command"].split()), cwd=source, env=variables)
 
 
-def parse_target(target: str) -> tuple[Variant, str]:
-    name, _, ptx = target.partition(":")
-    variant = matrix.host().variant(name)
-    if ptx and not (variant.cuda and re.fullmatch(r"compute_\d+", ptx)):
-        raise ReleaseError(f"'{target}' is not a CUDA variant with a PTX target, such as cu121:compute_75.")
-    return variant, ptx
+def parse_target(target: str) -> tuple[Variant, list[str]]:
+    name, _, listed = target.partition(":")
+    variant, architectures = matrix.host().variant(name), listed.split(",") if listed else []
+    if not all(variant.cuda and re.fullmatch(r"(compute|sm)_\d+a?", each) for each in architectures):
+        raise ReleaseError(f"'{target}' is not a CUDA variant with architectures, such as cu121:compute_75,sm_86.")
+    return variant, architectures
 
 
 def gpu_test_targets(out: Path) -> list[str]:
@@ -72,7 +81,7 @@ def gpu_test_targets(out: Path) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("targets", nargs="*", metavar="VARIANT", help="cpu, cu121, ..., or cu121:compute_75 for PTX")
+    parser.add_argument("targets", nargs="*", metavar="VARIANT", help="cpu, cu121, ..., or cu121:compute_75,sm_86")
     parser.add_argument("--for-gpu-tests", action="store_true", help="the CUDA variants not yet in OUT, and PTX alone")
     parser.add_argument("--out", type=Path, default=Path("wheelhouse"))
     parser.add_argument("--cibuildwheel", action="store_true", help="on Linux too, where it needs Docker")
@@ -82,5 +91,5 @@ def main(args: argparse.Namespace) -> None:
     targets = args.targets + (gpu_test_targets(args.out) if args.for_gpu_tests else [])
     if not targets:
         raise ReleaseError(f"name a variant to build: {', '.join(matrix.host().variants)}.")
-    for variant, ptx in [parse_target(target) for target in targets]:
-        print(build(variant, args.out, cibuildwheel=args.cibuildwheel, ptx=ptx))
+    for variant, architectures in [parse_target(target) for target in targets]:
+        print(build(variant, args.out, cibuildwheel=args.cibuildwheel, architectures=architectures))
