@@ -35,9 +35,8 @@ class Moments:
 
 def find_balances(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
     """Each layer's offsets and scales. They depend on the model alone."""
-    span = decoder.weights.rotary.spans[
-        0
-    ]  # later frequencies are slower, so a channel turns about as far in their span
+    # Later frequencies are slower, so a channel turns about as far in their span.
+    span = decoder.weights.rotary.spans[0]
     text = _sample(decoder.architecture, min(SAMPLE_TOKENS, span))
     rows = slice(min(SKIPPED, len(text) - 1), len(text))
     runner = Runner(decoder, torch.zeros(1, dtype=torch.int32, device=decoder.device))
@@ -46,8 +45,12 @@ def find_balances(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
     balances = []
 
     def observe(layer: LayerWeights, q: Tensor, keys: Tensor) -> None:
-        moments = _moments(q[rows], keys[rows], runner.cache.rotary_tables[layer.layer_type][rows])
-        balances.append(_balance(moments, keys[0].float(), typical[layer.layer_type], can_shift))
+        cos_sin = runner.cache.rotary_tables[layer.rotary_table][rows]
+        order = _in_halves(decoder.architecture, cos_sin.shape[1]).to(q.device)
+        q, keys = q[..., order], keys[: len(text), :, order]
+        moments = _moments(q[rows], keys[rows], cos_sin)
+        offsets, scales = _balance(moments, keys[0].float(), typical[layer.rotary_table], can_shift)
+        balances.append((offsets[:, order.argsort()], scales[:, order.argsort()]))
 
     runner.read(text, observer=observe)  # in one chunk
     return balances
@@ -59,6 +62,12 @@ def _sample(architecture: Architecture, length: int) -> list[int]:
     bos = architecture.bos_token
     text = [int(chance.random() * count) for _ in range(length)]
     return [bos, *text[1:]] if bos is not None and 0 <= bos < architecture.vocabulary else text
+
+
+def _in_halves(architecture: Architecture, rotated: int) -> Tensor:
+    """A head's channels in the order that the rest of this file takes: each pair's first, their second, the others."""
+    turning, still = torch.arange(architecture.head_size, device="cpu").tensor_split([rotated])
+    return torch.cat([turning.view(-1, 2).T.flatten() if architecture.interleaves_rotary else turning, still])
 
 
 def _moments(q: Tensor, k: Tensor, cos_sin: Tensor) -> Moments:

@@ -54,9 +54,9 @@ class Decoder:
         return KVLayout(len(self.weights.layers), key_heads, head_size, self.dtype, kv_bits)
 
     def rotary_tables(self, positions: Tensor) -> dict[str, Tensor]:
-        """The cosines and sines at these positions, by layer type."""
-        layer_types = {layer.layer_type for layer in self.weights.layers}
-        return {kind: self.weights.rotary.table(kind, positions) for kind in layer_types}
+        """The cosines and sines at these positions, by the table's name."""
+        names = {name for layer in self.weights.layers for name in (layer.rotary_table, layer.query_table) if name}
+        return {name: self.weights.rotary.table(name, positions) for name in names}
 
     def embed(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         table, scale = self.weights.embeddings, self.architecture.embedding_scale
@@ -103,11 +103,12 @@ class Decoder:
             logits = cpu_head(hidden, top)
         else:
             logits = self.weights.head(hidden).to(self.logit_dtype)
+        if (scale := self.architecture.logit_scale) is not None:
+            logits.mul_(scale)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _attend(self, index: int, x: Tensor, batch: ForwardBatch, cache: KVCache, observer: Observer | None) -> Tensor:
         architecture, layer, stored = self.architecture, self.weights.layers[index], cache.layers[index]
-        cos_sin = cache.rotary_tables[layer.layer_type]
         params = AttentionParams(
             *(batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries),
             causal=True,
@@ -119,12 +120,12 @@ class Decoder:
         qkv = self._linear(layer.qkv, x, batch.adapters)
         if cache.balances:
             k, v = x.new_empty(2, len(x), architecture.key_heads, architecture.head_size).unbind()
-            q = self._rotate(layer, qkv, batch.positions, batch.rows, cos_sin, k, v)
+            q = self._rotate(layer, qkv, batch.positions, batch.rows, cache.rotary_tables, k, v)
             parts = (stored[0], stored[1], stored[2], stored[3])
             q = quantize_and_cache(q, k, v, batch.slots, *cache.balances[index], *parts)
             return quantized_attention(q, *parts, **params._asdict()).flatten(1)
         keys, values = stored
-        q = self._rotate(layer, qkv, batch.positions, batch.slots, cos_sin, keys, values)
+        q = self._rotate(layer, qkv, batch.positions, batch.slots, cache.rotary_tables, keys, values)
         if observer is not None:
             observer(layer, q, keys)
         return cached_attention(q, keys, values, *params).flatten(1)
@@ -135,7 +136,7 @@ class Decoder:
         qkv: Tensor,
         positions: Tensor,
         slots: Tensor,
-        cos_sin: Tensor,
+        tables: dict[str, Tensor],
         keys: Tensor,
         values: Tensor,
     ) -> Tensor:
@@ -145,7 +146,11 @@ class Decoder:
         if architecture.norms_whole_qk and query_norm is not None and key_norm is not None:
             qkv = norm_queries_and_keys(qkv, query_norm, key_norm, eps, architecture.qkv_clip)
             query_norm = key_norm = None
-        return rotate_and_cache(qkv, positions, slots, cos_sin, keys, values, False, query_norm, key_norm, eps)
+        rest = keys, values, architecture.interleaves_rotary, query_norm, key_norm, eps
+        q = rotate_and_cache(qkv, positions, slots, tables[layer.query_table or layer.rotary_table], *rest)
+        if layer.query_table:  # the op turns queries and keys by one table, so a second call overwrites the keys
+            rotate_and_cache(qkv, positions, slots, tables[layer.rotary_table], *rest)
+        return q
 
     def _linear(self, linear: FusedLinear, x: Tensor, adapters: Tensor | None) -> Tensor:
         if adapters is None or (lora := self.weights.loras.get(linear)) is None:

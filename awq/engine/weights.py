@@ -27,6 +27,8 @@ class Architecture:
     context: int  # in tokens
     norm_eps: float
     embedding_scale: float | None = None
+    logit_scale: float | None = None  # above 0
+    interleaves_rotary: bool = False  # a channel turns with its neighbour, rather than with one in the other half
     norms_whole_qk: bool = False  # the query and key norms span all of a token's heads, rather than each head
     qkv_clip: float = 0.0  # applied after those norms, and only with them
     score_cap: float = 0.0  # soft, on attention scores
@@ -38,7 +40,7 @@ class Architecture:
 class Rotary:
     """A rotary embedding, whose frequencies may depend on the text's length, as LongRoPE's do.
 
-    `table(layer_type, positions)` is fp32 [positions, R] on the device: R / 2 cosines, then the sines. The positions
+    `table(name, positions)` is fp32 [positions, R] on the device: R / 2 cosines, then the sines. The positions
     start at 0, and the largest decides the frequencies.
     """
 
@@ -80,7 +82,7 @@ class MoEWeights:
 class LayerWeights:
     """One decoder layer. Norms are the fp32 factors of an RMSNorm."""
 
-    layer_type: str  # layers of one type share a rotary table
+    rotary_table: str  # its name; layers share tables
     window: int  # in tokens; 0 for full attention
     softmax_scale: float
     attention_norm: Tensor
@@ -88,6 +90,7 @@ class LayerWeights:
     out: FusedLinear
     mlp_norm: Tensor
     mlp: MLPWeights | MoEWeights
+    query_table: str | None = None  # the name of the queries' rotary table, if they have their own
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     attention_output_norm: Tensor | None = None

@@ -1,5 +1,7 @@
 """The decoder's logits against transformers' own, family by family."""
 
+import copy
+
 import pytest
 import torch
 from support.checkpoints import relative_error
@@ -15,7 +17,9 @@ from support.engines import (
     sparse_blocks,
 )
 from support.every_plan import gpu_dtypes
+from support.vision_models import needs_family
 
+from awq.engine.mirror.checks import UnsupportedError, family_of
 from awq.engine.mirror.families import FAMILIES
 from awq.engine.mirror.generate import MirroredEngine
 from awq.engine.request import Request
@@ -29,6 +33,13 @@ LONGROPE = {
     "rope_scaling": {"type": "longrope", "short_factor": [1.5] * 16, "long_factor": [4.0] * 16},
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+LATE_QUERIES = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 32.0, "original_max_position_embeddings": 4}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 5.0,
+}
 MODELS = {
     "llama": ("llama", {}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -48,6 +59,11 @@ MODELS = {
     "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 24, "rope_local_base_freq": 50.0, **MIXED}),
     "phi3": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75}),
     "longrope": ("phi3", LONGROPE),
+    "ministral3": ("ministral3", {"rope_parameters": {**LATE_QUERIES, "llama_4_scaling_beta": 0.5}}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, **MIXED}),
+    "granite": ("granite", {**MULTIPLIERS, "rms_norm_eps": 0.05}),
+    "glm": ("glm", {"rope_theta": 50.0}),
+    "glm4": ("glm4", {"rope_theta": 50.0}),
     "mixtral": ("mixtral", {"sliding_window": 6}),
     "qwen2_moe": ("qwen2_moe", {"rope_theta": 50.0}),
     "dense shared expert": ("qwen2_moe", {"norm_topk_prob": True, "skip": ("gate_proj", "down_proj")}),
@@ -56,6 +72,12 @@ MODELS = {
     "olmoe": ("olmoe", {}),
     "clip_qkv": ("olmoe", {"clip_qkv": 0.7, "attention_bias": True, "norm_topk_prob": True}),
 }
+
+
+def model_of(device, name, **changes):
+    model_type, settings = MODELS[name]
+    needs_family(model_type)
+    return small_model(device, model_type, **copy.deepcopy(settings), **changes)
 
 
 def check_against_transformers(model, said):
@@ -81,16 +103,30 @@ def test_every_family_is_tested():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_the_unfused_model(device, name, said):
-    model_type, settings = MODELS[name]
-    check_against_transformers(small_model(device, model_type, **settings), said)
+    check_against_transformers(model_of(device, name), said)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3", "qwen2_moe", "clip_qkv"])
+@pytest.mark.parametrize("name", ["ministral3", "smollm3", "granite", "glm", "glm4"])
+def test_unquantized_models(device, name, said):
+    check_against_transformers(model_of(device, name, skip=("_proj",)), said)
+
+
+def test_granites_multipliers_are_followed_while_the_blocks_agree(said):
+    engine, prompts = MirroredEngine(model := model_of("cpu", "granite")), prompts_of(9)
+    first, second = model.model.layers
+    first.residual_multiplier = second.residual_multiplier = 4.0
+    assert_greedy(model, prompts, engine.generate(**left_padded(prompts, "cpu"), max_new_tokens=6), 6)
+    assert said() == []
+    first.residual_multiplier = 1.0
+    with pytest.raises(UnsupportedError, match="from block to block"):
+        family_of(model)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "granite", "qwen2_moe", "clip_qkv"])
 def test_bfloat16(device, name, said):
     if device == "cuda" and torch.bfloat16 not in gpu_dtypes():
         pytest.skip("Turing has no bf16")
-    model_type, settings = MODELS[name]
-    check_against_transformers(small_model(device, model_type, torch.bfloat16, **settings), said)
+    check_against_transformers(model_of(device, name, dtype=torch.bfloat16), said)
 
 
 def test_unquantized_experts(device, said):

@@ -32,6 +32,8 @@ MODELS = {
     "gemma2": {"attn_logit_softcapping": 1.0, **MIXED},
     "gemma3_text": {"rope_local_base_freq": 50.0, **MIXED},
     "phi3": {"hidden_size": 128, "original_max_position_embeddings": 32, "rope_scaling": LONGROPE},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "glm4": {},
     "olmoe": {"clip_qkv": 0.7},
 }
 
@@ -112,6 +114,14 @@ def test_only_channels_that_hardly_rotate_in_the_context_get_an_offset():
     short, long = offsets(128), offsets(2**20)
     assert short[0] < balance.SINK_SHARE + 0.05 and short[15] > 0.9
     assert long[15] < 0.7
+
+
+def test_the_balance_knows_which_channels_turn_together():
+    """GLM turns its first 16 channels, each with its neighbour: 0 and 1 fast, and 14 and 15 hardly."""
+    model = small_model("cpu", "glm", rope_theta=1e4)
+    model.model.layers[0].self_attn.k_proj.bias[:] = 100
+    offsets = balance.find_balances(Decoder(Snapshot(model).weights))[0][0].abs().mean(0) / 100
+    assert offsets[[0, 1, 2, 3]].max() < 0.5 and offsets[14:].min() > 0.9
 
 
 def test_a_dead_head_and_a_tiny_context(device):

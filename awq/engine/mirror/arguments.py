@@ -1,6 +1,7 @@
 """The arguments of transformers' `generate`, read as it reads them. What the engine can't honour is refused by name."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 
 from awq.engine.mirror.checks import UnsupportedError
+from awq.engine.mirror.lora import unwrapped
 from awq.engine.request import Request, SamplingParams
 from awq.engine.speculate import MAX_DRAFT
 from awq.errors import InputError
@@ -27,6 +29,7 @@ WITHOUT_EFFECT = {  # on the tokens, when there is a prompt and one beam
     *("use_cache", "disable_compile", "renormalize_logits", "length_penalty", "early_stopping"),
     *("bos_token_id", "decoder_start_token_id", "transformers_version"),
 }
+IMAGE_MARKS = {"token_type_ids", "mm_token_type_ids"}  # a processor gives these for a plain text too, as zeros
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Genera
     assistant, names = kwargs.pop("assistant_model", None), kwargs.pop("adapter_names", None)
 
     config, others = model._prepare_generation_config(given, **kwargs)
-    unhandled = {name for name, value in others.items() if not _is_unset(value)} | _unhandled_settings(config)
+    unhandled = {name for name, value in others.items() if not (_is_unset(value) or _marks_nothing(model, name, value))}
+    unhandled |= _unhandled_settings(config)
     if unhandled:
         raise UnsupportedError(f"the engine doesn't handle {listing(sorted(unhandled))}")
     if len(inputs) != 1:
@@ -106,6 +110,11 @@ def read_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Genera
 
 def _is_unset(value: Any) -> bool:
     return value is None or value is False or (isinstance(value, list) and not value)
+
+
+def _marks_nothing(model: Any, name: str, value: Any) -> bool:
+    is_taken = name in IMAGE_MARKS and name in inspect.signature(unwrapped(model).forward).parameters
+    return is_taken and isinstance(value, Tensor) and not value.any()
 
 
 def _unhandled_settings(config: GenerationConfig) -> set[str]:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from awq.engine.mirror.checks import UnsupportedError, family_of, fingerprint
+from awq.engine.mirror.checks import UnsupportedError, family_of, fingerprint, trunk_of
 from awq.engine.mirror.families import Family
 from awq.engine.mirror.lora import LoraCopy, active_adapters, base_of, is_lora
-from awq.engine.mirror.rotary import FULL, SLIDING, read_rotary
+from awq.engine.mirror.rotary import FULL, SCALED_QUERIES, SLIDING, UNTURNED, read_rotary
 from awq.engine.weights import Architecture, LayerWeights, MLPWeights, ModelWeights, MoEWeights
 from awq.hf.activations import kernel_activation
 from awq.hf.context import context_length
@@ -35,9 +35,10 @@ class Snapshot:
         self._adapters = tuple(dict.fromkeys(name for layer in self._lora_layers for name in layer.lora_A))
         self._loras: dict[FusedLinear, LoraCopy] = {}
 
-        config, trunk, head, embedding = model.config, model.model, model.lm_head, model.model.embed_tokens
+        config, trunk, head = model.config.get_text_config(), trunk_of(model), model.lm_head
+        embedding = trunk.embed_tokens
         architecture = _architecture(model, self._family)
-        rotary, self._dynamic_limit = read_rotary(model, architecture.context)
+        rotary, self._dynamic_limit = read_rotary(model, self._family, architecture.context)
         blocks = trunk.layers[: config.num_hidden_layers]
         takes_cpu_head = self._device.type == "cpu" and isinstance(head, nn.Linear) and head.bias is None
         self.weights = ModelWeights(
@@ -92,20 +93,21 @@ class Snapshot:
         has_types = family.windows == "by layer type" and hasattr(config, "layer_types")
         layer_type = config.layer_types[index] if has_types else FULL
         has_window = layer_type == SLIDING or family.windows == "always"
-        sandwich = family.norms_outputs
+        attention_output, mlp_input, mlp_output = family.norms
         return LayerWeights(
-            layer_type=layer_type,
+            rotary_table=UNTURNED if family.skips_rotary and not attention.use_rope else layer_type,
+            query_table=SCALED_QUERIES if family.scales_late_queries else None,
             window=(has_window and config.sliding_window) or 0,
             softmax_scale=getattr(attention, "scaling", attention.head_dim**-0.5),
             attention_norm=self._norm(block.input_layernorm),
             qkv=self._linear(attention, *family.qkv),
             out=self._linear(attention, "o_proj"),
-            mlp_norm=self._norm(block.pre_feedforward_layernorm if sandwich else block.post_attention_layernorm),
+            mlp_norm=self._norm(getattr(block, mlp_input)),
             mlp=self._moe(mlp) if hasattr(mlp, "experts") else self._mlp(mlp),
             query_norm=self._norm(attention.q_norm) if family.norms_qk else None,
             key_norm=self._norm(attention.k_norm) if family.norms_qk else None,
-            attention_output_norm=self._norm(block.post_attention_layernorm) if sandwich else None,
-            mlp_output_norm=self._norm(block.post_feedforward_layernorm) if sandwich else None,
+            attention_output_norm=self._norm(getattr(block, attention_output)) if attention_output else None,
+            mlp_output_norm=self._norm(getattr(block, mlp_output)) if mlp_output else None,
         )
 
     def _mlp(self, module: nn.Module) -> MLPWeights:
@@ -151,8 +153,15 @@ class Snapshot:
 
 
 def _architecture(model: Any, family: Family) -> Architecture:
-    config, trunk = model.config, model.model
-    embedding_scale = torch.tensor(config.hidden_size**0.5, dtype=model.dtype).item()  # rounded, as Gemma's is
+    config, trunk = model.config.get_text_config(), trunk_of(model)
+    norm_eps, embedding_scale, logit_scale = config.rms_norm_eps, None, None
+    if family.scales_embeddings:
+        embedding_scale = torch.tensor(config.hidden_size**0.5, dtype=model.dtype).item()  # rounded, as Gemma's is
+    if family.has_multipliers:
+        # Only norms read the residual, so it is kept divided by its multiplier, and the blocks' outputs need none.
+        multiplier = trunk.layers[0].residual_multiplier
+        norm_eps, embedding_scale = norm_eps / multiplier**2, trunk.embedding_multiplier / multiplier
+        logit_scale = 1 / config.logits_scaling
     bos_token = getattr(config, "bos_token_id", None)
     return Architecture(
         hidden_size=trunk.embed_tokens.embedding_dim,
@@ -160,8 +169,10 @@ def _architecture(model: Any, family: Family) -> Architecture:
         key_heads=config.num_key_value_heads,
         head_size=trunk.layers[0].self_attn.head_dim,
         context=context_length(config) or config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
-        embedding_scale=embedding_scale if family.scales_embeddings else None,
+        norm_eps=norm_eps,
+        embedding_scale=embedding_scale,
+        logit_scale=logit_scale,
+        interleaves_rotary=family.interleaves_rotary,
         norms_whole_qk=family.norms_qk == "whole",
         qkv_clip=(family.clips_qkv and config.clip_qkv) or 0.0,
         score_cap=(family.caps_scores and config.attn_logit_softcapping) or 0.0,
