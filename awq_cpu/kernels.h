@@ -306,6 +306,17 @@ struct Sampling {
     DType dtype;
 };
 
+// Column i of y is column order[i] of x.
+struct Columns {
+    const void* x;         // [tokens, features]
+    const int32_t* order;  // [features], or null for the order that they have
+    void* y;               // as x, with `y_stride` values from token to token
+    int64_t tokens;
+    int64_t features;
+    int64_t y_stride;
+    DType dtype;
+};
+
 struct Kernels {
     Status (*w4a16)(const Matmul&, int threads);
     Status (*rms_norm)(const Norm&, int threads);
@@ -325,6 +336,7 @@ struct Kernels {
     Status (*gather)(const Gather&, int threads);
     Status (*round_panel)(const Panel&, int threads);
     Status (*sample)(const Sampling&, int threads);
+    Status (*copy_columns)(const Columns&, int threads);
 };
 
 // Each is the only symbol that its file in isa/ exports.

@@ -116,6 +116,8 @@ bool is_valid(const Sampling& s) {
     return positive(s.rows, s.vocabulary) && s.vocabulary <= INT32_MAX && lists && s.logits && s.settings && s.tokens;
 }
 
+bool is_valid(const Columns& c) { return positive(c.tokens, c.features) && c.y_stride >= c.features && c.x && c.y; }
+
 class Reader {
 public:
     Reader(const char* bytes, size_t size) : bytes_(bytes), left_(size) {}
@@ -165,6 +167,7 @@ Status run_next(const Kernels& kernels, Reader& reader, int threads) {
         case 15: return run(kernels.gather, reader, threads);
         case 16: return run(kernels.round_panel, reader, threads);
         case 17: return run(kernels.sample, reader, threads);
+        case 18: return run(kernels.copy_columns, reader, threads);
         default: return Status::kInvalid;
     }
 }

@@ -67,6 +67,8 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                    AWQ_FIELD(bias_tokens), AWQ_FIELD(bias_values), AWQ_FIELD(masks), AWQ_FIELD(tokens), AWQ_FIELD(rows),
                    AWQ_FIELD(vocabulary), AWQ_FIELD(text_slots), AWQ_FIELD(page_count), AWQ_FIELD(biases),
                    AWQ_FIELD(mask_count), AWQ_FIELD(dtype)),
+        AWQ_STRUCT("CpuColumns", Columns, AWQ_FIELD(x), AWQ_FIELD(order), AWQ_FIELD(y), AWQ_FIELD(tokens),
+                   AWQ_FIELD(features), AWQ_FIELD(y_stride), AWQ_FIELD(dtype)),
     });
 }
 

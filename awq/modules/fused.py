@@ -1,13 +1,14 @@
 """Linear layers that share an input, run as one matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from awq.modules.quant_linear import QuantLinear
 from awq.ops import integer, w4a16
+from awq.ops.columns import join_columns, reorder_columns
 from awq.ops.cpu_support import on_huge_pages, trim_heap
 from awq.ops.w4a16.cuda import settle
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec
@@ -17,38 +18,56 @@ PANEL_OUTPUTS = 32  # every packed layout is ordered by panels of outputs, whose
 
 
 class FusedLinear:
-    """Linear layers that give their outputs side by side, for inference.
+    """Linear layers that map [tokens, inputs] to their outputs side by side, for inference.
 
     The weights exist once: each layer's becomes a view of the joint one. Layers that can't be joined run one by one.
     `bias` is the layers' biases side by side, or None to add none.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], bias: Tensor | None) -> None:
-        self._layers: Sequence[Any] = layers
-        self._bias = bias
-        self._weight: PackedWeight | None = None
-        quantized = [layer for layer in layers if isinstance(layer, QuantLinear)]
-        if len(quantized) == len(layers) and _can_join(quantized):
-            first = quantized[0]
-            self._weight = _join(quantized)
-            self._op = w4a16 if first.rounding is None else integer
-            self._transform: tuple[Any, ...] = () if first.rounding is None else (first.factors, *first.rounding)
+    def __init__(self, layers: Sequence[Any], bias: Tensor | None) -> None:
+        self._parts: list[Callable[[Tensor], Tensor]]
+        if all(isinstance(layer, QuantLinear) for layer in layers) and _can_join(layers):
+            self._parts = [_Matmul(layers, bias)]
+        else:
+            biases = [None] * len(layers) if bias is None else bias.split([layer.out_features for layer in layers])
+            self._parts = [
+                _Matmul([layer], own) if isinstance(layer, QuantLinear) else layer.forward
+                for layer, own in zip(layers, biases, strict=True)
+            ]
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._weight is not None:
-            return self._op.linear(x, self._weight, self._bias, *self._transform)
-        outputs = [layer.forward(x) for layer in self._layers]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        if len(self._parts) == 1:
+            return self._parts[0](x)
+        first, *others = (part(x) for part in self._parts)
+        return join_columns(first, others)
+
+
+class _Matmul:
+    """Quantized layers that `_can_join`."""
+
+    def __init__(self, layers: Sequence[QuantLinear], bias: Tensor | None) -> None:
+        first = layers[0]
+        self._weight, self._bias, self._order = _join(layers), bias, first.input_order
+        self._op = w4a16 if first.rounding is None else integer
+        self._transform: tuple[Any, ...] = () if first.rounding is None else (first.factors, *first.rounding)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._order is not None:
+            x = reorder_columns(x, self._order)
+        return self._op.linear(x, self._weight, self._bias, *self._transform)
 
 
 def _can_join(layers: Sequence[QuantLinear]) -> bool:
-    if any(layer.input_order is not None for layer in layers):
-        return False  # its own `forward` reorders the inputs
     if len({(layer.in_features, layer.spec.bits, layer.group_size, layer.rounding) for layer in layers}) > 1:
         return False
-    factors = [layer.factors for layer in layers if layer.factors is not None]
-    are_equal = all(torch.equal(factors[0], other) for other in factors[1:])  # by value: each layer has its own copy
-    return are_equal and all(layer.out_features % PANEL_OUTPUTS == 0 for layer in layers[:-1])
+    are_alike = _are_equal([layer.factors for layer in layers]) and _are_equal([layer.input_order for layer in layers])
+    return are_alike and all(layer.out_features % PANEL_OUTPUTS == 0 for layer in layers[:-1])
+
+
+def _are_equal(tensors: Sequence[Tensor | None]) -> bool:
+    """By value, since each layer has its own copy."""
+    first, *others = tensors
+    return all(first is other if first is None or other is None else torch.equal(first, other) for other in others)
 
 
 def _join(layers: Sequence[QuantLinear]) -> PackedWeight:

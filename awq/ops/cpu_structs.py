@@ -285,6 +285,16 @@ class CpuSampling(NamedTuple):
     dtype: Int64
 
 
+class CpuColumns(NamedTuple):
+    x: Tensor
+    order: Tensor | None
+    y: Tensor
+    tokens: Int64
+    features: Int64
+    y_stride: Int64
+    dtype: Int64
+
+
 # In the order of `Kernels` in kernels.h: a launch names its kernel by its place here.
 KERNELS = (
     CpuMatmul,
@@ -305,4 +315,5 @@ KERNELS = (
     CpuGather,
     CpuPanel,
     CpuSampling,
+    CpuColumns,
 )

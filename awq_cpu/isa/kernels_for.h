@@ -22,6 +22,7 @@
 #include "attention/decode.h"
 #include "attention/prefill.h"
 #include "elementwise/activation.h"
+#include "elementwise/columns.h"
 #include "elementwise/rotary.h"
 #include "gemm/gather.h"
 #include "gemm/integer.h"
@@ -51,7 +52,7 @@ constexpr Kernels kernels_for() {
     return {w4a16<Isa>, rms_norm<Isa>, gated_activation, rotate_and_cache<Isa>, cached_attention<Isa>,
             build_screen<Isa>, logits<Isa>, route<Isa>, quantized_experts<Isa>, add_shared_expert<Isa>,
             norm_queries_and_keys<Isa>, quantize_and_cache<Isa>, transform_tokens<Isa>, quantize_tokens<Isa>,
-            integer_matmul<Isa>, gather, round_panel<Isa>, sample};
+            integer_matmul<Isa>, gather, round_panel<Isa>, sample, copy_columns};
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 """Nothing is silently ignored: the engine follows a change, or hands the call to transformers and says so once."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from support.engines import (
@@ -20,8 +18,6 @@ from torch import nn
 from awq import AutoAWQForCausalLM
 from awq.engine.mirror.generate import MirroredEngine
 from awq.modules.experts import QuantExperts
-from awq.modules.quant_linear import QuantLinear
-from awq.ops.dispatch import warn_once
 
 PROMPTS = prompts_of(7, 4)
 
@@ -193,19 +189,6 @@ def test_changes_to_a_mixture_that_the_engine_follows(device, said):
         assert not torch.equal(after, before)
         assert_greedy(model, PROMPTS, before := after, 5)
     assert said() == []
-
-
-def test_layers_in_activation_order_stay_right_in_the_engine(device, said, caplog):
-    warn_once.cache_clear()
-    model = small_model(device)
-    block = model.model.layers[0]
-    for parent, name in [(block.self_attn, "k_proj"), (block.mlp, "down_proj")]:
-        weight = getattr(parent, name).unpack()
-        order = torch.arange(weight.in_features, dtype=torch.int32, device=device).roll(5)
-        setattr(parent, name, QuantLinear(replace(weight, input_order=order)))
-    assert_greedy(model, PROMPTS, generate(MirroredEngine(model), device), 5)
-    assert said() == []
-    assert ("slower than replaying a tape" in caplog.text) == (device == "cpu")
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral"])

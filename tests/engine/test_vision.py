@@ -67,7 +67,7 @@ def test_the_tower_may_be_anything_and_the_text_part_is_followed(said):
     check_text(engine)
     assert said() == []
     model.model.language_model.norm.register_forward_hook(lambda *_: None)
-    with pytest.raises(UnsupportedError, match="language_model.norm has a hook"):
+    with pytest.raises(UnsupportedError, match=r"language_model\.norm has a hook"):
         family_of(model)
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -16,14 +18,26 @@ def test_packed_weights_side_by_side_are_the_packed_joint_weight(layout, inputs,
     assert torch.equal(torch.cat([layout.pack(part) for part in parts]), layout.pack(joint))
 
 
+def random_weight(device, seed, outputs, group, shift=None):
+    order = None if shift is None else torch.arange(128, dtype=torch.int32, device=device).roll(shift)
+    return replace(QuantizedWeight.random(outputs, 128, group, device, seed), input_order=order)
+
+
 @pytest.mark.parametrize(
-    ("shapes", "matmuls"), [([(64, 64), (32, 64), (40, 64)], 1), ([(40, 64), (32, 64)], 2), ([(32, 64), (32, 32)], 2)]
+    ("shapes", "matmuls"),  # of each layer: its outputs, its group, and by how much its inputs are out of order
+    [
+        ([(64, 64), (32, 64), (40, 64)], 1),
+        ([(40, 64), (32, 64)], 2),
+        ([(32, 64), (32, 32)], 2),
+        ([(64, 64, 5), (32, 64, 5), (40, 64, 5)], 1),
+        ([(32, 64, 5), (32, 64, 5), (32, 64, 6)], 3),
+        ([(32, 64), (32, 64, 5)], 2),
+        ([(32, 64, 5), (32, 64)], 2),
+    ],
 )
 def test_layers_share_one_matmul_and_one_buffer_where_they_can(device, monkeypatch, shapes, matmuls):
     x = torch.randn(3, 128, device=device, dtype=torch.float16)
-    weights = [
-        QuantizedWeight.random(outputs, 128, group, device, seed) for seed, (outputs, group) in enumerate(shapes)
-    ]
+    weights = [random_weight(device, seed, *shape) for seed, shape in enumerate(shapes)]
     layers = [QuantLinear(weight, torch.randn(weight.out_features).half()) for weight in weights]
     expected = torch.cat([layer(x) for layer in layers], dim=1)
 
