@@ -53,7 +53,7 @@ struct Norm {
 };
 
 struct Activation {
-    enum class Kind : int64_t { kSilu, kGeluTanh };
+    enum class Kind : int64_t { kSilu, kGeluTanh, kClampedSwiglu, kRelu2 };  // only experts have the last two
 
     const void* gate_up;  // [tokens, 2, features]
     void* y;              // [tokens, features]
@@ -178,12 +178,15 @@ struct Route {
     DType dtype;
 };
 
+// With kRelu2 they have no gate, and `gate_up` is up alone.
 struct Experts {
     const void* x;           // [tokens, hidden]
     const int32_t* indices;  // [tokens, top_k], any values
     const float* weights;    // the same
     const int32_t* gate_up;  // one packed weight after another; the rows of gate and up alternate
     const int32_t* down;
+    const void* gate_up_bias;  // [experts, the rows of gate_up], or null
+    const void* down_bias;     // [experts, hidden], or null
     void* y;  // as x
     int64_t tokens;
     int64_t hidden;

@@ -39,7 +39,7 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                    AWQ_FIELD(tokens), AWQ_FIELD(hidden), AWQ_FIELD(experts), AWQ_FIELD(top_k), AWQ_FIELD(normalize),
                    AWQ_FIELD(dtype)),
         AWQ_STRUCT("CpuExperts", Experts, AWQ_FIELD(x), AWQ_FIELD(indices), AWQ_FIELD(weights), AWQ_FIELD(gate_up),
-                   AWQ_FIELD(down), AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(hidden), AWQ_FIELD(experts),
+                   AWQ_FIELD(down), AWQ_FIELD(gate_up_bias), AWQ_FIELD(down_bias), AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(hidden), AWQ_FIELD(experts),
                    AWQ_FIELD(top_k), AWQ_FIELD(intermediate), AWQ_FIELD(gate_up_bits),
                    AWQ_FIELD(gate_up_group), AWQ_FIELD(down_bits), AWQ_FIELD(down_group),
                    AWQ_FIELD(activation), AWQ_FIELD(dtype)),

@@ -36,6 +36,10 @@ class PackedModule(nn.Module):
         """The exact weight of each of `_stored_layers`."""
         raise NotImplementedError
 
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        """The state dict's other tensors, where they are views of a buffer that it doesn't hold as it is."""
+        return {}
+
     def _pack(self, weights: Iterator[QuantizedWeight]) -> None:
         """Takes a new weight for each of `_stored_layers`, and ends in `_hold`."""
         raise NotImplementedError
@@ -79,6 +83,7 @@ class PackedModule(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for layer, weight in zip(self._stored_layers(), self._weights(), strict=True):
             destination.update({prefix + layer + name: part for name, part in self.format.pack(weight).items()})
+        destination.update({prefix + name: view.clone() for name, view in self._stored_tensors().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -100,14 +105,23 @@ class PackedModule(nn.Module):
             tensors = {name: tensor.to(self._words().device) for name, tensor in found.items()}
             return self.format.unpack(tensors, *forms[layer])
 
-        if missing := [key for key, part in parts.items() if part.required and key not in state_dict]:
+        shapes = {prefix + name: view.shape for name, view in self._stored_tensors().items()}
+        required = [*(key for key, part in parts.items() if part.required), *shapes]
+        if missing := [key for key in required if key not in state_dict]:
             missing_keys.extend(missing)
+        elif wrong := next((key for key, shape in shapes.items() if state_dict[key].shape != shape), None):
+            error_msgs.append(
+                f"{wrong} is {list(state_dict[wrong].shape)}, where the model needs {list(shapes[wrong])}."
+            )
         else:
             try:
                 self._pack(map(read, forms))
             except AWQError as error:
                 error_msgs.append(f"{prefix.rstrip('.')}: {error}")
-        rest = {key: value for key, value in state_dict.items() if key not in parts}
+            else:
+                for name, view in self._stored_tensors().items():
+                    view.copy_(state_dict[prefix + name].detach())
+        rest = {key: value for key, value in state_dict.items() if key not in parts and key not in shapes}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 

@@ -160,6 +160,8 @@ class CpuExperts(NamedTuple):
     weights: Tensor
     gate_up: Tensor
     down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
     y: Tensor
     tokens: Int64
     hidden: Int64

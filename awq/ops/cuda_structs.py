@@ -212,6 +212,8 @@ class CudaExperts(NamedTuple):
     weights: Tensor
     gate_up: Tensor
     down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
     y: Tensor
     outer: Tensor
     inner: Tensor

@@ -1,4 +1,4 @@
-// The activation of a gated MLP. Both kinds are the gate times a sigmoid.
+// The activations of MLPs. Those with a gate are the gate times a sigmoid.
 #pragma once
 
 #include "common/math.h"
@@ -14,11 +14,23 @@ AWQ_INLINE float gelu_tanh(float x) {
     return x * sigmoid(kTwiceRootTwoOverPi * (x + kCubic * x * x * x));
 }
 
+// gpt-oss's. The comparisons let a NaN through.
+AWQ_INLINE float clamped_swiglu(float gate, float up) {
+    constexpr float kSlope = 1.702f, kLimit = 7;
+    gate = select(gate > kLimit, kLimit, gate);
+    up = select(up > kLimit, kLimit, select(up < -kLimit, -kLimit, up));
+    return gate * sigmoid(kSlope * gate) * (up + 1);
+}
+
+AWQ_INLINE float relu2(float x) { return select(x < 0, 0.f, x * x); }
+
 template <int Stride>
 AWQ_INLINE void activate(Activation::Kind kind, const float* gate, const float* up, int64_t count,
                          float* __restrict y) {
     if (kind == Activation::Kind::kSilu) {
         for (int64_t i = 0; i < count; ++i) y[i] = silu(gate[i * Stride]) * up[i * Stride];
+    } else if (kind == Activation::Kind::kClampedSwiglu) {
+        for (int64_t i = 0; i < count; ++i) y[i] = clamped_swiglu(gate[i * Stride], up[i * Stride]);
     } else {
         for (int64_t i = 0; i < count; ++i) y[i] = gelu_tanh(gate[i * Stride]) * up[i * Stride];
     }

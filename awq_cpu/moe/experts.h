@@ -71,9 +71,9 @@ private:
 // The experts' matrices of one kind, each cut into blocks of outputs, enough to give all threads as many tasks.
 class OutputBlocks {
 public:
-    OutputBlocks(const int32_t* stack, int64_t outputs, int64_t inputs, int64_t bits, int64_t group_size, DType dtype,
-                 int64_t tasks_per_block, int threads)
-        : whole_{nullptr, stack, nullptr, nullptr, 0, outputs, inputs, bits, group_size, dtype},
+    OutputBlocks(const int32_t* stack, const void* biases, int64_t outputs, int64_t inputs, int64_t bits,
+                 int64_t group_size, DType dtype, int64_t tasks_per_block, int threads)
+        : whole_{nullptr, stack, biases, nullptr, 0, outputs, inputs, bits, group_size, dtype},
           layout_(whole_),
           units_(ceil_div(outputs, kUnit)) {
         const int64_t tasks = round_up(tasks_per_block * ceil_div(outputs, kMaxBlockOutputs), threads);
@@ -90,8 +90,9 @@ public:
     Matmul matmul(const ExpertBlock& block, int64_t output_block, const void* x, void* y) const {
         const int64_t panel = block.expert * layout_.panels + first_output(output_block) / kPanel;
         const int32_t* weight = whole_.weight + panel * layout_.panel_words;
-        const int64_t outputs = width(output_block);
-        return {x, weight, nullptr, y, block.count, outputs, whole_.inputs, whole_.bits, whole_.group_size, whole_.dtype};
+        const int64_t outputs = width(output_block), first = block.expert * whole_.outputs + first_output(output_block);
+        const void* bias = whole_.bias ? static_cast<const char*>(whole_.bias) + first * size_of(whole_.dtype) : nullptr;
+        return {x, weight, bias, y, block.count, outputs, whole_.inputs, whole_.bits, whole_.group_size, whole_.dtype};
     }
 
     int64_t count;
@@ -119,8 +120,9 @@ Status try_each(int64_t count, int threads, int64_t scratch_floats, const Body& 
 // Fills `inner` [known choices, intermediate], in their sorted order.
 template <class Isa>
 Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, int threads) {
-    const OutputBlocks output_blocks(e.gate_up, 2 * e.intermediate, e.hidden, e.gate_up_bits, e.gate_up_group, e.dtype,
-                                     sorted.block_count, threads);
+    const int64_t layers = e.activation == Activation::Kind::kRelu2 ? 1 : 2;
+    const OutputBlocks output_blocks(e.gate_up, e.gate_up_bias, layers * e.intermediate, e.hidden, e.gate_up_bits,
+                                     e.gate_up_group, e.dtype, sorted.block_count, threads);
     const int64_t x_floats = sorted.longest_block * e.hidden, y_floats = sorted.longest_block * output_blocks.widest;
     const int64_t token_bytes = e.hidden * size_of(e.dtype);
     const int64_t tasks = sorted.block_count * output_blocks.count;
@@ -136,11 +138,15 @@ Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, i
         if (status != Status::kOk) return status;
 
         for (int64_t row = 0; row < block.count; ++row) {
-            float buffer[kMaxBlockOutputs], products[kMaxBlockOutputs / 2];
-            const float* pairs = view_floats(e.dtype, y, row * width, width, width, buffer);
-            activate<2>(e.activation, pairs, pairs + 1, width / 2, products);
-            const int64_t offset = (block.first + row) * e.intermediate + output_blocks.first_output(output_block) / 2;
-            write_floats(e.dtype, inner, offset, width / 2, products);
+            float buffer[kMaxBlockOutputs], results[kMaxBlockOutputs];
+            const float* outputs = view_floats(e.dtype, y, row * width, width, width, buffer);
+            if (layers == 2) {
+                activate<2>(e.activation, outputs, outputs + 1, width / 2, results);
+            } else {
+                for (int64_t i = 0; i < width; ++i) results[i] = relu2(outputs[i]);
+            }
+            const int64_t first = output_blocks.first_output(output_block) / layers;
+            write_floats(e.dtype, inner, (block.first + row) * e.intermediate + first, width / layers, results);
         }
         return Status::kOk;
     });
@@ -148,7 +154,8 @@ Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, i
 
 template <class Isa>
 Status down_and_sum(const Experts& e, const SortedChoices& sorted, const char* inner, int threads) {
-    const OutputBlocks output_blocks(e.down, e.hidden, e.intermediate, e.down_bits, e.down_group, e.dtype, 1, threads);
+    const OutputBlocks output_blocks(e.down, e.down_bias, e.hidden, e.intermediate, e.down_bits, e.down_group, e.dtype,
+                                     1, threads);
     const int64_t scratch_floats = (e.tokens + sorted.longest_block) * output_blocks.widest;
     return try_each(output_blocks.count, threads, scratch_floats, [&](int64_t output_block, float* sums) {
         const int64_t width = output_blocks.width(output_block);

@@ -20,7 +20,7 @@ struct Norm {
   bool bfloat16;
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kClampedSwiglu, kRelu2 };  // only experts have the last two
 
 struct Gate {
   const void* gate_up;  // [tokens][2][features], 16-byte aligned, with features a multiple of 8

@@ -32,16 +32,22 @@ struct Order {
   bool sorted;
 };
 
+// What becomes of a matmul's sums. The second matmul's stay plain, and the first's go through the activation.
+enum class Finish { kPlain, kSquared, kGated, kClamped };
+
 // One of a layer's two matmuls. The first may read its runs only after `wait_for_previous_kernel`, and lets the next
 // kernel start no sooner. So the second may read them, and with them its weights, at once.
 struct Matmul {
-  gemm::Problem all;  // every run's tokens, and the first expert's weight
+  gemm::Problem all;  // every run's tokens, and the first expert's weight and bias
   Layer layer;
   Order order;
-  bool gated;  // whether it is the first
+  Finish finish;
+
+  __device__ __forceinline__ bool is_first() const { return finish != Finish::kPlain; }
+  __device__ __forceinline__ bool is_gated() const { return finish >= Finish::kGated; }
 
   __device__ __forceinline__ void wait_for_runs() const {
-    if (gated) wait_for_previous_kernel();
+    if (is_first()) wait_for_previous_kernel();
   }
 
   // These reads go around L1, which may hold an earlier call's.
@@ -58,9 +64,11 @@ struct Matmul {
     return layer.is_expert(expert) ? Run{expert, index, 1} : Run{0, index, 0};
   }
 
-  __device__ __forceinline__ int first_input(const Run& run) const { return gated && !order.sorted ? 0 : run.first; }
+  __device__ __forceinline__ int first_input(const Run& run) const {
+    return is_first() && !order.sorted ? 0 : run.first;
+  }
 
-  // The dense matmul of a run, without its y.
+  // The dense matmul of a run, without its y and its bias.
   __device__ __forceinline__ gemm::Problem dense(const Run& run) const {
     gemm::Problem problem = all;
     problem.weight = static_cast<const char*>(all.weight) + run.expert * all.weight_bytes();
@@ -70,50 +78,71 @@ struct Matmul {
   }
 };
 
-// Stores a lane's sums of the subpanel that starts at output `first_row`. Its two outputs are neighbours, so in the
-// first matmul they are a gate and its up.
+// Stores a lane's sums of the subpanel that starts at output `first_row`. Its two outputs are neighbours, so where
+// there is a gate they are a gate and its up.
 template <typename T>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const Matmul& matmul, const Run& run, int first_row, int lane)
-      : matmul_(matmul), stride_(matmul.all.outputs >> matmul.gated) {
+      : matmul_(matmul), stride_(matmul.all.outputs >> matmul.is_gated()) {
     const int row = first_row + lane / 4 * 2, token = lane % 4 * 2;
     tokens_left_ = row < matmul.all.outputs ? run.tokens - token : 0;
-    y_ = static_cast<uint16_t*>(matmul.all.y) + int64_t(run.first + token) * stride_ + (row >> matmul.gated);
+    y_ = static_cast<uint16_t*>(matmul.all.y) + int64_t(run.first + token) * stride_ + (row >> matmul.is_gated());
+    if (matmul.all.bias && row < matmul.all.outputs) {
+      const T* bias = static_cast<const T*>(matmul.all.bias) + run.expert * matmul.all.outputs + row;
+      bias_ = {Pair<T>::widen(bias[0]), Pair<T>::widen(bias[1])};
+    }
   }
 
   __device__ __forceinline__ void store(int block, const float (&sums)[4]) const {
-    matmul_.gated ? store_gated(block, sums) : store_plain(block, sums);
+    with_finish([&](auto finish) { store_as<decltype(finish)::value>(block, sums); });
   }
 
   // Stops after the blocks that hold the run.
   template <int kBlocks>
   __device__ __forceinline__ void store(const float (&sums)[kBlocks][4], int tokens) const {
-    const auto for_each_block = [&](auto visit) {
+    with_finish([&](auto finish) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (block % 2 == 0 && block * gemm::kBlockTokens >= tokens) break;
-        visit(block);
+        store_as<decltype(finish)::value>(block, sums[block]);
       }
-    };
-    if (matmul_.gated) {
-      for_each_block([&](int block) { store_gated(block, sums[block]); });
-    } else {
-      for_each_block([&](int block) { store_plain(block, sums[block]); });
-    }
+    });
   }
 
  private:
-  __device__ __forceinline__ void store_gated(int block, const float (&sums)[4]) const {
-    const auto product = [&](int i) { return elementwise::activate(sums[i], matmul_.layer.activation) * sums[2 + i]; };
-    const uint32_t pair = round_pair<T>(product(0), product(1));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) store_token(block * gemm::kBlockTokens + i, uint16_t(pair >> 16 * i));
+  // Each kind has code of its own, so that none pays for another's arithmetic.
+  template <typename Visit>
+  __device__ __forceinline__ void with_finish(Visit visit) const {
+    if (matmul_.finish == Finish::kPlain) {
+      visit(std::integral_constant<Finish, Finish::kPlain>{});
+    } else if (matmul_.finish == Finish::kGated) {
+      visit(std::integral_constant<Finish, Finish::kGated>{});
+    } else if (matmul_.finish == Finish::kClamped) {
+      visit(std::integral_constant<Finish, Finish::kClamped>{});
+    } else {
+      visit(std::integral_constant<Finish, Finish::kSquared>{});
+    }
   }
 
-  __device__ __forceinline__ void store_plain(int block, const float (&sums)[4]) const {
+  // sums[i] and sums[2 + i] are the two outputs for the lane's i-th token in the block.
+  template <Finish kFinish>
+  __device__ __forceinline__ void store_as(int block, const float (&sums)[4]) const {
+    const int token = block * gemm::kBlockTokens;
+    const float even[2] = {sums[0] + bias_.x, sums[1] + bias_.x}, odd[2] = {sums[2] + bias_.y, sums[3] + bias_.y};
+    if constexpr (kFinish == Finish::kGated || kFinish == Finish::kClamped) {
+      const auto product = [&](int i) {
+        return kFinish == Finish::kClamped ? elementwise::clamped_swiglu(even[i], odd[i])
+                                           : elementwise::activate(even[i], matmul_.layer.activation) * odd[i];
+      };
+      const uint32_t pair = round_pair<T>(product(0), product(1));
 #pragma unroll
-    for (int i = 0; i < 2; ++i) store_token(block * gemm::kBlockTokens + i, round_pair<T>(sums[i], sums[2 + i]));
+      for (int i = 0; i < 2; ++i) store_token(token + i, uint16_t(pair >> 16 * i));
+    } else {
+      const auto result = [](float sum) { return kFinish == Finish::kSquared ? elementwise::relu2(sum) : sum; };
+#pragma unroll
+      for (int i = 0; i < 2; ++i) store_token(token + i, round_pair<T>(result(even[i]), result(odd[i])));
+    }
   }
 
   template <typename Bits>
@@ -124,6 +153,7 @@ class Epilogue {
   const Matmul& matmul_;
   uint16_t* y_;
   int stride_, tokens_left_;
+  float2 bias_ = {0.f, 0.f};
 };
 
 struct Kernel {

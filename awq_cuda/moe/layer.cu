@@ -50,6 +50,11 @@ Kernel choose_kernel(const Layer& layer, const Device& device) {
   return few ? decode_kernel() : wgmma_kernel(tokens_each);
 }
 
+Finish first_finish(const Layer& layer) {
+  if (layer.activation == elementwise::Activation::kRelu2) return Finish::kSquared;
+  return layer.activation == elementwise::Activation::kClampedSwiglu ? Finish::kClamped : Finish::kGated;
+}
+
 }  // namespace
 
 cudaError_t launch(const Layer& layer, const Device& device, cudaStream_t stream) {
@@ -61,18 +66,18 @@ cudaError_t launch(const Layer& layer, const Device& device, cudaStream_t stream
   const int x_tokens = order.sorted ? layer.slots() : 1;
   const gemm::Problem gate_up = {x,
                                  layer.gate_up,
-                                 nullptr,
+                                 layer.gate_up_bias,
                                  layer.inner,
                                  x_tokens,
-                                 2 * layer.intermediate,
+                                 layer.gate_up_outputs(),
                                  layer.hidden,
                                  layer.gate_up_bits,
                                  layer.gate_up_group,
                                  layer.bfloat16};
-  const gemm::Problem down = {layer.inner,  layer.down,         nullptr,         layer.outer,      layer.slots(),
+  const gemm::Problem down = {layer.inner,  layer.down,         layer.down_bias, layer.outer,      layer.slots(),
                               layer.hidden, layer.intermediate, layer.down_bits, layer.down_group, layer.bfloat16};
-  AWQ_TRY(kernel.launch({gate_up, layer, order, true}, kernel.cut, device, stream));
-  AWQ_TRY(kernel.launch({down, layer, order, false}, kernel.cut, device, stream));
+  AWQ_TRY(kernel.launch({gate_up, layer, order, first_finish(layer)}, kernel.cut, device, stream));
+  AWQ_TRY(kernel.launch({down, layer, order, Finish::kPlain}, kernel.cut, device, stream));
 
   const dim3 grid(layer.tokens, ceil_div(layer.hidden, kSumThreads * kVectorValues));
   const Launch summing(device, grid, kSumThreads, 0, stream);

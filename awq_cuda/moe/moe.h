@@ -31,22 +31,28 @@ struct Choice {
   bool bfloat16;
 };
 
-// y = the sum over each token's slots of weight * down(activation(gate(x)) * up(x)). All is 16-byte aligned.
+// y = the sum over each token's slots of weight * down(activation(gate(x)) * up(x)). All is 16-byte aligned,
+// apart from the biases. With kRelu2 there is no gate, and `gate_up` is up alone.
 struct Layer {
-  const void* x;         // [tokens][hidden]
-  const int* indices;    // [slots]; one that names no expert adds nothing
-  const float* weights;  // [slots]
-  const void* gate_up;   // [experts] of gemm/layout.h; output 2 i is gate i, and output 2 i + 1 is up i
-  const void* down;      // [experts] of the same layout
-  void* y;               // [tokens][hidden]
-  void* outer;           // scratch: [slots][hidden]
-  void* inner;           // scratch: [slots][intermediate]
-  int* order;            // scratch: 5 * slots + 4
+  const void* x;             // [tokens][hidden]
+  const int* indices;        // [slots]; one that names no expert adds nothing
+  const float* weights;      // [slots]
+  const void* gate_up;       // [experts] of gemm/layout.h; output 2 i is gate i, and output 2 i + 1 is up i
+  const void* down;          // [experts] of the same layout
+  const void* gate_up_bias;  // [experts][gate_up_outputs()], or null
+  const void* down_bias;     // [experts][hidden], or null
+  void* y;                   // [tokens][hidden]
+  void* outer;               // scratch: [slots][hidden]
+  void* inner;               // scratch: [slots][intermediate]
+  int* order;                // scratch: 5 * slots + 4
   int tokens, chosen, experts, hidden, intermediate, gate_up_bits, gate_up_group, down_bits, down_group;
   elementwise::Activation activation;
   bool bfloat16;
 
   AWQ_HOST_DEVICE int slots() const { return tokens * chosen; }
+  AWQ_HOST_DEVICE int gate_up_outputs() const {
+    return activation == elementwise::Activation::kRelu2 ? intermediate : 2 * intermediate;
+  }
   AWQ_HOST_DEVICE bool is_expert(int index) const { return unsigned(index) < unsigned(experts); }
 };
 

@@ -57,8 +57,16 @@ __device__ __forceinline__ void write_runs(const Layer& layer, const Order& orde
 // any of their weights are worth having in L2.
 __device__ __forceinline__ void prefetch_weights(const Layer& layer) {
   constexpr int kPieces = 1536, kPieceBytes = 8192;  // what the bus brings meanwhile
-  const gemm::Problem gate_up = {
-      {}, {}, {}, {}, 0, 2 * layer.intermediate, layer.hidden, layer.gate_up_bits, layer.gate_up_group, layer.bfloat16};
+  const gemm::Problem gate_up = {{},
+                                 {},
+                                 {},
+                                 {},
+                                 0,
+                                 layer.gate_up_outputs(),
+                                 layer.hidden,
+                                 layer.gate_up_bits,
+                                 layer.gate_up_group,
+                                 layer.bfloat16};
   const int64_t bytes = layer.experts * gate_up.weight_bytes();
   const int64_t stride = bytes / kPieces / kPieceBytes * kPieceBytes;
   const bool worthwhile = layer.slots() >= layer.experts && layer.slots() <= kFewTokensEach * layer.experts;

@@ -3,8 +3,10 @@ import pickle
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 from support.engines import MIXTURES, mixture_model, quantize_experts, sparse_blocks
+from support.expert_kinds import Mixture
 from support.experts import assert_each_token_close, dense_stack, expected_outputs, random_experts, random_routing
 from support.matmuls import assert_same_weight, normal
 from support.tiny import token_ids
@@ -14,7 +16,7 @@ from awq.errors import InputError
 from awq.formats import COMPRESSED, GEMM
 from awq.hf.experts import can_replace_experts
 from awq.hf.install import replace_experts
-from awq.modules.experts import QuantExperts
+from awq.modules.experts import NAMES, QuantExperts
 
 
 def assert_holds(module, experts):
@@ -85,6 +87,47 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing():
         assert_holds(module, experts)
     with pytest.raises(RuntimeError, match=r"Unexpected .*2\.up_proj"):
         module.load_state_dict({**good, "2.up_proj.scales": torch.zeros(1)})
+
+
+@pytest.mark.parametrize(("activation", "names"), [("clamped_swiglu", NAMES), ("relu2", NAMES[1:])])
+def test_biases_follow_the_module_and_lie_beside_each_layers_weight(device, activation, names):
+    mixture = Mixture(activation, True, 2, 64, 32)
+    module = QuantExperts(mixture.experts, 2, activation, biases=mixture.biases).to(device, torch.float16)
+    saved = module.state_dict()
+    expected = {
+        f"{index}.{name}.{part}": tensor
+        for index, expert in enumerate(mixture.experts)
+        for name, weight, bias in zip(names, expert, mixture.biases, strict=True)
+        for part, tensor in (GEMM.pack(weight) | {"bias": bias[index].half()}).items()
+    }
+    torch.testing.assert_close(dict(saved), expected, rtol=0, atol=0, check_device=False)
+    safetensors.torch.save(saved)  # which refuses tensors that have gaps or share memory
+
+    other = QuantExperts(mixture.experts[::-1], 2, activation, biases=[-bias for bias in mixture.biases]).to(device)
+    other.load_state_dict(expected)
+    inputs = mixture.inputs(5, 2, torch.float16)
+    for each in (module, other):
+        assert_each_token_close(each(*(t.to(device) for t in inputs)).cpu(), mixture.expected(*inputs), torch.float16)
+
+
+def test_a_state_dict_with_wrong_biases_is_refused_and_changes_nothing():
+    mixture = Mixture("silu", True, 2, 64, 32)
+    module = QuantExperts(mixture.experts, 2, biases=mixture.biases)
+    before = module.state_dict()
+    good = QuantExperts(mixture.experts[::-1], 2, biases=[-bias for bias in mixture.biases]).state_dict()
+    wrong = {
+        r"Missing .*1\.up_proj\.bias": {key: value for key, value in good.items() if key != "1.up_proj.bias"},
+        r"1\.down_proj\.bias is \[1\]": {**good, "1.down_proj.bias": torch.zeros(1)},
+        "qzeros": {**good, "1.down_proj.qzeros": torch.zeros(1)},
+    }
+    for message, state in wrong.items():
+        with pytest.raises(RuntimeError, match=message):
+            module.load_state_dict(state)
+        torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"Unexpected .*0\.gate_proj\.bias"):
+        QuantExperts(mixture.experts, 2).load_state_dict(good)
+    with pytest.raises(InputError, match="with relu2 has the layers"):
+        QuantExperts(mixture.experts, 2, "relu2")
 
 
 @pytest.mark.parametrize("model_type", MIXTURES)

@@ -11,13 +11,13 @@ from unittest import mock
 
 import pytest
 import torch
-from support import cpu_checks, cpu_engine_checks, cpu_integer_checks
+from support import cpu_checks, cpu_engine_checks, cpu_family_checks, cpu_integer_checks
 from support.cpu_checks import poisoned_outputs
 
 from awq import _native
 from awq.ops import cpu_support
 
-CHECKS = cpu_checks.CHECKS + cpu_engine_checks.CHECKS + cpu_integer_checks.CHECKS
+CHECKS = cpu_checks.CHECKS + cpu_engine_checks.CHECKS + cpu_family_checks.CHECKS + cpu_integer_checks.CHECKS
 HERE = Path(__file__).resolve().parent
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"

@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
+from support import cpu_engine_checks, cpu_family_checks
 from support.cpu_checks import assert_same
-from support.cpu_engine_checks import CHECKS
 from support.matmuls import normal
 
 from awq.errors import InputError
@@ -11,7 +11,7 @@ from awq.ops import head as head_ops
 from awq.ops.head import Head
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", cpu_engine_checks.CHECKS + cpu_family_checks.CHECKS)
 def test_kernel(instruction_set, check):
     check()
 

@@ -262,7 +262,7 @@ def test_the_ops_are_registered_correctly(layer):
     leaves = x.clone().requires_grad_(), indices, weights.clone().requires_grad_()
     calls = {
         "route": (x, x.clone(), 2, True),
-        "quantized_experts": (*leaves, "silu", *layer.stack.gate_up.flatten(), *layer.stack.down.flatten()),
+        "quantized_experts": (*leaves, "silu", *layer.stack.gate_up.flatten(), *layer.stack.down.flatten(), None, None),
         "dense_experts": (x, indices, weights, *(tensor.half() for tensor in layer.dense), "silu"),
         "add_shared_expert": (x, x[:1].clone(), x.clone(), x.clone()),
         "norm_queries_and_keys": (x, x[0, :128].float(), x[1, :64].float(), 1e-5, 1.0),

@@ -1,4 +1,4 @@
-"""A mixture of experts: each token goes through the few gated MLPs that its router picks, and no others are read."""
+"""A mixture of experts: each token goes through the few MLPs that its router picks, and no others are read."""
 
 import functools
 from collections.abc import Sequence
@@ -20,13 +20,14 @@ from awq.ops.dispatch import (
     warn_of_slow_path,
 )
 from awq.ops.moe import reference
+from awq.ops.moe.activation import ACTIVATIONS, UNGATED
 from awq.ops.moe.dense import dense_experts
 from awq.ops.moe.gradient import gradients
-from awq.ops.moe.stack import Stack, pack, unpack
-from awq.ops.w4a16.weight import kernel_spec, schema, unflatten
+from awq.ops.moe.stack import Stack, pack, unpack, unpack_biases
+from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
 from awq.quant.spec import Shape
 
-__all__ = ["Stack", "experts", "pack", "route", "unpack"]
+__all__ = ["Stack", "experts", "pack", "route", "unpack", "unpack_biases"]
 
 _MISPACKED = "The experts weren't packed on {} with the sizes that they claim. Use `pack`."
 
@@ -51,7 +52,8 @@ def experts(
     weights    floats [tokens, k]
     stack      quantized weights from `pack`; or two tensors in the dtype of x: [experts, 2 * I, H] with the gate's rows
                first, and [experts, H, I]
-    activation "silu" or "gelu_tanh"
+    activation "silu" or "gelu_tanh". Quantized experts may also have "clamped_swiglu", and those without a gate have
+               "relu2": see `activation.activate`
 
     With quantized weights it has a gradient for `x` and `weights`.
     """
@@ -59,8 +61,11 @@ def experts(
         if not isinstance(stack, tuple | list) or len(stack) != 2 or not all(isinstance(t, Tensor) for t in stack):
             raise InputError("`stack` is what `pack` returns, or a pair of tensors: gate and up together, and down.")
         return _dense(x, indices, weights, *stack, activation)
+    biases = stack.gate_up_bias, stack.down_bias
+    if torch.is_grad_enabled() and any(bias is not None and bias.requires_grad for bias in biases):
+        raise InputError("Quantized experts have no gradient for their biases. Detach them.")
     if needs_gradient(x, weights) or needs_dispatcher(x):
-        flattened = *stack.gate_up.flatten(), *stack.down.flatten()
+        flattened = *stack.gate_up.flatten(), *stack.down.flatten(), *biases
         return torch.ops.awq.quantized_experts(x, indices, weights, activation, *flattened)
     return _run_quantized(x, indices, weights, stack, activation)
 
@@ -78,10 +83,10 @@ def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
 
 
 def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
-    gate_up, down = stack
+    gate_up, down = stack.gate_up, stack.down
     if x.shape[-1:] != (gate_up.shape.inputs,):
         raise InputError(f"These experts take {gate_up.shape.inputs} inputs, and `x` has the shape {list(x.shape)}.")
-    _check_tokens(x, indices, weights, activation)
+    _check_tokens(x, indices, weights, activation, ACTIVATIONS)
     device, count = x.device, gate_up.words.shape[:1]
     if (found := gate_up.words.device) != device:
         raise InputError(f"The input is on {device} and the experts on {found}. Move one with `.to(...)`.")
@@ -90,9 +95,12 @@ def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, ac
         whole = words.dtype is torch.int32 and words.shape == (*count, size) and words.is_contiguous()
         if not whole or count in ((), (0,)) or words.device != device or words.data_ptr() % w4a16.PACKED_ALIGNMENT:
             raise InputError(_MISPACKED.format(device))
+    if stack.is_gated == (activation == UNGATED):
+        raise InputError(f"Experts {'with' if stack.is_gated else 'without'} a gate can't have {activation!r}.")
+    biases = _checked_bias(x, gate_up, stack.gate_up_bias), _checked_bias(x, down, stack.down_bias)
     if 0 in indices.shape:
         return x.new_zeros(x.shape)
-    arguments = (x.contiguous(), *_narrowed(indices, weights, count[0]), stack, activation)
+    arguments = (x.contiguous(), *_narrowed(indices, weights, count[0]), Stack(gate_up, down, *biases), activation)
     if is_padded:
         warn_of_slow_path(f"The experts' kernels take groups that are multiples of {w4a16.GROUP_MULTIPLE}. Use one.")
         return reference.quantized_experts(*arguments)
@@ -100,7 +108,7 @@ def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, ac
 
 
 def _run_dense(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
-    _check_tokens(x, indices, weights, activation)
+    _check_tokens(x, indices, weights, activation, KINDS)
     check_floats("down", down, "experts, hidden, intermediate")
     count, _, intermediate = down.shape
     check_tensor("down", down, (count or 1, x.shape[1], intermediate), x.dtype, x.device)
@@ -110,15 +118,23 @@ def _run_dense(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, dow
     return dense_experts(x.contiguous(), *_narrowed(indices, weights, count), gate_up, down, activation)
 
 
-def _check_tokens(x: Tensor, indices: Tensor, weights: Tensor, activation: str) -> None:
+def _check_tokens(x: Tensor, indices: Tensor, weights: Tensor, activation: str, kinds: Sequence[str]) -> None:
     check_floats("x", x, "tokens, features")
     if indices.dim() != 2 or indices.dtype not in (torch.int32, torch.int64):
         raise InputError(f"`indices` must be int32 or int64 [tokens, k], not {indices.dtype} {list(indices.shape)}.")
     shape = (x.shape[0], indices.shape[1])
     check_tensor("indices", indices, shape, indices.dtype, x.device)
     check_tensor("weights", weights, shape, weights.dtype if weights.is_floating_point() else torch.float32, x.device)
-    if activation not in KINDS:
-        raise InputError(f"An expert's activation is one of {KINDS}, not {activation!r}.")
+    if activation not in kinds:
+        raise InputError(f"The activation of these experts is one of {kinds}, not {activation!r}.")
+
+
+def _checked_bias(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
+    """The bias as a kernel takes it."""
+    if bias is None:
+        return None
+    check_tensor("bias", bias, (len(weight.words), weight.shape.outputs), bias.dtype, x.device)
+    return bias.to(x.dtype).contiguous()
 
 
 def _narrowed(indices: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -132,15 +148,16 @@ def _layout(device: torch.device, *sizes: tuple[int, int, int, int]) -> tuple[in
     """The words of an expert's two weights, and whether packing has padded the groups of either."""
     forms = [(kernel_spec(group_size, bits), Shape(outputs, inputs)) for outputs, inputs, group_size, bits in sizes]
     (_, gate_up), (_, down) = forms
-    if gate_up != (2 * down.inputs, down.outputs):
+    if gate_up.outputs not in (down.inputs, 2 * down.inputs) or gate_up.inputs != down.outputs:
         raise InputError(_MISPACKED.format(device))
     first, second = (w4a16.packed_size(device, *form) for form in forms)
     return first, second, any(w4a16.group_padding(*form) for form in forms)
 
 
 def _stack_of(flattened: Sequence[Any]) -> Stack:
-    half = len(flattened) // 2
-    return Stack(unflatten(*flattened[:half]), unflatten(*flattened[half:]))
+    *weights, gate_up_bias, down_bias = flattened
+    half = len(weights) // 2
+    return Stack(unflatten(*weights[:half]), unflatten(*weights[half:]), gate_up_bias, down_bias)
 
 
 def _run_flattened(x: Tensor, indices: Tensor, weights: Tensor, activation: str, *stack: Any) -> Tensor:
@@ -162,7 +179,7 @@ def _fake_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor | None)))
     ctx.inputs = [None if isinstance(value, Tensor) else value for value in inputs]
 
 
@@ -174,7 +191,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _ROUTED = "Tensor x, Tensor indices, Tensor weights"
-_QUANTIZED = f"{_ROUTED}, str activation, {schema('gate_up')}, {schema('down')}"
+_QUANTIZED = (
+    f"{_ROUTED}, str activation, {schema('gate_up')}, {schema('down')}, Tensor? gate_up_bias, Tensor? down_bias"
+)
 
 _route = register(
     "route", "(Tensor x, Tensor router, int top_k, bool normalize) -> (Tensor, Tensor)", _run_route, _fake_route

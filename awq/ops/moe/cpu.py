@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from awq.ops.activation.reference import KINDS
 from awq.ops.cpu_structs import CpuExperts, CpuRoute
 from awq.ops.cpu_support import dtype_number, launcher
+from awq.ops.moe.activation import ACTIVATIONS
 from awq.ops.moe.stack import Stack
 
 _launch_route = launcher(CpuRoute)
@@ -31,7 +31,7 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tenso
 
 
 def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
-    (tokens, top_k), (gate_up, down) = indices.shape, stack
+    (tokens, top_k), (gate_up, down, gate_up_bias, down_bias) = indices.shape, stack
     hidden, intermediate = down.shape
     y = x.new_empty(tokens, hidden)
     _launch_experts(
@@ -40,6 +40,8 @@ def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack,
         weights=weights,
         gate_up=gate_up.words,
         down=down.words,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
         y=y,
         tokens=tokens,
         hidden=hidden,
@@ -50,7 +52,7 @@ def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack,
         gate_up_group=gate_up.spec.group_size,
         down_bits=down.spec.bits,
         down_group=down.spec.group_size,
-        activation=KINDS.index(activation),
+        activation=ACTIVATIONS.index(activation),
         dtype=dtype_number(x.dtype),
     )
     return y

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from awq.ops.activation.reference import KINDS
 from awq.ops.cuda_structs import CudaChoice, CudaExperts, CudaLogits
 from awq.ops.cuda_support import aligned, launcher
+from awq.ops.moe.activation import ACTIVATIONS
 from awq.ops.moe.stack import Stack
 from awq.ops.w4a16.cuda import tile_group
 
@@ -44,7 +44,7 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tenso
 
 
 def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
-    (tokens, top_k), (gate_up, down) = indices.shape, stack
+    (tokens, top_k), (gate_up, down, gate_up_bias, down_bias) = indices.shape, stack
     hidden, intermediate = down.shape
     y, slots = x.new_empty(tokens, hidden), tokens * top_k
     launcher("quantized_experts", CudaExperts, x.device, x.dtype)(
@@ -53,6 +53,8 @@ def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack,
         weights=weights,
         gate_up=gate_up.words,
         down=down.words,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
         y=y,
         outer=x.new_empty(slots, hidden),
         inner=x.new_empty(slots, intermediate),
@@ -66,7 +68,7 @@ def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack,
         gate_up_group=tile_group(gate_up.spec, gate_up.shape),
         down_bits=down.spec.bits,
         down_group=tile_group(down.spec, down.shape),
-        activation=KINDS.index(activation),
+        activation=ACTIVATIONS.index(activation),
         bfloat16=x.dtype is torch.bfloat16,
     )
     return y

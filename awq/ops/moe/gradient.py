@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from awq.ops.activation.reference import gated_activation
+from awq.ops.moe.activation import activate, activation_gradient
 from awq.ops.moe.loop import assignments
-from awq.ops.moe.stack import Stack, dequantize
+from awq.ops.moe.stack import Stack, dense_biases, dequantize
 
 
 def gradients(
@@ -14,18 +15,12 @@ def gradients(
     x_grad, weights_grad = x.new_zeros(x.shape, dtype=torch.float32), weights.new_zeros(weights.shape)
     for expert, tokens, weight, chosen in assignments(indices, weights, len(stack.down.words)):
         first, second = dequantize(stack, expert, x.dtype)
-        both, hidden_grad = (x[tokens] @ first.T).float(), (grad[tokens] @ second).float()
-        weight_grad = (hidden_grad * gated_activation(both, activation)).sum(dim=1, keepdim=True)
+        first_bias, second_bias = dense_biases(stack, expert, x.dtype)
+        both, hidden_grad = functional.linear(x[tokens], first, first_bias).float(), (grad[tokens] @ second).float()
+        weight_grad = (hidden_grad * activate(both, activation)).sum(dim=1, keepdim=True)
+        if second_bias is not None:
+            weight_grad += (grad[tokens].float() * second_bias).sum(dim=1, keepdim=True)
         weights_grad[tokens] += weight_grad.where(chosen, 0)
         hidden_grad *= weight
-        x_grad[tokens] += _through_activation(hidden_grad, both, activation).to(x.dtype) @ first
+        x_grad[tokens] += activation_gradient(hidden_grad, both, activation).to(x.dtype) @ first
     return x_grad.to(x.dtype), weights_grad
-
-
-def _through_activation(grad: Tensor, gate_up: Tensor, kind: str) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    if kind == "silu":
-        gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
-    else:
-        gate_grad = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-    return torch.cat([gate_grad, gated_activation(torch.cat([gate, grad], dim=1), kind)], dim=1)
