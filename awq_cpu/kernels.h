@@ -114,6 +114,7 @@ struct Attention {
     const int32_t* key_starts;    // [sequences]
     const int32_t* key_lengths;   // [sequences]
     const int32_t* pages;         // [page_count], or null; see awq_common/pages.h
+    const float* sinks;           // [query heads], or null
     void* y;                      // as q
     int64_t tokens;
     Heads heads;
@@ -168,6 +169,7 @@ struct Logits {
 struct Route {
     const void* x;       // [tokens, hidden]
     const void* router;  // [experts, hidden]
+    const void* bias;    // [experts], or null
     int32_t* indices;    // [tokens, top_k]
     float* weights;      // the same
     int64_t tokens;

@@ -41,7 +41,6 @@ def find_balances(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
     rows = slice(min(SKIPPED, len(text) - 1), len(text))
     runner = Runner(decoder, torch.zeros(1, dtype=torch.int32, device=decoder.device))
     typical = decoder.rotary_tables(_typical_positions(span))
-    can_shift = not decoder.architecture.score_cap
     balances = []
 
     def observe(layer: LayerWeights, q: Tensor, keys: Tensor) -> None:
@@ -49,6 +48,7 @@ def find_balances(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
         order = _in_halves(decoder.architecture, cos_sin.shape[1]).to(q.device)
         q, keys = q[..., order], keys[: len(text), :, order]
         moments = _moments(q[rows], keys[rows], cos_sin)
+        can_shift = not decoder.architecture.score_cap and layer.sinks is None
         offsets, scales = _balance(moments, keys[0].float(), typical[layer.rotary_table], can_shift)
         balances.append((offsets[:, order.argsort()], scales[:, order.argsort()]))
 

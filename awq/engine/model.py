@@ -116,6 +116,7 @@ class Decoder:
             scale=layer.softmax_scale,
             softcap=architecture.score_cap,
             pages=batch.pages,
+            sinks=layer.sinks,
         )
         qkv = self._linear(layer.qkv, x, batch.adapters)
         if cache.balances:
@@ -168,7 +169,7 @@ class Decoder:
         return self._linear(weights.down, weights.activation(gate) * up, adapters)
 
     def _moe(self, x: Tensor, weights: MoEWeights, adapters: Tensor | None) -> Tensor:
-        routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k)
+        routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k, weights.router_bias)
         routed = moe.experts(x, *routing, weights.experts, weights.activation)
         if weights.shared_expert is None:
             return routed

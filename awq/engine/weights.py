@@ -76,6 +76,7 @@ class MoEWeights:
     experts: moe.Stack | tuple[Tensor, Tensor]  # quantized, or the dense gate_up and down
     activation: str
     shared_expert: tuple[Tensor, MLPWeights] | None = None  # its gate [1, hidden], and its MLP
+    router_bias: Tensor | None = None  # [experts]
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class LayerWeights:
     mlp_norm: Tensor
     mlp: MLPWeights | MoEWeights
     query_table: str | None = None  # the name of the queries' rotary table, if they have their own
+    sinks: Tensor | None = None  # fp32 [heads]
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     attention_output_norm: Tensor | None = None

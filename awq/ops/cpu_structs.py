@@ -110,6 +110,7 @@ class CpuAttention(NamedTuple):
     key_starts: Tensor
     key_lengths: Tensor
     pages: Tensor | None
+    sinks: Tensor | None
     y: Tensor
     tokens: Int64
     heads: CpuHeads
@@ -144,6 +145,7 @@ class CpuLogits(NamedTuple):
 class CpuRoute(NamedTuple):
     x: Tensor
     router: Tensor
+    bias: Tensor | None
     indices: Tensor
     weights: Tensor
     tokens: Int64

@@ -138,6 +138,7 @@ class CudaAttention(NamedTuple):
     key_starts: Tensor
     key_lengths: Tensor
     pages: Tensor | None
+    sinks: Tensor | None
     partial: Tensor | None
     tokens: Int32
     sequences: Int32
@@ -184,6 +185,7 @@ class CudaLogits(NamedTuple):
 
     x: Tensor
     router: Tensor
+    bias: Tensor | None
     logits: Tensor
     tokens: Int32
     experts: Int32

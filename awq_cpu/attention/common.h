@@ -113,8 +113,13 @@ inline void scale_scores(const Attention& a, float* scores, int64_t count) {
     }
 }
 
-// A query that sees no key has a total weight of 0, and gives zeros.
-AWQ_INLINE float inverse_total(float total) { return total == 0 ? 0 : 1 / total; }
+// One over a query's total weight, with its head's sink, where a weight is e^(score - largest).
+inline float inverse_total(const Attention& a, int64_t query_head, float largest, float total) {
+    if (total == 0) return 0;  // a query that sees no key gives zeros
+    if (!a.sinks) return 1 / total;
+    const float excess = a.sinks[query_head] - largest, fade = decay(excess);
+    return excess > 0 ? fade / (total * fade + 1) : 1 / (total + fade);
+}
 
 }  // namespace
 }  // namespace awq

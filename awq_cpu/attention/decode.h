@@ -141,7 +141,7 @@ private:
             total += fade * partial[size_ + kTotalWeight];
             for (int64_t i = 0; i < size_; ++i) y[i] += fade * partial[i];
         }
-        const float factor = inverse_total(total);
+        const float factor = inverse_total(a_, row % a_.heads.queries, largest, total);
         for (int64_t i = 0; i < size_; ++i) y[i] *= factor;
         write_floats(a_.dtype, a_.y, row * a_.heads.size, a_.heads.size, y);
     }

@@ -87,7 +87,8 @@ private:
         }
 
         for (int64_t lane = 0; lane < count; ++lane) {
-            const float factor = inverse_total(softmax.total[lane]);
+            const int64_t query_head = head * group_of(a_) + (first + lane) % group_of(a_);
+            const float factor = inverse_total(a_, query_head, softmax.largest[lane], softmax.total[lane]);
             for (int64_t i = 0; i < h.size; ++i) buffer[i] = sums[i * kWidth + lane] * factor;
             write_floats(a_.dtype, a_.y, offset_of(head, first + lane), h.size, buffer);
         }

@@ -91,7 +91,8 @@ public:
         const int64_t panel = block.expert * layout_.panels + first_output(output_block) / kPanel;
         const int32_t* weight = whole_.weight + panel * layout_.panel_words;
         const int64_t outputs = width(output_block), first = block.expert * whole_.outputs + first_output(output_block);
-        const void* bias = whole_.bias ? static_cast<const char*>(whole_.bias) + first * size_of(whole_.dtype) : nullptr;
+        const char* bias = static_cast<const char*>(whole_.bias);
+        if (bias) bias += first * size_of(whole_.dtype);
         return {x, weight, bias, y, block.count, outputs, whole_.inputs, whole_.bits, whole_.group_size, whole_.dtype};
     }
 

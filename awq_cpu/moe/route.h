@@ -48,8 +48,10 @@ Status route(const Route& r, int threads) {
         }
         for (int64_t expert = task % runs * run, end = lesser(expert + run, r.experts); expert < end; ++expert) {
             const float* row = view_floats(r.dtype, r.router, expert * r.hidden, r.hidden, padded, x + block * padded);
+            float bias = 0;
+            if (r.bias) read_floats(r.dtype, r.bias, expert, 1, 1, &bias);
             for (int64_t token = 0; token < tokens; ++token) {
-                const float logit = dot<Isa>(row, x + token * padded, padded);
+                const float logit = dot<Isa>(row, x + token * padded, padded) + bias;
                 write_floats(r.dtype, logits.data(), (first_token + token) * r.experts + expert, 1, &logit);
             }
         }

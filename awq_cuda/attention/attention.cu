@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge_splits(const __grid_consta
     parts[split] = split < problem.splits ? problem.partial[(first_part + split) * problem.head_size + value] : 0.f;
   }
   const float log_weight = lane < problem.splits ? problem.log_weights()[first_part + lane] : negative_infinity();
-  const float weight = exp2_fast(log_weight - reference_point(warp_max(log_weight)));
+  const float maximum = warp_max(log_weight), weight = exp2_fast(log_weight - reference_point(maximum));
   float sum = 0;
 #pragma unroll
   for (int split = 0; split < kMaxSplits; ++split) sum = fmaf(parts[split], __shfl_sync(kAllLanes, weight, split), sum);
-  const uint16_t result = uint16_t(round_pair<T>(sum * inverse_or_zero(warp_sum(weight)), 0.f));
+  const uint16_t result =
+      uint16_t(round_pair<T>(sum * inverse_total(problem, blockIdx.x, maximum, warp_sum(weight)), 0.f));
   if (threadIdx.x < problem.head_size) problem.out[int64_t(blockIdx.x) * problem.head_size + value] = result;
 }
 
@@ -62,7 +63,9 @@ int choose_splits(const Problem& problem, const Device& device) {
 
 cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
   const Kernel kernel = choose_kernel(problem, device);
-  AWQ_TRY(kernel.launch(problem, lay_out(problem, kernel, device, problem.splits), device, stream));
+  Problem each_split = problem;
+  if (problem.splits > 1) each_split.sinks = nullptr;  // a sink counts once, in the merge
+  AWQ_TRY(kernel.launch(each_split, lay_out(problem, kernel, device, problem.splits), device, stream));
   if (problem.splits == 1) return cudaSuccess;
   const int threads = ceil_div(problem.head_size, kWarpSize) * kWarpSize;
   const Launch merging(device, line_of(int64_t(problem.tokens) * problem.heads), threads, 0, stream);

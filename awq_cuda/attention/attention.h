@@ -18,8 +18,9 @@ struct Problem {
   Cache key_grids, value_grids;  // unless `bits` is 16
   const int* query_starts;       // [sequences + 1]
   const int *key_starts, *key_lengths;
-  const int* pages;  // [page_count], or null; with them, `key_starts` are virtual slots at which pages start
-  float* partial;    // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
+  const int* pages;    // [page_count], or null; with them, `key_starts` are virtual slots at which pages start
+  const float* sinks;  // [heads], or null: one more score in each softmax, which has no value
+  float* partial;      // with splits: outputs [tokens][heads][splits][head_size], then their log2 weights
   int tokens, sequences, heads, key_heads, head_size, cache_slots;
   int bits;  // 16; or 8 or 4, with heads of a multiple of 32
   int page_count;

@@ -277,7 +277,8 @@ class Block {
     for (int i = 0; i < S::kWarpTiles * 2; ++i) {
       const Tile& tile = tiles_[i / 2];
       const int row = i % 2;
-      const float scale = inverse_or_zero(tile.row_total(row));
+      const int64_t head = sequence_.head_index(first_row_ + warp_row() + i * 8 + lane() / 4);
+      const float scale = inverse_total(problem_, head, tile.maximum[row], tile.row_total(row));
       const SharedAddress to = queries_ + (warp_row() + i * 8 + lane() / 4) * S::kQueryBytes + lane() % 4 * 4;
 #pragma unroll
       for (int block = 0; block < Tile::kValueBlocks; ++block) {
@@ -321,7 +322,7 @@ class Block {
       shares[w] = exp2_fast(findings[w].maximum - reference_point(maximum));
       total += shares[w] * findings[w].total;
     }
-    const float scale = inverse_or_zero(total);
+    const float scale = inverse_total(problem_, head, maximum, total);
     const RowOutput<T> output(problem_, head);
     if (lane() == 0) output.store_weight(maximum, total);
 

@@ -220,9 +220,11 @@ class Block {
   __device__ __forceinline__ void store() const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = tile_.row_total(row), scale = inverse_or_zero(total);
+      const float total = tile_.row_total(row);
       if (own_row_ + 8 * row >= sequence_.rows()) continue;
-      const RowOutput<T> output(problem_, sequence_.head_index(own_row_ + 8 * row));
+      const int64_t head = sequence_.head_index(own_row_ + 8 * row);
+      const float scale = inverse_total(problem_, head, tile_.maximum[row], total);
+      const RowOutput<T> output(problem_, head);
       if (lane() % 4 == 0) output.store_weight(tile_.maximum[row], total);
 #pragma unroll
       for (int block = 0; block < tile_.kValueBlocks; ++block) {

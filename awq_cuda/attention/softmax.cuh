@@ -87,7 +87,12 @@ struct Softmax {
   __device__ __forceinline__ float row_total(int row) const { return warp_sum<4>(total[row]); }
 };
 
-// A row that saw no key gives zeros.
-__device__ __forceinline__ float inverse_or_zero(float total) { return total == 0.f ? 0.f : 1.f / total; }
+// One over a row's total weight, with its head's sink. The weights are relative to `maximum`, and `head_index` is the
+// row's place among all tokens' heads. A row that saw no key gives zeros, and so does a sink whose weight overflows.
+__device__ __forceinline__ float inverse_total(const Problem& problem, uint32_t head_index, float maximum,
+                                               float total) {
+  if (problem.sinks) total += exp2_fast(problem.sinks[head_index % problem.heads] * kLog2E - reference_point(maximum));
+  return total == 0.f ? 0.f : 1.f / total;
+}
 
 }  // namespace awq::attention

@@ -12,10 +12,11 @@ constexpr int kMaxLogitTokens = 65535;
 constexpr int kMaxSlots = 1 << 22;
 constexpr int kMaxFeatures = 1 << 17;
 
-// logits = x * router'. Rows are whole, aligned vectors.
+// logits = x * router' + bias. Rows are whole, aligned vectors.
 struct Logits {
   const void* x;       // [tokens][features]
   const void* router;  // [experts][features]
+  const void* bias;    // [experts], or null
   void* logits;        // [tokens][experts]
   int tokens, experts, features;
   bool bfloat16;

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) router_logits(const __grid_constant_
   if (threadIdx.x % kWarpSize == 0) warp_logits[threadIdx.x / kWarpSize] = sum;
   __syncthreads();
   if (threadIdx.x > 0) return;
-  float logit = 0;
+  float logit = problem.bias ? Pair<T>::widen(static_cast<const T*>(problem.bias)[blockIdx.x]) : 0.f;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) logit += warp_logits[warp];
   static_cast<uint16_t*>(problem.logits)[blockIdx.y * problem.experts + blockIdx.x] =

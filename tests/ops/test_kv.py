@@ -146,7 +146,7 @@ def test_the_ops_are_registered_correctly(device):
     cache = [tensor.nan_to_num() for tensor in cache]
     calls = {
         "quantize_and_cache": (*cases.append_case(3, 2, 1, 32, q.dtype, device), *cache),
-        "quantized_attention": (q, *cache, query_starts, key_starts, key_lengths, 4, True, 0, 1.0, 0.0, None),
+        "quantized_attention": (q, *cache, query_starts, key_starts, key_lengths, 4, True, 0, 1.0, 0.0, None, None),
     }
     for name, arguments in calls.items():
         results = torch.library.opcheck(getattr(torch.ops.awq, name).default, arguments)

@@ -185,6 +185,18 @@ def test_routing(device, dtype, normalize, kernels_only):
             check_route(tokens, hidden, count, top_k, normalize, dtype, device)
 
 
+def test_routing_with_a_bias(device, dtype, kernels_only):
+    """Small multiples of 1/4, so that every order of summing is exact."""
+    router, bias = (normal(*shape, device=device, seed=1).round().to(dtype) / 4 for shape in ((32, 64), (32,)))
+    for tokens in (3, 200):  # on a GPU, our own matmul and cuBLAS's
+        x = normal(tokens, 64, device=device).round().to(dtype)
+        indices, weights = moe.route(x, router, 4, bias=bias)
+        best = (x.float() @ router.float().T + bias).sort(descending=True, stable=True)
+        assert torch.equal(indices.long(), best.indices[:, :4])
+        torch.testing.assert_close(weights, best.values[:, :4].softmax(1))
+        torch.testing.assert_close(reference.route(x, router, 4, True, bias), (indices, weights))
+
+
 def test_routing_rounds_its_logits_as_a_linear_layer_does(device, dtype, kernels_only):
     x, router = torch.ones(1, 32, dtype=dtype, device=device), torch.zeros(3, 32, dtype=dtype, device=device)
     router[1:, 0], router[2, 1] = 1, torch.finfo(dtype).eps / 4
@@ -261,7 +273,7 @@ def test_the_ops_are_registered_correctly(layer):
     x, indices, weights = layer.inputs(3, 2, torch.float16)
     leaves = x.clone().requires_grad_(), indices, weights.clone().requires_grad_()
     calls = {
-        "route": (x, x.clone(), 2, True),
+        "route": (x, x.clone(), 2, True, x[0, :3].clone()),
         "quantized_experts": (*leaves, "silu", *layer.stack.gate_up.flatten(), *layer.stack.down.flatten(), None, None),
         "dense_experts": (x, indices, weights, *(tensor.half() for tensor in layer.dense), "silu"),
         "add_shared_expert": (x, x[:1].clone(), x.clone(), x.clone()),
@@ -331,6 +343,7 @@ def test_bad_arguments_never_reach_a_kernel():
         "`down` must be": lambda: moe.experts(*inputs, [tensor.half() for tensor in layer.dense]),
         "no gradient": lambda: moe.experts(x.clone().requires_grad_(), indices, weights, layer.dense),
         "`router` must be": lambda: moe.route(x, x.half(), 1),
+        "`bias` must be": lambda: moe.route(x, x, 1, bias=x[0]),
         "3, not 4": lambda: moe.route(x, x, 4),
         "3, not 0": lambda: moe.route(x, x, 0),
     }

@@ -134,7 +134,20 @@ def test_the_ops_are_registered_correctly(device):
         "add_rms_norm": (x, x.clone(), weight, 1e-5),
         "gated_activation": (x, "silu"),
         "rotate_and_cache": (x, index, index, table, keys, values, False, None, None, 0.0),
-        "cached_attention": (q, *caches, query_starts, key_starts, key_lengths, longest, True, 0, 1.0, 0.0, None),
+        "cached_attention": (
+            q,
+            *caches,
+            query_starts,
+            key_starts,
+            key_lengths,
+            longest,
+            True,
+            0,
+            1.0,
+            0.0,
+            None,
+            weight[:2],
+        ),
     }
     for name, arguments in calls.items():
         results = torch.library.opcheck(getattr(torch.ops.awq, name).default, arguments)
@@ -154,6 +167,7 @@ def test_bad_arguments_never_reach_a_kernel():
         "don't divide": lambda: attention.attention(q, q[:, :2], q[:, :2], [2]),
         "add up to 2": lambda: attention.attention(q, cache, cache, [1, 2]),
         "can't be negative": lambda: attention.attention(q, cache, cache, [2], window=-1),
+        "`sinks` must be": lambda: attention.attention(q, cache, cache, [2], sinks=torch.ones(1)),
         "Raise max_queries": lambda: attention.cached_attention(q, cache, cache, index, index[:1], index[:1], 1),
     }
     for message, call in calls.items():

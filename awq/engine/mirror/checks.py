@@ -34,6 +34,7 @@ _ROLES: dict[str, str | tuple[str, ...]] = {
     "mlp": ("MLP", "SparseMoeBlock"),
     "block_sparse_moe": "SparseMoeBlock",
     ".gate": "TopKRouter",
+    "router": "TopKRouter",
     "experts": "Experts",
     "shared_expert": "MLP",
     "embed_tokens": "ScaledWordEmbedding",

@@ -22,6 +22,7 @@ class Family:
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     activation: str = "act_fn"
+    router: str = "gate"
     windows: Literal["never", "always", "by layer type"] = "never"
     norms: Norms = _LLAMA_NORMS
     norm_offset: float = 0.0  # norms multiply by this plus their weight
@@ -31,8 +32,10 @@ class Family:
     has_multipliers: bool = False  # of the embeddings, of what joins the residual, and of the logits
     interleaves_rotary: bool = False  # a channel turns with its neighbour
     skips_rotary: bool = False  # in the layers whose attention says so
+    repeats_angles: bool = True  # its rotary module gives each pair's angle twice
     position_axes: int = 1  # an image's tokens have a time, a row and a column, which in a text are all the same
     scales_late_queries: bool = False  # past the original context, by the logarithm of their position
+    has_sinks: bool = False  # a score for each head that takes a share of the softmax
     caps_scores: bool = False
     caps_logits: bool = False
 
@@ -59,6 +62,7 @@ FAMILIES = {
     "qwen2_moe": Family(windows="by layer type"),
     "qwen3_moe": Family(windows="always", norms_qk="by head"),
     "olmoe": Family(norms_qk="whole", clips_qkv=True),
+    "gpt_oss": Family(windows="by layer type", router="router", repeats_angles=False, has_sinks=True),
 }
 
 _QWEN_2_VL = Family(windows="by layer type", position_axes=3)

@@ -45,8 +45,8 @@ def _table(trunk: Any, family: Family, device: torch.device, is_dynamic: bool, k
     if is_dynamic:
         module(like, indices[..., :1], *extra)  # a short call undoes what a long one has changed
     cos, sin = (each.flatten(0, -3)[0] for each in module(like, indices, *extra))
-    half = cos.shape[-1] // 2
-    table = torch.cat([cos[:, :half], sin[:, :half]], dim=1)
+    pairs = cos.shape[-1] // 2 if family.repeats_angles else cos.shape[-1]
+    table = torch.cat([cos[:, :pairs], sin[:, :pairs]], dim=1)
     return table * _query_scales(trunk.config, positions)[:, None] if kind == SCALED_QUERIES else table
 
 

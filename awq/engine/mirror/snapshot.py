@@ -21,7 +21,7 @@ from awq.ops.head import Head
 
 
 class Snapshot:
-    """A model's `weights`, which share its matrices and copy its norms, biases and adapters.
+    """A model's `weights`, which share its matrices and copy its norms, biases, sinks and adapters.
 
     Making one raises UnsupportedError unless the engine would compute what the model's own `forward` does.
     """
@@ -31,6 +31,7 @@ class Snapshot:
         self._device, self._dtype = model.device, model.dtype
         self._norms: list[tuple[Tensor, Tensor]] = []  # our copies, and the model's tensors
         self._biases: list[tuple[Tensor, Tensor]] = []
+        self._sinks: list[tuple[Tensor, Tensor]] = []
         self._lora_layers: list[Any] = [module for module in model.modules() if is_lora(module)]
         self._adapters = tuple(dict.fromkeys(name for layer in self._lora_layers for name in layer.lora_A))
         self._loras: dict[FusedLinear, LoraCopy] = {}
@@ -82,7 +83,7 @@ class Snapshot:
     def _copy(self) -> None:
         for lora in self._loras.values():
             lora.refresh()
-        for pairs in filter(None, (self._norms, self._biases)):
+        for pairs in filter(None, (self._norms, self._biases, self._sinks)):
             torch._foreach_copy_([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
         if self._family.norm_offset:
             torch._foreach_add_([ours for ours, _ in self._norms], self._family.norm_offset)
@@ -104,6 +105,7 @@ class Snapshot:
             out=self._linear(attention, "o_proj"),
             mlp_norm=self._norm(getattr(block, mlp_input)),
             mlp=self._moe(mlp) if hasattr(mlp, "experts") else self._mlp(mlp),
+            sinks=_widened(attention.sinks, self._sinks) if family.has_sinks else None,
             query_norm=self._norm(attention.q_norm) if family.norms_qk else None,
             key_norm=self._norm(attention.k_norm) if family.norms_qk else None,
             attention_output_norm=self._norm(getattr(block, attention_output)) if attention_output else None,
@@ -116,7 +118,8 @@ class Snapshot:
         return MLPWeights(gate_up, kernel_activation(activation) or activation.forward, down)
 
     def _moe(self, block: Any) -> MoEWeights:
-        routing = block if isinstance(block.gate, nn.Linear) else block.gate  # transformers 4, or 5
+        router = getattr(block, self._family.router)
+        routing = block if isinstance(router, nn.Linear) else router  # transformers 4, or 5
         experts: Any = block.experts
         activation: Any
         if isinstance(experts, QuantExperts):
@@ -127,12 +130,11 @@ class Snapshot:
         if hasattr(block, "shared_expert"):
             shared = block.shared_expert_gate.weight.detach(), self._mlp(block.shared_expert)
         normalizes = getattr(routing, "norm_topk_prob", True)
-        return MoEWeights(block.gate.weight.detach(), routing.top_k, normalizes, experts, activation, shared)
+        bias = None if getattr(router, "bias", None) is None else router.bias.detach()
+        return MoEWeights(router.weight.detach(), routing.top_k, normalizes, experts, activation, shared, bias)
 
     def _norm(self, module: Any) -> Tensor:
-        weight = torch.empty_like(module.weight, dtype=torch.float32)
-        self._norms.append((weight, module.weight))
-        return weight
+        return _widened(module.weight, self._norms)
 
     def _linear(self, parent: nn.Module, *names: str) -> FusedLinear:
         layers = [getattr(parent, name) for name in names]
@@ -150,6 +152,12 @@ class Snapshot:
         parts = zip(bias.split(widths), (layer.bias for layer in layers), strict=True)
         self._biases += [(ours, theirs) for ours, theirs in parts if theirs is not None]
         return bias
+
+
+def _widened(theirs: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """An fp32 tensor that `copies` will fill from the model's."""
+    copies.append((ours := torch.empty_like(theirs, dtype=torch.float32), theirs))
+    return ours
 
 
 def _architecture(model: Any, family: Family) -> Architecture:

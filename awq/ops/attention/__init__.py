@@ -26,6 +26,7 @@ def attention(
     window: int = 0,
     scale: float | None = None,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`cached_attention` for sequences that lie end to end, and whose lengths the host knows."""
     query_lengths = tuple(map(int, query_lengths))
@@ -35,11 +36,12 @@ def attention(
     for name, lengths, tensor in (("query", query_lengths, q), ("key", key_lengths, keys)):
         if len(lengths) != len(query_lengths) or min(lengths, default=0) < 0 or sum(lengths) != len(tensor):
             raise InputError(f"`{name}_lengths` must be {len(query_lengths)} lengths that add up to {len(tensor)}.")
-    plain = len({*query_lengths, *key_lengths}) == 1 and not window and not softcap
+    plain = len({*query_lengths, *key_lengths}) == 1 and not window and not softcap and sinks is None
     if plain and (out := cudnn.attend(q, keys, values, len(query_lengths), causal, scale)) is not None:
         return out
     indices = _indices(query_lengths, key_lengths, q.device)
-    return cached_attention(q, keys, values, *indices, max(query_lengths, default=0), causal, window, scale, softcap)
+    longest = max(query_lengths, default=0)
+    return cached_attention(q, keys, values, *indices, longest, causal, window, scale, softcap, sinks=sinks)
 
 
 def cached_attention(
@@ -55,6 +57,7 @@ def cached_attention(
     scale: float | None = None,
     softcap: float = 0.0,
     pages: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention for B sequences, whose queries stand at the positions of their last keys. Returns [tokens, heads, D].
 
@@ -69,13 +72,14 @@ def cached_attention(
     softcap       scores become softcap * tanh(score / softcap); 0 for none
     pages         int32 [P], for a cache in pages of 64 slots. `key_starts` are then multiples of 64, and slot s of
                   them lies at pages[s // 64] * 64 + s % 64
+    sinks         fp32 [heads]: one more score in each of a head's softmaxes, neither scaled nor capped, with no value
 
     The index tensors are read on the device, and clamped to the tensors. A query that sees no key gives zeros.
     """
     check_floats("q", q, "tokens, heads, head size")
     scale = q.shape[2] ** -0.5 if scale is None else scale
     indices = (query_starts, key_starts, key_lengths)
-    return _cached_attention(q, keys, values, *indices, max_queries, causal, window, scale, softcap, pages)
+    return _cached_attention(q, keys, values, *indices, max_queries, causal, window, scale, softcap, pages, sinks)
 
 
 def _indices(
@@ -103,7 +107,7 @@ def _check_settings(window: int, scale: float, softcap: float) -> None:
 
 def run_on_sequences(function: Function, q: Tensor, cache: LayerCache, params: AttentionParams) -> Tensor:
     """Checks the params, and runs the reference `function`'s kernel. The caller has checked q and the cache."""
-    query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap, pages = params
+    query_starts, key_starts, key_lengths, max_queries, causal, window, scale, softcap, pages, sinks = params
     _check_settings(window, scale, softcap)
     tokens, slots, sequences, device = q.shape[0], cache.keys.shape[0], key_starts.numel(), q.device
     check_tensor("query_starts", query_starts, [sequences + 1], torch.int32, device)
@@ -118,11 +122,14 @@ def run_on_sequences(function: Function, q: Tensor, cache: LayerCache, params: A
         if slots % PAGE_SLOTS:
             raise InputError(f"A paged cache has a multiple of {PAGE_SLOTS} slots, not {slots}.")
         pages, slots = pages.contiguous(), slots and pages.numel() * PAGE_SLOTS
+    if sinks is not None:
+        check_tensor("sinks", sinks, q.shape[1:2], torch.float32, device)
+        sinks = sinks.contiguous()
     if tokens == 0 or slots == 0:
         return q.new_zeros(q.shape)
     indices = query_starts.contiguous(), key_starts.contiguous(), key_lengths.contiguous()
     params = AttentionParams(
-        *indices, min(max_queries, tokens), causal, min(window, slots + tokens), scale, softcap, pages
+        *indices, min(max_queries, tokens), causal, min(window, slots + tokens), scale, softcap, pages, sinks
     )
     return run_kernel(function, q.contiguous(), cache, params)
 
@@ -136,7 +143,7 @@ def _run(q: Tensor, keys: Tensor, values: Tensor, *params: Any) -> Tensor:
 _cached_attention = register(
     "cached_attention",
     "(Tensor q, Tensor keys, Tensor values, Tensor query_starts, Tensor key_starts, Tensor key_lengths, "
-    "SymInt max_queries, bool causal, int window, float scale, float softcap, Tensor? pages) -> Tensor",
+    "SymInt max_queries, bool causal, int window, float scale, float softcap, Tensor? pages, Tensor? sinks) -> Tensor",
     _run,
     lambda q, *_: q.new_empty(q.shape),
 )

@@ -23,6 +23,7 @@ def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> T
         key_starts=params.key_starts,
         key_lengths=params.key_lengths,
         pages=params.pages,
+        sinks=params.sinks,
         y=y,
         tokens=tokens,
         heads=cpu_heads(cache, heads, head_size),

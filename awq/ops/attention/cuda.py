@@ -34,6 +34,7 @@ def attend(q: Tensor, cache: LayerCache, params: AttentionParams, bits: int) -> 
         "key_starts": params.key_starts,
         "key_lengths": params.key_lengths,
         "pages": params.pages,
+        "sinks": params.sinks,
         "tokens": tokens,
         "sequences": params.key_starts.numel(),
         "heads": heads,

@@ -22,6 +22,7 @@ class AttentionParams(NamedTuple):
     scale: float
     softcap: float
     pages: Tensor | None = None
+    sinks: Tensor | None = None
 
     @property
     def page_count(self) -> int:
@@ -45,7 +46,11 @@ def cached_attention(q: Tensor, cache: LayerCache, params: AttentionParams) -> T
             scores = torch.einsum("qhgd,khd->hgqk", q[rows].float().unflatten(1, (k.shape[1], -1)), k) * params.scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            if params.sinks is not None:
+                sinks = params.sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            weights = scores.softmax(-1)[..., : len(k)].masked_fill(~visible, 0)
             out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
     return out
 

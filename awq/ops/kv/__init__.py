@@ -47,7 +47,7 @@ def quantize_and_cache(
     q            [tokens, heads, D], after the rotary embedding
     k, v         [tokens, key heads, D]
     slots        int32 [tokens], rows of the cache; a token whose slot lies outside it is not cached
-    key_offsets  fp32 [key heads, D]; they shift all of a query's scores alike, so must be 0 under a score cap
+    key_offsets  fp32 [key heads, D]; they shift all of a query's scores alike, so must be 0 with a cap or sinks
     key_scales   fp32 [key heads, D], not 0
     """
     return _quantize_and_cache(q, k, v, slots, key_offsets, key_scales, key_codes, key_grids, value_codes, value_grids)
@@ -68,12 +68,13 @@ def quantized_attention(
     scale: float | None = None,
     softcap: float = 0.0,
     pages: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`cached_attention`, for the queries and the cache that `quantize_and_cache` makes."""
     check_floats("q", q, "tokens, heads, head size")
     scale = q.shape[2] ** -0.5 if scale is None else scale
     cache, indices = (key_codes, key_grids, value_codes, value_grids), (query_starts, key_starts, key_lengths)
-    return _quantized_attention(q, *cache, *indices, max_queries, causal, window, scale, softcap, pages)
+    return _quantized_attention(q, *cache, *indices, max_queries, causal, window, scale, softcap, pages, sinks)
 
 
 def _checked_cache(
@@ -132,7 +133,7 @@ _quantized_attention = register(
     "quantized_attention",
     "(Tensor q, Tensor key_codes, Tensor key_grids, Tensor value_codes, Tensor value_grids, Tensor query_starts, "
     "Tensor key_starts, Tensor key_lengths, SymInt max_queries, bool causal, int window, float scale, float softcap, "
-    "Tensor? pages) -> Tensor",
+    "Tensor? pages, Tensor? sinks) -> Tensor",
     _attend,
     lambda q, *_: q.new_empty(q.shape),
 )

@@ -32,13 +32,15 @@ __all__ = ["Stack", "experts", "pack", "route", "unpack", "unpack_biases"]
 _MISPACKED = "The experts weren't packed on {} with the sizes that they claim. Use `pack`."
 
 
-def route(x: Tensor, router: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, router: Tensor, top_k: int, normalize: bool = True, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` likeliest experts, int32 [tokens, k], and their probabilities, fp32 [tokens, k].
 
-    The logits are `x @ router.T`, rounded to the dtype of both. Of two equal ones, the lower index comes first.
+    The logits are `x @ router.T + bias`, rounded to the dtype of all. Of two equal ones, the lower index comes first.
     With `normalize`, a token's k probabilities are scaled to sum to 1.
     """
-    indices, weights = _route(x, router, top_k, normalize)
+    indices, weights = _route(x, router, top_k, normalize, bias)
     return indices, weights
 
 
@@ -70,16 +72,19 @@ def experts(
     return _run_quantized(x, indices, weights, stack, activation)
 
 
-def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
+def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> Any:
     check_floats("x", x, "tokens, features")
     check_floats("router", router, "experts, features")
     check_tensor("router", router, (len(router), x.shape[1]), x.dtype, x.device)
+    if bias is not None:
+        check_tensor("bias", bias, router.shape[:1], x.dtype, x.device)
+        bias = bias.contiguous()
     if not 1 <= top_k <= len(router):
         raise InputError(f"`top_k` is from 1 to the number of experts, {len(router)}, not {top_k}.")
     if len(x) == 0:
-        return _fake_route(x, router, top_k, normalize)
+        return _fake_route(x, router, top_k)
     function: Any = reference.route  # the one op with two results
-    return run_kernel(function, x.contiguous(), router.contiguous(), top_k, normalize)
+    return run_kernel(function, x.contiguous(), router.contiguous(), top_k, normalize, bias)
 
 
 def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
@@ -174,7 +179,7 @@ def _fake(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _fake_route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> Any:
+def _fake_route(x: Tensor, router: Tensor, top_k: int, *_: object) -> Any:
     return tuple(x.new_empty((x.shape[0], top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
 
 
@@ -196,7 +201,10 @@ _QUANTIZED = (
 )
 
 _route = register(
-    "route", "(Tensor x, Tensor router, int top_k, bool normalize) -> (Tensor, Tensor)", _run_route, _fake_route
+    "route",
+    "(Tensor x, Tensor router, int top_k, bool normalize, Tensor? bias) -> (Tensor, Tensor)",
+    _run_route,
+    _fake_route,
 )
 _dense = register(
     "dense_experts", f"({_ROUTED}, Tensor gate_up, Tensor down, str activation) -> Tensor", _run_dense, _fake

@@ -12,12 +12,13 @@ _launch_route = launcher(CpuRoute)
 _launch_experts = launcher(CpuExperts)
 
 
-def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, hidden = x.shape
     indices, weights = (x.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
     _launch_route(
         x=x,
         router=router,
+        bias=bias,
         indices=indices,
         weights=weights,
         tokens=tokens,

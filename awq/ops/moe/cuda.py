@@ -13,13 +13,14 @@ from awq.ops.w4a16.cuda import tile_group
 FEW_LOGITS = 4096  # up to here, our own matmul for the router is done sooner than cuBLAS's
 
 
-def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     (tokens, features), experts, bfloat16 = x.shape, router.shape[0], x.dtype is torch.bfloat16
     if tokens * experts <= FEW_LOGITS:
         logits = x.new_empty(tokens, experts)
         launcher("router_logits", CudaLogits, x.device, x.dtype)(
             x=aligned(x),
             router=aligned(router),
+            bias=bias,
             logits=logits,
             tokens=tokens,
             experts=experts,
@@ -28,7 +29,7 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tenso
         )
     else:
         with torch.autocast("cuda", enabled=False):
-            logits = functional.linear(x, router)
+            logits = functional.linear(x, router, bias)
     indices, weights = (x.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
     launcher("choose_experts", CudaChoice, x.device, x.dtype)(
         logits=logits,

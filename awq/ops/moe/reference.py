@@ -19,8 +19,8 @@ Matrices = Callable[[int], tuple[Tensor, Tensor]]  # an expert's [2I, H] with th
 Biases = Callable[[int], tuple[Tensor | None, Tensor | None]]  # for those
 
 
-def route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    logits = functional.linear(x.float(), router.float()).to(x.dtype).float()
+def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    logits = functional.linear(x.float(), router.float(), None if bias is None else bias.float()).to(x.dtype).float()
     indices = logits.sort(dim=1, descending=True, stable=True).indices[:, :top_k]
     weights = logits.softmax(dim=1).gather(1, indices)
     return indices.int().contiguous(), weights / weights.sum(dim=1, keepdim=True) if normalize else weights
