@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the hub. Nothing in them is trusted."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -16,25 +15,32 @@ from awq.checkpoint.files import (
     INDEX_SUFFIX,
     SETTINGS_FILES,
     TOKENIZER_FILES,
+    VOCABULARY_FILES,
     WEIGHT_FILES,
     find_settings,
     read_json,
 )
-from awq.checkpoint.fp8 import is_fp8, widened
+from awq.checkpoint.repository import NO_GGUF, Repository
+from awq.checkpoint.scaled import is_scaled, widened
 from awq.checkpoint.tensors import StoredTensor, list_tensors
 from awq.errors import CheckpointError, InputError
 from awq.formats import PART_NAMES
 from awq.formats.base import FLOATS
 from awq.formats.config import QuantConfig
 from awq.quant.choices import is_gguf
-from awq.support.messages import summary
+from awq.support.messages import get_logger
+
+logger = get_logger(__name__)
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "etag_timeout", "max_workers")
+MAX_NAME = 256  # characters of the name of an adapter's model
+_BASE = "base_model_name_or_path"
 
 
 class Checkpoint:
     """A model's folder. Opening one reads its settings only; the weights are fetched and read on demand.
 
+    A folder with only an adapter stands for the model that its config names, with that adapter.
     `weights_file` names the weights if they have an unusual name. `hub` takes `HUB_OPTIONS`.
     """
 
@@ -55,35 +61,37 @@ class Checkpoint:
             raise InputError(f"{weights_file!r} must be the name of a file in the model's folder.")
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
-        self._subfolder = Path(subfolder or "")
         self._weight_names = (weights_file,) if weights_file else WEIGHT_FILES
-        root = Path(name).expanduser().absolute()
-        self.folder = root / self._subfolder
-        self._hub = None if root.is_dir() else hub
-        if self._hub is not None:
-            if root.exists() and is_gguf(root):
-                raise CheckpointError(f"{name} is a GGUF file, which llama.cpp runs. Give a folder with a {CONFIG}.")
-            if root.exists():
-                raise CheckpointError(f"{name} is a file. Give the folder that holds the model's {CONFIG}.")
-            indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]
-            code = CODE_FILES if trust_remote_code else ()
-            self.fetch(GENERATION_CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
-        self.has_adapter = (self.folder / ADAPTER_CONFIG).is_file()
-        if self.has_adapter and not (self.folder / CONFIG).is_file():
-            raise CheckpointError(
-                f"{name} holds an adapter without its model. To have it merged in, copy {ADAPTER_CONFIG} and the "
-                "adapter's weights into a folder with the model that it was trained on. To run it, use --adapter."
-            )
-        if not (self.folder / CONFIG).is_file():
+        self.files = self._opened(Repository(name, subfolder, hub))  # those of the config and the weights
+        self.adapter = self.files if self.files.has(ADAPTER_CONFIG) else None
+        if self.adapter is not None and not self.files.has(CONFIG):
+            self.files = self._open_base(self.adapter, hub)
+        if not self.files.has(CONFIG):
+            if any(map(is_gguf, (*self.files.unfetched(), *self.folder.glob("*")))):
+                raise CheckpointError(f"{name} holds GGUF files, {NO_GGUF}")
             raise CheckpointError(f"{name} has no {CONFIG}. Give a model in the format that transformers saves.")
         self.config = read_json(self.folder / CONFIG)
         self.weight_bytes = 0  # of the files, once `tensors` has listed them
         self._tensors: dict[str, StoredTensor] | None = None
 
     @property
+    def folder(self) -> Path:
+        return self.files.folder
+
+    @property
+    def repositories(self) -> list[Repository]:
+        """Where its files are. Those of an adapter that lies apart come last, and replace their namesakes."""
+        return list(dict.fromkeys((self.files, self.adapter or self.files)))
+
+    @property
+    def tokenizer_files(self) -> Repository:
+        """Training an adapter may have changed the tokenizer."""
+        return next((each for each in self.repositories[1:] if any(map(each.has, VOCABULARY_FILES))), self.files)
+
+    @property
     def is_quantized(self) -> bool:
-        """A release in FP8 doesn't count, since it is read as a dense model."""
-        return (settings := find_settings(self.config, self.folder)) is not None and not is_fp8(settings)
+        """A release in FP8 or MXFP4 doesn't count, since it is read as a dense model."""
+        return (settings := find_settings(self.config, self.folder)) is not None and not is_scaled(settings)
 
     def quant_config(self) -> QuantConfig | None:
         """The quantization settings, or None for a dense model. A format that awq doesn't read is an error."""
@@ -96,12 +104,12 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         for weights in self._weight_names:
-            self.fetch(weights)
+            self.files.fetch(weights)
             if (self.folder / weights).is_file():
                 return [self.folder / weights]
             if (index := self.folder / (weights + INDEX_SUFFIX)).is_file():
                 shards = _shard_names(index)
-                self.fetch(*shards)
+                self.files.fetch(*shards)
                 if missing := [shard for shard in shards if not (self.folder / shard).is_file()]:
                     raise CheckpointError(f"{self.name} lacks the shard {missing[0]}. Download the model again.")
                 return [self.folder / shard for shard in shards]
@@ -117,17 +125,17 @@ class Checkpoint:
         return False
 
     def adapter_files(self) -> list[Path]:
-        """The config and the weights of an adapter that lies beside the model's own, if there is one."""
-        for weights in ADAPTER_WEIGHTS if self.has_adapter else ():
-            self.fetch(weights)
-            if (self.folder / weights).is_file():
-                return [self.folder / ADAPTER_CONFIG, self.folder / weights]
-        if self.has_adapter:
-            raise CheckpointError(
-                f"{self.name} has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS[0]}. Add the adapter's weights, or remove "
-                "its config."
-            )
-        return []
+        """The config and the weights of the adapter, if there is one."""
+        if (adapter := self.adapter) is None:
+            return []
+        for weights in ADAPTER_WEIGHTS:
+            adapter.fetch(weights)
+            if adapter.has(weights):
+                return [adapter.folder / ADAPTER_CONFIG, adapter.folder / weights]
+        raise CheckpointError(
+            f"{self.name} has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS[0]}. Add the adapter's weights, or remove "
+            "its config."
+        )
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Every stored tensor, by its name on disk. Only the files' headers are read."""
@@ -138,7 +146,7 @@ class Checkpoint:
                 if repeated := sorted(shard.keys() & tensors.keys()):
                     raise CheckpointError(f"{self.name} holds {repeated[0]} in two shards. Download the model again.")
                 tensors.update(shard)
-            if is_fp8(settings := find_settings(self.config, self.folder)):
+            if is_scaled(settings := find_settings(self.config, self.folder)):
                 tensors = widened(tensors, settings, self.name)
             self._tensors, self.weight_bytes = tensors, sum(path.stat().st_size for path in files)
         return self._tensors
@@ -153,49 +161,28 @@ class Checkpoint:
             raise CheckpointError(f"{self.name} holds no 16-bit or 32-bit weights. Download the model again.")
         return sizes.most_common(1)[0][0]
 
-    def fetch(self, *files: str, without: Sequence[str] = ()) -> None:
-        """Bring those of the files that the hub has into its cache. Offline, the cache serves as far as it goes."""
-        if self._hub is None:
-            return
-        from huggingface_hub import errors, snapshot_download
+    def _opened(self, files: Repository) -> Repository:
+        indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]
+        code = CODE_FILES if self.trust_remote_code else ()
+        files.fetch(GENERATION_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
+        return files
 
-        missing = f"There is no folder {self.name}"
-        # The client warns if nothing matches, so each call also asks for the config.
-        files, without = (CONFIG, *files), [pattern for pattern in without if pattern != CONFIG]
-        wanted, unwanted = ([(self._subfolder / file).as_posix() for file in each] for each in (files, without))
+    def _open_base(self, adapter: Repository, hub: dict[str, Any]) -> Repository:
+        settings = read_json(adapter.folder / ADAPTER_CONFIG)
+        name, revision = settings.get(_BASE), settings.get("revision")
+        fix = f"Set {_BASE} in its {ADAPTER_CONFIG} to the folder or hub id of the model that it was trained on."
+        if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) < MAX_NAME:
+            raise CheckpointError(f"{self.name} holds an adapter to merge, and names no model for it. {fix}")
         try:
-            try:
-                snapshot = Path(
-                    snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=unwanted, **self._hub)
-                )
-            except errors.LocalEntryNotFoundError:  # offline, with a cache that holds only what another tool reads
-                if self._hub.get("force_download"):
-                    raise
-                snapshot = Path(snapshot_download(self.name, allow_patterns=wanted[:1], **self._hub))
-        except errors.HFValidationError as error:
-            raise CheckpointError(f"{missing}. Give a model's folder, or a hub id such as owner/name.") from error
-        except Exception as error:  # the hub's errors come from one of several HTTP libraries, by version
-            revision = f" at the revision {self._hub['revision']}" if self._hub.get("revision") else ""
-            raise CheckpointError(
-                f"{missing}, and the hub gave no model of that name{revision} ({summary(error)}). "
-                "Check the name and the connection; a private or gated model needs `hf auth login`."
-            ) from error
-        self.folder = snapshot / self._subfolder
-        self._hub = {**self._hub, "revision": snapshot.name}  # its commit: a branch may move before the next fetch
-
-    def unfetched(self) -> list[str]:
-        """The hub's files that its cache lacks, as far as the cache knows of them."""
-        import huggingface_hub
-
-        if self._hub is None or not hasattr(huggingface_hub, "get_cached_repo_tree"):
-            return []
-        place = {option: self._hub.get(option) for option in ("revision", "cache_dir")}
-        try:
-            paths = [Path(entry.path) for entry in huggingface_hub.get_cached_repo_tree(self.name, **place)]
-        except huggingface_hub.errors.CachedRepoTreeNotFoundError:
-            return []
-        names = (path.relative_to(self._subfolder) for path in paths if path.is_relative_to(self._subfolder))
-        return [name.as_posix() for name in names if not (self.folder / name).exists()]
+            base = Repository(name, None, hub | {"revision": revision if isinstance(revision, str) else None})
+            if adapter.is_on_hub and not base.is_on_hub:  # or a stranger could have a private model published
+                raise CheckpointError(f"{name} is a folder here, which an adapter from the hub may not name.")
+            if not self._opened(base).has(CONFIG) or base.has(ADAPTER_CONFIG):
+                raise CheckpointError(f"{name} has no {CONFIG}, or has an adapter of its own.")
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.name} holds an adapter to merge into another model. {error} {fix}") from error
+        logger.info("%s holds an adapter, and its model is %s.", self.name, name)
+        return base
 
 
 def _shard_names(index: Path) -> list[str]:

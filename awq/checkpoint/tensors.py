@@ -40,6 +40,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_READ_TYPES = {**DTYPES, "F8_E8M0": torch.uint8}  # exponents of scales, for which older torches have no type
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,10 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
         described = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
     tensors, end = {}, path.stat().st_size  # the library has checked that the tensors fill the file, without gaps
     for name, (shape, kind) in reversed(described.items()):
-        if kind not in DTYPES:
-            raise ValueError(f"{name} has the type {kind}")
-        end -= math.prod(shape) * DTYPES[kind].itemsize
-        tensors[name] = StoredTensor(path, end, shape, DTYPES[kind])
+        if kind not in _READ_TYPES:
+            raise CheckpointError(f"{path} has {name} in the type {kind}, which awq can't read. Give a 16-bit copy.")
+        end -= math.prod(shape) * _READ_TYPES[kind].itemsize
+        tensors[name] = StoredTensor(path, end, shape, _READ_TYPES[kind])
     return dict(reversed(tensors.items()))
 
 

@@ -30,7 +30,7 @@ MAX_SCALE_ERROR = 2.0**-10  # of a layer's largest scale; the type of a checkpoi
 def convert_to_gguf(source: Checkpoint, output: GgufOutput) -> int:
     """Returns the file's size."""
     settings_to_convert(source)
-    if source.has_adapter:
+    if source.adapter:
         raise _refusal(source.name, "an adapter lies beside its weights")
     if not source.has_weights_at_hand():  # refuse before any long download
         describe(source, build_skeleton(source, stated_dtype(source)))

@@ -79,7 +79,7 @@ def check_weights(description: Description, model: PreTrainedModel, weights: Wei
 
 
 def _origin(checkpoint: Checkpoint) -> dict[str, Any]:
-    checkpoint.fetch(CARD)
+    checkpoint.files.fetch(CARD)
     card = inherited(read_card(checkpoint.folder / CARD))
     stated = {key: card[theirs] for key, theirs in LICENCE.items() if theirs in card}
     found: dict[str, Any] = {key: each if isinstance(each, str) else ", ".join(each) for key, each in stated.items()}

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from awq.errors import InputError
 from awq.gguf.families import TRUNK, WITH_VISION, GgufFamily, undescribed
-from awq.hf.experts import FUSED_DOWN, FUSED_GATE_UP, ExpertGroup, find_experts
+from awq.hf.experts import ExpertGroup, find_experts
+from awq.hf.stacking import FUSED_DOWN, FUSED_GATE_UP
 from awq.hf.tree import is_within
 
 EMBEDDING, HEAD = "token_embd", "output"
@@ -128,11 +129,11 @@ def _module_slots(
 def _expert_slots(prefix: str, block: nn.Module, group: ExpertGroup, index: int) -> Iterator[Slot]:
     for position, (kind, weight) in enumerate(zip(("gate", "up", "down"), group.weights(block, 0), strict=True)):
         role, layers = f"ffn_{kind}_exps", tuple(f"{prefix}.{group.names(e)[position]}" for e in range(group.count))
-        if group.parent is None:
+        if group.stacking:
             keys: tuple[str, ...] = (f"{prefix}.{group.module}.{FUSED_DOWN if kind == 'down' else FUSED_GATE_UP}",)
         else:
             keys = tuple(f"{layer}.weight" for layer in layers)
-        half = position if group.parent is None and kind != "down" else None
+        half = position if group.stacking and kind != "down" else None
         yield Slot(
             f"blk.{index}.{role}.weight", role, index, (group.count, *weight.shape), weight.dtype, keys, layers, half
         )

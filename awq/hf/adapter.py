@@ -1,4 +1,4 @@
-"""A LoRA adapter that lies beside a model's weights. transformers applies it on loading, so it is part of the model.
+"""A LoRA adapter that comes with a checkpoint. transformers applies it on loading, so it is part of the model.
 
 Dense weights have it merged in as they are read. Quantized ones would round it away, so there peft runs it.
 """
@@ -116,10 +116,10 @@ def merged_tensors(
 
 def attach_adapter(model: Any, checkpoint: Checkpoint, **options: Any) -> None:
     """Have peft run the adapter of a quantized checkpoint, if it has one."""
-    if not (checkpoint.is_quantized and checkpoint.adapter_files()):
+    if not (checkpoint.is_quantized and (files := checkpoint.adapter_files())):
         return
     _require_peft(checkpoint.name)
-    model.load_adapter(str(checkpoint.folder), **options)
+    model.load_adapter(str(files[0].parent), **options)
 
 
 def load_adapter(model: Any, path: str, name: str) -> None:

@@ -1,59 +1,62 @@
 """Routed experts, whether transformers keeps them as a list of modules or fused in 3-D parameters."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from awq.hf.activations import kernel_activation
-from awq.hf.grouped_blocks import is_known_loop
-from awq.hf.looped_experts import ParkedExpert, ParkedExperts
+from awq.hf.grouped_blocks import is_known_block, without_loop
+from awq.hf.looped_experts import Gate, ParkedExpert, ParkedExperts
+from awq.hf.stacking import FUSED_DOWN, FUSED_GATE_UP, Stacking, stacking_of
+from awq.hf.tree import working_copy
 from awq.modules.experts import NAMES
 
 # The names of gate, up and down in a list of experts. The second is Mixtral's in transformers 4.
 SPELLINGS = (NAMES, ("w1", "w3", "w2"))
-
-# The parameters of fused experts, [E, 2I, H] and [E, H, I], and the layers of an expert that each stacks by rows.
-FUSED_GATE_UP, FUSED_DOWN = "gate_up_proj", "down_proj"
 FUSED_LAYERS = {FUSED_GATE_UP: NAMES[:2], FUSED_DOWN: NAMES[2:]}
-
-Matrices = tuple[Tensor, Tensor, Tensor]  # gate [I, H], up [I, H], down [H, I]
 
 
 @dataclass(frozen=True)
 class ExpertGroup:
-    """Experts that each compute `down(activation(gate(x)) * up(x))`, without biases. Names are within a block."""
+    """Experts that each compute `down(Gate(gate(x), up(x)))`, or the same without a gate. Names are within a block."""
 
     module: str  # if fused, it is called with tokens [T, H], expert indices [T, k] and weights [T, k]
-    parent: str | None  # if it is a list: the module that routes tokens and loops over it
     count: int
-    spelling: tuple[str, str, str]
+    spelling: tuple[str, ...]  # of an expert's layers, down last
+    stacking: Stacking | None  # None: it is a list
 
-    def names(self, index: int) -> tuple[str, str, str]:
-        gate, up, down = (f"{self.module}.{index}.{name}" for name in self.spelling)
-        return gate, up, down
+    @property
+    def entry(self) -> str:
+        """The module that is given all the tokens. For a list, that is the one that routes them and loops over it."""
+        return self.module if self.stacking else self.module.rpartition(".")[0]
+
+    def names(self, index: int) -> list[str]:
+        return [f"{self.module}.{index}.{name}" for name in self.spelling]
 
     def layers(self) -> list[str]:
         return [name for index in range(self.count) for name in self.names(index)]
 
-    def weights(self, block: nn.Module, index: int) -> Matrices:
-        """Views of the block's own tensors."""
-        if self.parent is not None:
-            gate, up, down = (block.get_parameter(f"{name}.weight").detach() for name in self.names(index))
-            return gate, up, down
-        gate_up, down = fused_weights(block.get_submodule(self.module))
-        gate, up = gate_up[index].chunk(2)
-        return gate, up, down[index]
+    def weights(self, block: nn.Module, index: int) -> list[Tensor]:
+        """Views [N, K] of the block's own tensors."""
+        if self.stacking is None:
+            return [block.get_parameter(f"{name}.weight").detach() for name in self.names(index)]
+        tensors = self.stacking.tensors(block.get_submodule(self.module))
+        return [tensors[f"{name}.weight"][index] for name in self.spelling]
 
-    def activation(self, block: nn.Module) -> Callable[[Tensor], Tensor]:
-        owner: Any = block.get_submodule(self.module if self.parent is None else f"{self.module}.0")
-        return owner.act_fn
+    def biases(self, block: nn.Module, index: int) -> list[Tensor | None]:
+        tensors = self.stacking.tensors(block.get_submodule(self.module)) if self.stacking else {}
+        return [tensors[key][index] if (key := f"{name}.bias") in tensors else None for name in self.spelling]
 
-    def parked(self, block: nn.Module) -> nn.Module:
-        """A stand-in that leaves the weights where they are, and converts one expert at a time as it runs."""
-        activation = self.activation(block)
-        return ParkedExperts(ParkedExpert(self.weights(block, index), activation) for index in range(self.count))
+    def gate(self, block: nn.Module) -> Gate:
+        experts: Any = block.get_submodule(self.module)
+        return _gate_of(experts, self.stacking) if self.stacking else Gate(experts[0].act_fn)
+
+    def is_linear_in_up(self, block: nn.Module) -> bool:
+        """Whether scaling a row of up's weight scales that input of down, and does nothing else."""
+        return self.spelling in SPELLINGS and self.gate(block).is_activation and self.biases(block, 0)[1] is None
 
 
 def find_experts(block: nn.Module) -> list[ExpertGroup]:
@@ -65,19 +68,51 @@ def find_experts(block: nn.Module) -> list[ExpertGroup]:
             continue
         if isinstance(module, nn.ModuleList):
             fitting = [names for names in SPELLINGS if module and all(_is_gated(expert, names) for expert in module)]
-            groups += [ExpertGroup(name, parent, len(module), names) for names in fitting if parent]
-        elif can_replace_experts(block.get_submodule(parent)):
-            groups.append(ExpertGroup(name, None, count_experts(module), NAMES))
+            groups += [ExpertGroup(name, len(module), names, None) for names in fitting if parent]
+        elif group := fused_group(block.get_submodule(parent), name):
+            groups.append(group)
     return groups
+
+
+def fused_group(block: Any, name: str = "experts") -> ExpertGroup | None:
+    """The group of `block.experts`, if those are fused, have nothing but their layers, and are called as is known."""
+    experts = block.experts
+    # transformers gives this method to the experts that its own grouped matmuls can run.
+    if (stacking := stacking_of(experts)) is None or not (hasattr(experts, "_apply_gate") or is_known_block(block)):
+        return None
+    is_plain = dict(experts.named_parameters()).keys() == stacking.holders.keys()
+    is_plain &= not getattr(experts, "has_post_expert_norm", False)
+    return ExpertGroup(name, stacking.count, stacking.layers, stacking) if is_plain else None
+
+
+def parked_copy(block: nn.Module, groups: Iterable[ExpertGroup], device: torch.device) -> nn.Module:
+    """The block in fp32 on `device`. These experts' weights stay where they are, and are converted one at a time."""
+    groups, stand_ins = list(groups), {}
+    for group in groups:
+        gate, numbers = group.gate(block), range(group.count)
+        experts = (ParkedExpert(group.weights(block, n), group.biases(block, n), gate) for n in numbers)
+        stand_ins[group.module] = ParkedExperts(experts)
+    copy = working_copy(block, device, torch.float32, stand_ins)
+    for group in groups:
+        if group.stacking:
+            call_experts_once(copy.get_submodule(group.module.rpartition(".")[0]))
+    return copy
+
+
+def call_experts_once(block: nn.Module) -> None:
+    """Have a block call its `experts` as most fused ones are called, if it doesn't."""
+    if is_known_block(block):
+        stock: type = type(block)
+        block.__class__ = without_loop(stock)
 
 
 def count_experts(experts: Any) -> int:
     """The number of unquantized experts in a list or a fused module."""
-    return len(experts if isinstance(experts, nn.ModuleList) else getattr(experts, FUSED_DOWN))
+    return stacking.count if (stacking := stacking_of(experts)) else len(experts)
 
 
 def fused_weights(experts: nn.Module) -> tuple[Tensor, Tensor]:
-    """A fused module's gate and up, and its down, without their gradients."""
+    """The gate and up, and the down, of a fused module in the usual layout, without their gradients."""
     return getattr(experts, FUSED_GATE_UP).detach(), getattr(experts, FUSED_DOWN).detach()
 
 
@@ -95,14 +130,10 @@ def experts_activation(block: Any) -> str | None:
     """The ops' name for the activation of a block's unquantized experts, or None if the op can't run them."""
     experts: Any = getattr(block, "experts", None)
     if isinstance(experts, nn.ModuleList):
-        return kernel_activation(experts[0].act_fn) if is_known_loop(block) and len(experts) else None
-    if experts is None or {name for name, _ in experts.named_parameters()} != FUSED_LAYERS.keys():
+        return kernel_activation(experts[0].act_fn) if is_known_block(block) and len(experts) else None
+    if experts is None or (group := fused_group(block)) is None or not group.is_linear_in_up(block):
         return None
-    # transformers marks the experts that all its own grouped matmuls can run, and how they differ from Mixtral's.
-    is_plain = getattr(getattr(experts, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
-    if not is_plain or getattr(experts, "is_transposed", False) or not getattr(experts, "is_concatenated", True):
-        return None
-    return kernel_activation(getattr(experts, "act_fn", None))
+    return kernel_activation(group.gate(block).function)
 
 
 def is_router(block: nn.Module, name: str) -> bool:
@@ -114,6 +145,13 @@ def is_router(block: nn.Module, name: str) -> bool:
     )
 
 
-def _is_gated(expert: nn.Module, spelling: tuple[str, str, str]) -> bool:
+def _is_gated(expert: nn.Module, spelling: tuple[str, ...]) -> bool:
     parameters = {name for name, _ in expert.named_parameters()}
     return parameters == {f"{name}.weight" for name in spelling} and hasattr(expert, "act_fn")
+
+
+def _gate_of(experts: Any, stacking: Stacking) -> Gate:
+    own = getattr(experts, "_apply_gate", None)
+    if own is not None and own.__name__ != "_default_apply_gate" and stacking.layers == NAMES:
+        return Gate(own, is_activation=False, is_interleaved=stacking.is_interleaved)
+    return Gate(experts.act_fn if hasattr(experts, "act_fn") else experts.mlp.activation_fn)

@@ -11,8 +11,14 @@ from awq.formats import GEMM, TRANSFORMED
 from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
 from awq.hf.ends import Ends, embedding_scale, untie
-from awq.hf.experts import FUSED_LAYERS, SPELLINGS, can_replace_experts, count_experts, experts_activation
-from awq.hf.grouped_blocks import without_loop
+from awq.hf.experts import (
+    SPELLINGS,
+    call_experts_once,
+    can_replace_experts,
+    count_experts,
+    experts_activation,
+    fused_group,
+)
 from awq.hf.looped_experts import LoopedExperts
 from awq.hf.tree import replace
 from awq.modules.embedding import QuantEmbedding, TiedHead
@@ -69,12 +75,9 @@ def replace_experts(
     """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`."""
     if (activation := experts_activation(block)) is None:
         raise InputError(f"awq has no grouped kernel for the experts of a {type(block).__name__}.")
-    is_list = isinstance(block.experts, nn.ModuleList)
     count = count_experts(block.experts)
     block.experts = QuantExperts(experts, count, activation, names, format).train(block.training)
-    if is_list:
-        stock: type = type(block)
-        block.__class__ = without_loop(stock)
+    call_experts_once(block)
     return block.experts
 
 
@@ -92,14 +95,23 @@ def _install_experts(
         weights = ((read(prefix + gate), read(prefix + up), read(prefix + down)) for prefix in prefixes)
         replace_experts(block, weights, names, format)
         return True
-    kind = type(block.experts).__name__
     if not is_list:
-        if len(list(block.experts.parameters())) > 2 or not hasattr(block.experts, "_apply_gate"):
-            raise CheckpointError(f"awq can't run {module} quantized: a {kind} has more than three plain layers.")
-        experts = ({name: QuantLinear(read(prefix + name), None, format) for name in NAMES} for prefix in prefixes)
-        fused, block.experts = block.experts, LoopedExperts(experts, block.experts._apply_gate).train(block.training)
-        for parameter in FUSED_LAYERS:
-            delattr(fused, parameter)  # its gate function keeps the module alive
+        _loop_over_experts(block, module, read, format)
     reason = "have activation order" if ordered else "are not all plain, gated and quantized"
     warn_once(f"The experts of a {type(block).__name__} {reason}, so they run one by one, which is slower.")
     return not is_list
+
+
+def _loop_over_experts(block: Any, module: str, read: Reader, format: Format) -> None:
+    fused = block.experts
+    if (group := fused_group(block)) is None:
+        raise CheckpointError(f"awq can't run {module} quantized: a {type(fused).__name__} has more than plain layers.")
+
+    def layers(index: int) -> dict[str, nn.Module]:
+        biases = (bias if bias is None else bias.clone() for bias in group.biases(block, index))
+        pairs = zip(group.spelling, biases, strict=True)
+        return {name: QuantLinear(read(f"{module}.{index}.{name}"), bias, format) for name, bias in pairs}
+
+    block.experts = LoopedExperts(map(layers, range(group.count)), group.gate(block)).train(block.training)
+    call_experts_once(block)
+    fused._parameters.clear()  # its gate function may keep the module alive

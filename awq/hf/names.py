@@ -11,13 +11,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from awq.formats import PART_NAMES
-from awq.hf.experts import FUSED_DOWN, FUSED_LAYERS, count_experts
+from awq.hf.stacking import FUSED_DOWN, FUSED_GATE_UP, UP, stacking_of
 
 _EXPERT_LAYER = re.compile(r"(.+)\.(\d+)\.([^.]+\.weight)")
 _EXPERT_MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
@@ -46,7 +47,9 @@ class Names:
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._prefix = "" if model.base_model is model else model.base_model_prefix + "."
         self._renamings, self._converters = _tables(model)
-        self.fused = {name: count_experts(module) for name, module in model.named_modules() if _is_fused(module)}
+        self.fused = {name: found for name, module in model.named_modules() if (found := stacking_of(module))}
+        # The module of each fused parameter.
+        self.stacked = {f"{name}.{key}": name for name, stacking in self.fused.items() for key in stacking.holders}
 
         self.splits_experts = any(map(_merges, self._converters))  # on disk, as transformers expects them
 
@@ -65,9 +68,8 @@ class Names:
         conversions: dict[str, Conversion] = {}
         reverses = [converter.reverse_transform() for converter in reversed(self._converters)]
         for key, tensor in tensors.items():
-            if self.splits_experts and (layers := self.expert_weights(key)) and layers[0][0] in self._on_disk:
-                for names, expert in zip(layers, tensor, strict=True):
-                    result.update(zip(map(self.disk_key, names), expert.chunk(len(names)), strict=True))
+            if self.splits_experts and (parts := self.unstacked(key, tensor)) and next(iter(parts)) in self._on_disk:
+                result.update({self.disk_key(name): part for name, part in parts.items()})
             elif key not in self._on_disk and not _is_part(key) and (found := _first_match(reverses, key)):
                 converter, target, pattern = found
                 conversions.setdefault(target, Conversion(converter, target)).sources.append((pattern, key))
@@ -92,12 +94,20 @@ class Names:
         guess = self._lookup(f"{name}.weight").removesuffix(".weight")
         return guess if self._to_model(f"{guess}.qweight")[0] == f"{name}.qweight" else name
 
+    def unstacked(self, key: str, tensor: Tensor | None = None) -> dict[str, Tensor]:
+        """A fused parameter as views: each expert's weights [N, K] or biases, by name. Empty for any other tensor.
+
+        Without its value, the views have only a shape.
+        """
+        if (module := self.stacked.get(key)) is None:
+            return {}
+        stacking = self.fused[module]
+        views = stacking.views(key.removeprefix(f"{module}."), self._templates[key] if tensor is None else tensor)
+        return {f"{module}.{n}.{name}": view[n] for n in range(stacking.count) for name, view in views.items()}
+
     def expert_weights(self, key: str) -> list[list[str]]:
-        """The weights that each expert's slice of a fused parameter is made of. Empty for any other tensor."""
-        module, _, parameter = key.rpartition(".")
-        layers = FUSED_LAYERS.get(parameter, ())
-        count = self.fused.get(module, 0) if layers else 0
-        return [[f"{module}.{index}.{layer}.weight" for layer in layers] for index in range(count)]
+        """The names in `unstacked`, by expert."""
+        return [list(names) for _, names in groupby(self.unstacked(key), lambda name: name.rsplit(".", 2)[0])]
 
     def convert(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(conversion.converter)
@@ -134,7 +144,7 @@ class Names:
     def _lookup(self, name: str) -> str:
         """A name's spelling, by that of another expert or of the nearest ancestor whose spelling is known."""
         if (layer := _EXPERT_LAYER.fullmatch(name)) and layer[1] in self.fused and name not in self._on_disk:
-            others = (f"{layer[1]}.{index}.{layer[3]}" for index in range(self.fused[layer[1]]))
+            others = (f"{layer[1]}.{index}.{layer[3]}" for index in range(self.fused[layer[1]].count))
             if other := next(filter(None, map(self._on_disk.get, others)), None):
                 return _EXPERT_LAYER.sub(rf"\1.{layer[2]}.\3", other)
         ancestor = name
@@ -164,9 +174,9 @@ class Names:
 
     def _expert_layer(self, name: str, converter: Any, target: str, pattern: str) -> str | None:
         module, _, parameter = target.rpartition(".")
-        layers, index = FUSED_LAYERS.get(parameter, ()), _EXPERT_LAYER.fullmatch(name)
-        is_known = module in self.fused or self._prefix + module in self.fused
-        if not (is_known and index and _merges(converter) and len(layers) == len(converter.source_patterns)):
+        stacking, index = self.fused.get(module) or self.fused.get(self._prefix + module), _EXPERT_LAYER.fullmatch(name)
+        layers = stacking.holders.get(parameter, ()) if stacking else ()
+        if not (index and _merges(converter) and len(layers) == len(converter.source_patterns)):
             return None
         return f"{module}.{index[2]}.{layers[converter.source_patterns.index(pattern)]}.weight"
 
@@ -217,17 +227,7 @@ def _first_match(converters: list[Any], key: str) -> tuple[Any, str, str] | None
 def _merges(converter: Any) -> bool:
     """Whether it stacks experts into one of the fused parameters."""
     operations = [type(operation).__name__ for operation in converter.operations]
-    return operations in _EXPERT_MERGES and converter.target_patterns[0].endswith(tuple(FUSED_LAYERS))
-
-
-def _is_fused(module: Any) -> bool:
-    """Whether the module holds the fused parameters in their usual shapes, with the gate's rows first."""
-    gate_up, down = (getattr(module, name, None) for name in FUSED_LAYERS)
-    if not (isinstance(gate_up, nn.Parameter) and isinstance(down, nn.Parameter) and down.dim() == 3):
-        return False
-    count, hidden, intermediate = down.shape
-    is_usual = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", False)
-    return is_usual and gate_up.shape == (count, 2 * intermediate, hidden)
+    return operations in _EXPERT_MERGES and converter.target_patterns[0].endswith((FUSED_GATE_UP, UP, FUSED_DOWN))
 
 
 def _is_part(key: str) -> bool:

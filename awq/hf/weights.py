@@ -25,7 +25,7 @@ from awq.formats.plain import QuantizedWeight
 from awq.hf.adapter import merged_tensors
 from awq.hf.carried import carried
 from awq.hf.ends import NO_ENDS, find_ends, is_plain_embedding
-from awq.hf.experts import FUSED_LAYERS, witness_layer
+from awq.hf.experts import witness_layer
 from awq.hf.install import install, install_ends
 from awq.hf.names import Names
 from awq.hf.tree import is_within, replace
@@ -88,7 +88,7 @@ class Weights:
         self._check(checkpoint)
         self.carried = {key: self._files[key] for key in self.names.carried}
         self.carried_bytes = sum(tensor.nbytes for tensor in self.carried.values())
-        if checkpoint.has_adapter and self._config is None:
+        if checkpoint.adapter and self._config is None:
             self._stored |= merged_tensors(checkpoint, model, self._stored)
 
     def keys(self, name: str = "") -> list[str]:
@@ -163,6 +163,7 @@ class Weights:
         # Unpacking a layer briefly takes several times its size, so the largest go first and the embeddings last.
         layers = sorted(wanted(self.layers), key=lambda layer: -math.prod(self.layers[layer]))
         biases = {f"{layer}.bias" for layer in layers} & self._aliases.keys()
+        biases.update(wanted(f"{name}.{key}" for name, each in self.names.fused.items() for key in each.biases))
         for key in biases:
             load(key)
         if self._config is not None:
@@ -194,10 +195,9 @@ class Weights:
                     yield from layers.items()
 
     def _expert_layers(self, module: str) -> Iterator[tuple[str, Shape]]:
-        for key in (f"{module}.{parameter}" for parameter in FUSED_LAYERS):
-            _, rows, inputs = self.names.get_parameter(key).shape
-            for weights in self.names.expert_weights(key):
-                yield from ((weight.removesuffix(".weight"), Shape(rows // len(weights), inputs)) for weight in weights)
+        for parameter in self.names.fused[module].holders:
+            views = self.names.unstacked(f"{module}.{parameter}").items()
+            yield from ((name.removesuffix(".weight"), Shape(*view.shape)) for name, view in views if view.dim() == 2)
 
     def _find_scaled_activations(self) -> Iterator[tuple[str, str]]:
         """Each scaled activation with the layer that it feeds, which is the last one beside it."""
@@ -210,8 +210,8 @@ class Weights:
 
     def _is_quantized(self, key: str) -> bool:
         module, _, parameter = key.rpartition(".")
-        if parameter in FUSED_LAYERS:
-            return witness_layer(module) in self.layers
+        if experts := self.names.stacked.get(key):
+            return witness_layer(experts) in self.layers and parameter not in self.names.fused[experts].biases
         return parameter == "weight" and (module in self.layers or module == self.tied_head)
 
     def _spec(self, name: str) -> WeightSpec:
@@ -233,9 +233,8 @@ class Weights:
             dtype = None if template.is_floating_point() else template.dtype
             if key not in self._stored and key in self.names.conversions:
                 continue
-            if key not in self._stored and (experts := self.names.expert_weights(key)):
-                part = Part((template.shape[1] // len(experts[0]), template.shape[2]), dtype)
-                yield from ((weight, part) for weights in experts for weight in weights)
+            if key not in self._stored and key in self.names.stacked:
+                yield from ((name, Part(tuple(view.shape), dtype)) for name, view in self.names.unstacked(key).items())
             else:
                 is_needed = key == aliases[0] and not any(map(self._is_stored, aliases))
                 yield key, Part(tuple(template.shape), dtype, is_needed)
@@ -325,11 +324,10 @@ class Weights:
             return self._stored[key].read() if files is None else self._stored[key].mapped(files)
         if key in self.names.conversions:
             return self._converted(key)
-        experts = self.names.expert_weights(key)
-        fused = torch.empty(self._templates[key].shape, dtype=self._stored[experts[0][0]].dtype, device="cpu")
-        for expert, weights in zip(fused, experts, strict=True):
-            for rows, weight in zip(expert.chunk(len(weights)), weights, strict=True):
-                rows.copy_(self._stored[weight].read())
+        dtype = self._stored[next(iter(self.names.unstacked(key)))].dtype
+        fused = torch.empty(self._templates[key].shape, dtype=dtype, device="cpu")
+        for name, view in self.names.unstacked(key, fused).items():
+            view.copy_(self._stored[name].read())
         return fused
 
     def _converted(self, key: str) -> Tensor:

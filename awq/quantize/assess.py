@@ -36,7 +36,7 @@ def assess(
     recipe = job.plan.recipe
     layers = [LayerError(name, *error) for record in records for name, error in record.errors.items()]
     settings = {**_describe_format(job), **_describe_ends(job.plan), "Effort": job.effort.name}
-    if job.checkpoint.has_adapter:
+    if job.checkpoint.adapter:
         settings["Adapter"] = "the source's LoRA adapter is merged in"
     thin = {name: tokens for record in records for name, tokens in record.thin_experts.items()}
     _log_exceptions(skipped, thin, dict.fromkeys(name for record in records for name in record.unscaled))

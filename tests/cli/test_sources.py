@@ -5,15 +5,18 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
+from support.architectures import UNUSUAL_MIXTURES
 from support.checkpoints import editing_json, editing_tensors, load, logits, read_tensors, relative_error
 from support.engines import mixture_model
 from support.tiny import save_tiny, tiny_model, tiny_tokenizer
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
 from awq import AutoAWQForCausalLM
 from awq.checkpoint.reader import Checkpoint
 from awq.errors import CheckpointError
+from awq.hf.text.tokenizer import load_tokenizer
 from awq.support.messages import inert
 
 BLOCK = [48, 32]  # which divides no matrix's rows
@@ -52,6 +55,13 @@ def to_fp8(folder, layout="blocks"):
     return meant
 
 
+def assert_quantized_alike(quantize, *sources):
+    one, other = (source.with_name(f"{source.name}-awq") for source in sources)
+    assert [quantize(*folders)[0] for folders in zip(sources, (one, other), strict=True)] == [0, 0]
+    for name in ("model.safetensors", "config.json"):
+        assert (one / name).read_bytes() == (other / name).read_bytes()
+
+
 @pytest.fixture
 def quantize(awq, text_file):
     quickly = ["--calib", text_file, "--samples", 2, "--seq-len", 32, "--effort", "fast", "--device", "cpu"]
@@ -81,9 +91,7 @@ def test_an_fp8_release_quantizes_as_its_16_bit_copy_would(quantize, tmp_path, m
     copy = shutil.copytree(release, tmp_path / "copy")
     with editing_tensors(copy) as tensors:
         tensors.update(to_fp8(release))
-    assert [quantize(source, tmp_path / f"{source.name}-awq")[0] for source in (release, copy)] == [0, 0]
-    for name in ("model.safetensors", "config.json"):
-        assert (tmp_path / "release-awq" / name).read_bytes() == (tmp_path / "copy-awq" / name).read_bytes()
+    assert_quantized_alike(quantize, release, copy)
     original = logits(AutoAWQForCausalLM.from_pretrained(release, torch_dtype=torch.float32))
     assert torch.equal(original, logits(AutoAWQForCausalLM.from_pretrained(copy, torch_dtype=torch.float32)))
     assert relative_error(logits(load(tmp_path / "release-awq")), original) < 0.5
@@ -91,7 +99,7 @@ def test_an_fp8_release_quantizes_as_its_16_bit_copy_would(quantize, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    "scales", [None, torch.ones(5, 5), torch.ones(2, 2, dtype=torch.uint8)], ids=["none", "misshapen", "integers"]
+    "scales", [None, torch.ones(5, 5), torch.ones(2, 2, dtype=torch.int32)], ids=["none", "misshapen", "integers"]
 )
 def test_fp8_scales_that_do_not_fit_are_refused(tmp_path, scales):
     to_fp8(save_tiny(tmp_path, tiny_model().bfloat16()))
@@ -102,16 +110,91 @@ def test_fp8_scales_that_do_not_fit_are_refused(tmp_path, scales):
         Checkpoint(tmp_path).tensors()
 
 
-@pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
-def test_a_sound_model_of_another_kind_is_not_called_damaged(quantize, tmp_path, auto):
-    model = auto.from_config(tiny_model().config)
-    status, _, log = quantize(save_tiny(tmp_path / "model", model), tmp_path / "out")
-    assert status == 1 and f"holds a {type(model).__name__}" in log and "damaged" not in log
+def random_fp4(*shape):
+    """Bytes of two codes, exponents for each 32 values, and the values, as the MX specification defines them."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, shape, generator=generator)
+    exponents = torch.randint(119, 123, (*shape[:-1], shape[-1] // 32), generator=generator)
+    sign, exponent, mantissa = 1 - 2 * (codes >> 3), codes >> 1 & 3, codes & 1
+    values = sign * torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
+    values = values * 2.0 ** (exponents - 127).repeat_interleave(32, -1)
+    return (codes[..., ::2] | codes[..., 1::2] << 4).byte(), exponents.byte(), values.bfloat16()
 
 
-def test_an_adapter_alone_is_told_how_to_be_merged(refused, tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    assert "To have it merged in" in refused("quantize", tmp_path, "--dry-run")
+@pytest.mark.parametrize(
+    ("settings", "codes", "scales"),
+    [(BLOCKS, "weight", "scale"), ({**COMPRESSED, "format": "mxfp4-pack-quantized"}, "weight_packed", "weight_scale")],
+    ids=["deepseek", "compressed-tensors"],
+)
+def test_mxfp4_is_read_as_the_values_that_it_stands_for(tmp_path, settings, codes, scales):
+    packed, exponents, values = random_fp4(24, 96)
+    if codes == "weight":
+        packed, exponents = packed.view(torch.int8), exponents.view(getattr(torch, "float8_e8m0fnu", torch.uint8))
+    save_file({f"w1.{codes}": packed, f"w1.{scales}": exponents}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    ((name, tensor),) = Checkpoint(tmp_path).tensors().items()
+    assert name == "w1.weight" and torch.equal(tensor.read(), values)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 calls these experts otherwise")
+def test_gpt_oss_in_mxfp4_quantizes_as_its_16_bit_copy_would(quantize, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    release = save_tiny(tmp_path / "release", tiny_model("gpt_oss", **UNUSUAL_MIXTURES["gpt_oss"]).bfloat16())
+    copy = shutil.copytree(release, tmp_path / "copy")
+    with editing_tensors(release) as packed, editing_tensors(copy) as dense:
+        for name in (name for name in dense if name.endswith("_proj")):
+            codes, exponents, _ = random_fp4(*packed.pop(name).mT.shape)
+            packed.update({f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": exponents})
+            dense[name] = convert_moe_packed_tensors(packed[f"{name}_blocks"], exponents)
+    with editing_json(release / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    assert_quantized_alike(quantize, release, copy)
+
+
+@pytest.fixture
+def adapter(source, tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=4, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), settings)
+    model.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter", model
+
+
+def test_an_adapter_alone_is_merged_into_its_base(quantize, adapter, source, tmp_path):
+    folder, tuned = adapter
+    merged = AutoAWQForCausalLM.from_pretrained(folder)
+    assert relative_error(logits(merged), logits(tuned)) < 1e-5 < relative_error(logits(merged), logits(tiny_model()))
+    beside = shutil.copytree(source, tmp_path / "beside")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        shutil.copy(folder / name, beside)
+    assert_quantized_alike(quantize, folder, beside)
+    assert (tmp_path / "adapter-awq" / "README.adapter.md").read_bytes() == (folder / "README.md").read_bytes()
+    assert not (tmp_path / "adapter-awq" / "adapter_config.json").exists()
+
+
+def test_an_adapters_tokenizer_replaces_that_of_its_base(quantize, adapter, tmp_path):
+    tiny_tokenizer(adds_bos=True).save_pretrained(adapter[0])
+    assert quantize(adapter[0], tmp_path / "out")[0] == 0
+    assert load_tokenizer(Checkpoint(tmp_path / "out")).encode("a")[0] == 1
+
+
+@pytest.mark.parametrize("base", [None, 7, "", "no/such/folder", "ADAPTER", "a" * 5000], ids=lambda base: str(base)[:9])
+def test_an_adapter_with_no_base_at_hand_is_told_what_to_set(refused, tmp_path, base):
+    settings = {"base_model_name_or_path": str(tmp_path) if base == "ADAPTER" else base}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    assert "Set base_model_name_or_path" in refused("quantize", tmp_path, "--dry-run")
+
+
+def test_an_adapter_from_the_hub_may_not_name_a_folder(refused, adapter, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: adapter[0])
+    assert "from the hub may not name" in refused("quantize", "owner/adapter", "--dry-run")
+
+
+@pytest.mark.parametrize("given", ["", "model.GGUF"])
+def test_a_gguf_source_is_told_where_its_original_is_named(refused, tmp_path, given):
+    (tmp_path / "model.GGUF").write_bytes(b"GGUF")
+    assert "base_model" in refused("quantize", tmp_path / given, "--dry-run")
 
 
 def test_ignored_layers_stay_dense(quantize, awq, source, tmp_path):

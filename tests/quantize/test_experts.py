@@ -8,7 +8,7 @@ from support.tiny import token_ids
 from torch.nn import functional as F
 
 from awq.errors import InputError
-from awq.hf.experts import find_experts
+from awq.hf.experts import find_experts, parked_copy
 from awq.quantize.solve.problem import pose
 from awq.quantize.trace.chain import BlockChain
 
@@ -71,7 +71,9 @@ def test_experts_that_few_tokens_reach_are_named_and_no_worse_than_the_nearest(d
     x = inputs_of_experts(model, unseen)
     scales = block.post_attention_layernorm.weight / quantized.post_attention_layernorm.weight
     versions = [(block, x), (quantized, x / scales.detach()), (rounded_to_nearest(model).model.layers[0], x)]
-    outputs = [[expert(inputs) for expert in group.parked(each)] for each, inputs in versions]
+    outputs = [
+        [expert(inputs) for expert in parked_copy(each, [group], "cpu").mlp.experts] for each, inputs in versions
+    ]
     for exact, ours, plain in zip(*outputs, strict=True):
         assert relative_error(ours, exact) < relative_error(plain, exact)
 

@@ -46,6 +46,27 @@ MIXTURES = {
     "qwen3_moe": ({**_ROUTED, "num_experts": 8}, 3),
 }
 
+# Their experts are held or called otherwise: transposed, with biases, without a gate, or with weighted inputs.
+_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+_DBRX = {"d_model": 64, "n_heads": 4, "n_layers": 2, "max_seq_len": 128, "head_dim": None, "num_key_value_heads": None}
+UNUSUAL_MIXTURES = {
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "llama4_text": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size_mlp": 128},
+    "nemotron_h": {
+        **_ROUTED,
+        **_MAMBA,
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 8,
+        "moe_shared_expert_intermediate_size": 64,
+    },
+    "dbrx": {
+        **_DBRX,
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 2},
+    },
+    "aria_text": {"moe_num_experts": 8, "moe_topk": 2, "moe_num_shared_experts": 1},
+}
+
 # The vision towers are larger than the language parts, so that size alone can't tell them apart.
 _TOWER = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
 _IMAGES = {"image_size": 16, "patch_size": 8}

@@ -18,21 +18,21 @@ _ADDED_TOKENS = ("special_tokens_map.json", "added_tokens.json")  # read by ever
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return runs_own_code(checkpoint) or any((checkpoint.folder / name).is_file() for name in VOCABULARY_FILES)
+    return runs_own_code(checkpoint) or any(map(checkpoint.tokenizer_files.has, VOCABULARY_FILES))
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     """If it has no chat template, it takes the processor's."""
     if not has_tokenizer(checkpoint):  # transformers 5 would make up one with an empty vocabulary
         raise CheckpointError(f"{checkpoint.name} has no tokenizer. Copy the original model's tokenizer files into it.")
-    config, folder = parse_config(checkpoint), checkpoint.folder
+    config, folder = parse_config(checkpoint), checkpoint.tokenizer_files.folder
     try:
         if runs_own_code(checkpoint):  # its code may read its files at any time
             tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=True)
         else:
             with TemporaryDirectory() as scratch:
                 for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()):
-                    copy_file(folder, path.relative_to(folder).as_posix(), Path(scratch))
+                    copy_file(path, path.relative_to(folder).as_posix(), Path(scratch))
                 tokenizer = AutoTokenizer.from_pretrained(scratch, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise CheckpointError(

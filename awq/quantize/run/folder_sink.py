@@ -45,7 +45,7 @@ class FolderSink(JournalSink):
         return size + min(size, SHARD_BYTES) + self._side_files.size  # a shard is spooled before it is written
 
     def _stored_form(self, block: FinishedBlock) -> dict[str, Tensor]:
-        job = self._job
+        job, names = self._job, self._job.source.names
         replaced = [name for name, unit in job.plan.units.items() if next(iter(unit.layers)) in block.weights]
         state = {**block.original.state_dict(prefix=f"{block.name}."), **block.parameters}
         tensors = {
@@ -53,9 +53,12 @@ class FolderSink(JournalSink):
             for key in self._keys
             if key in state and (key.endswith(".bias") or not any(is_within(key, name) for name in replaced))
         }
+        for name in replaced:
+            for key in (f"{name}.{bias}" for bias in names.fused[name].biases) if name in names.fused else ():
+                tensors |= names.unstacked(key, state[key])
         for layer, weight in block.weights.items():
             tensors |= {f"{layer}.{part}": tensor for part, tensor in job.pack(weight).items()}
-        return job.source.names.to_disk(tensors)
+        return names.to_disk(tensors)
 
     def _publish(self, samples: Samples, records: list[BlockRecord]) -> Result:
         job, model = self._job, self._job.model

@@ -30,7 +30,7 @@ WANTED_TOKENS = 4
 class _Originals(NamedTuple):
     """The same layer of several experts."""
 
-    names: tuple[str, ...]
+    names: Sequence[str]
     weights: Tensor  # [P, N, K]
 
 
@@ -43,9 +43,9 @@ def sample_rows(mixture: RoutedExperts) -> Tensor:
     """Rows [n, H] from every expert's gate and up, on which to search the scales of their shared input."""
     rows = []
     for expert in range(mixture.experts.count):
-        gate, up, _ = mixture.stored_weights(expert)
-        stride = -(-2 * len(gate) * mixture.experts.count // MAX_ROWS)
-        rows += [weight[expert % min(stride, len(gate)) :: stride] for weight in (gate, up)]
+        *first, _ = mixture.stored_weights(expert)
+        stride = -(-sum(map(len, first)) * mixture.experts.count // MAX_ROWS)
+        rows += [weight[expert % min(stride, len(weight)) :: stride] for weight in first]
     return torch.cat(rows)
 
 
@@ -93,37 +93,39 @@ class ExpertSolver:
         for layers in originals:
             require_finite_weights(self._name, layers.names, layers.weights)
         with naming(self._name, originals[0].names[0]):
-            gate, up = self._solve_gate_and_up(chunk, *originals[:2])
-        with naming(self._name, originals[2].names[0]):
-            down = self._solve_down(chunk, originals, gate.weights, up.weights)
-        for layers, rounded in zip(originals, (gate, up, down), strict=True):
+            first = self._solve_gate_and_up(chunk, originals[:-1])
+        with naming(self._name, originals[-1].names[0]):
+            down = self._solve_down(chunk, originals, [each.weights for each in first])
+        for layers, rounded in zip(originals, (*first, down), strict=True):
             errors = self._workers.agree(rounded.errors).tolist()
             for name, weight, (error, baseline) in zip(layers.names, rounded.weights, errors, strict=True):
                 solved.weights[name], solved.errors[name] = weight.to("cpu"), (error, baseline)
 
-    def _solve_gate_and_up(self, chunk: range, gate: _Originals, up: _Originals) -> tuple[_Rounded, _Rounded]:
+    def _solve_gate_and_up(self, chunk: range, first: Sequence[_Originals]) -> list[_Rounded]:
         statistics = self._new_statistics(chunk, self._width)
         for index, x, y, weights in self._tokens(chunk, statistics):
             statistics.add(index, y, x / self._scales - y if self._effort.refits else None, weights)
-        require_finite_inputs(self._name, gate.names, statistics.total(self._workers))
-        problem = pose(torch.cat([gate.weights, up.weights], 1), statistics, self._scales.expand(len(chunk), -1))
+        require_finite_inputs(self._name, first[0].names, statistics.total(self._workers))
+        weights = torch.cat([layers.weights for layers in first], 1)
+        problem = pose(weights, statistics, self._scales.expand(len(chunk), -1))
         if self._effort.refits:
             refit(problem, statistics.drift, self._workers, of_inputs=True)
         del statistics  # frees the drift
         solution = solve(problem, self._grids[0], self._effort, self._workers, guarded=True)
-        return self._stored(gate, solution, slice(0, self._inner)), self._stored(up, solution, slice(self._inner, None))
+        inner = self._inner
+        return [self._stored(layers, solution, slice(n * inner, (n + 1) * inner)) for n, layers in enumerate(first)]
 
     def _solve_down(
-        self, chunk: range, originals: Sequence[_Originals], gate: list[RoundedWeight], up: list[RoundedWeight]
+        self, chunk: range, originals: Sequence[_Originals], first: Sequence[list[RoundedWeight]]
     ) -> _Rounded:
-        """The scales of down's inputs are folded into those of `up`, in place."""
-        down, statistics = originals[2], self._down_statistics(chunk, originals, gate, up)
+        """The scales of down's inputs are folded into those of up, which is the last of `first`, in place."""
+        down, up, statistics = originals[-1], first[-1], self._down_statistics(chunk, originals, first)
         require_finite_inputs(self._name, down.names, statistics.total(self._workers))
         problem = pose(down.weights.clone(), statistics)
         if self._effort.refits:
             refit(problem, statistics.drift, self._workers, of_inputs=False)
         del statistics
-        if self._effort.scales:
+        if self._effort.scales and self._mixture.is_linear_in_up:
             wanted = search_scales(problem, self._grids[1], torch.arange(self._inner, device=self._workers.device))
             input_scales = storable_in_scales(self._workers.agree(wanted), torch.stack([each.scales for each in up]))
             up[:] = map(rescaled, up, 1 / input_scales[..., None])
@@ -133,16 +135,16 @@ class ExpertSolver:
         )
 
     def _down_statistics(
-        self, chunk: range, originals: Sequence[_Originals], gate: list[RoundedWeight], up: list[RoundedWeight]
+        self, chunk: range, originals: Sequence[_Originals], first: Sequence[list[RoundedWeight]]
     ) -> Statistics:
-        statistics, inner = self._new_statistics(chunk, self._inner), self._mixture.inner
-        gates, ups = ([each.dequantize() for each in same] for same in (gate, up))
+        statistics, mixture = self._new_statistics(chunk, self._inner), self._mixture
+        rounded = [[weight.dequantize() for weight in expert] for expert in zip(*first, strict=True)]
         with fast_fp32(self._workers.device):
             for index, x, y, weights in self._tokens(chunk, statistics):
-                found, drift = inner(y, gates[index], ups[index]), None
+                found, drift = mixture.gate(*mixture.raised(chunk[index], y, rounded[index])), None
                 if self._effort.refits:
-                    *first, down = (layers.weights[index] for layers in originals)
-                    drift = F.linear(inner(x, *first) - found, down)
+                    *exact, down = (layers.weights[index] for layers in originals)
+                    drift = F.linear(mixture.gate(*mixture.raised(chunk[index], x, exact)) - found, down)
                 statistics.add(index, found, drift, weights)
         return statistics
 

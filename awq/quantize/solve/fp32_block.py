@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from awq.formats.plain import Transform
-from awq.hf.tree import set_parameter, weight_of, working_copy
+from awq.hf.experts import parked_copy
+from awq.hf.tree import set_parameter, weight_of
 from awq.quantize.solve.checks import require_finite
 from awq.quantize.solve.codes import RoundedWeight, rescaled
 from awq.quantize.solve.rotate.inputs import rounding_hook
@@ -17,9 +18,7 @@ from awq.quantize.trace.structure import Experts, Fold
 class WorkingBlock:
     def __init__(self, name: str, original: nn.Module, experts: Sequence[Experts], device: torch.device) -> None:
         self.name, self._original = name, original
-        self.module = working_copy(
-            original, device, torch.float32, {group.module: group.parked(original) for group in experts}
-        )
+        self.module = parked_copy(original, experts, device)
         self.layers: dict[str, RoundedWeight] = {}  # those rounded so far, on the device
         self._changed: dict[str, None] = {}
 

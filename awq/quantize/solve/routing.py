@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from awq.hf.experts import Matrices
 from awq.hf.tree import forwarding_to
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.streams import BlockRunner
@@ -50,14 +49,14 @@ class RoutedExperts:
 
     def __init__(self, runner: BlockRunner, experts: Experts, original: nn.Module, hooks: ExitStack) -> None:
         self.experts, self._runner, self._original = experts, runner, original
-        self.activation = experts.activation(original)
+        self.gate, self.is_linear_in_up = experts.gate(original), experts.is_linear_in_up(original)
         self.inner_width, self.width = self.stored_weights(0)[0].shape
-        self.entry = runner.block.get_submodule(experts.module if experts.parent is None else experts.parent)
+        self.entry = runner.block.get_submodule(experts.entry)
         self._outputs: dict[int, Tensor] = {}  # by batch; for any other, the experts add nothing
         self._visit: Callable[[Tensor, Tensor], None] | None = None
         self._marked = range(0)
-        self.peaks = torch.zeros(experts.count, 3, device=runner.device)  # by expert and layer, in the last `compute`
-        if experts.parent is None:
+        self.peaks = torch.zeros(experts.count, len(experts.spelling), device=runner.device)  # in the last `compute`
+        if experts.stacking:
             hooks.enter_context(forwarding_to(self.entry, self._fused))
         else:
             self._loop = self.entry.forward
@@ -65,13 +64,16 @@ class RoutedExperts:
             for index, expert in enumerate(runner.block.get_submodule(experts.module).children()):
                 hooks.enter_context(forwarding_to(expert, lambda x, index=index: self._mark(index, x)))
 
-    def stored_weights(self, expert: int) -> Matrices:
+    def stored_weights(self, expert: int) -> list[Tensor]:
         return self.experts.weights(self._original, expert)
 
-    def original_weights(self, expert: int) -> Matrices:
+    def original_weights(self, expert: int) -> list[Tensor]:
         """An expert's weights, in fp32 on the device."""
-        gate, up, down = (weight.to(self._runner.device).float() for weight in self.stored_weights(expert))
-        return gate, up, down
+        return [weight.to(self._runner.device).float().contiguous() for weight in self.stored_weights(expert)]
+
+    def biases(self, expert: int) -> list[Tensor | None]:
+        stored = self.experts.biases(self._original, expert)
+        return [bias if bias is None else bias.to(self._runner.device).float() for bias in stored]
 
     def route(self, hidden: Iterable[tuple[int, Tensor]]) -> Routing:
         """The routing of the numbered batches, from their inputs to the block."""
@@ -99,13 +101,13 @@ class RoutedExperts:
             for expert in range(self.experts.count):
                 if not len(tokens := routing.tokens_of(expert)):
                     continue
-                gate, up, down = weights_of(expert)
+                (*first, down), bias = weights_of(expert), self.biases(expert)[-1]
                 for rows in tokens.split(TOKENS_AT_ONCE):
                     x = rows_of(routing.inputs, rows, device)
-                    gated, raised = F.linear(x, gate), F.linear(x, up)
-                    of_x, of_gate, of_up = map(peak, (x, gated, raised))  # first: some activations work in place
-                    output = F.linear(inner := self.activation(gated) * raised, down)
-                    found = torch.stack([of_x.maximum(of_gate), of_up, peak(inner).maximum(peak(output))])
+                    raised = self.raised(expert, x, first)
+                    of_first, *others = map(peak, raised)  # now: some activations work in place
+                    output = F.linear(inner := self.gate(*raised), down, bias)
+                    found = torch.stack([peak(x).maximum(of_first), *others, peak(inner).maximum(peak(output))])
                     self.peaks[expert] = self.peaks[expert].maximum(found)
                     output *= routing.weights[expert, rows, None].to(device)
                     total[rows.to(total.device)] += output.to(total.device)
@@ -114,8 +116,9 @@ class RoutedExperts:
     def forget(self) -> None:
         self._outputs = {}
 
-    def inner(self, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-        return self.activation(F.linear(x, gate)) * F.linear(x, up)
+    def raised(self, expert: int, x: Tensor, first: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs of an expert's layers before its down, if they had the weights `first`."""
+        return [F.linear(x, weight, bias) for weight, bias in zip(first, self.biases(expert), strict=False)]
 
     def _output(self, like: Tensor) -> Tensor:
         kept = self._outputs.get(self._runner.current)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from awq.quant.spec import WeightSpec
 from awq.quantize.run.distributed import Workers
@@ -46,16 +45,15 @@ class ExpertGradients:
         weight = float((shares.sum() / shares[measured].sum()).nan_to_num(0, 0, 0))
         losses = [dict.fromkeys(specs, 0.0) for specs in choices]
         for expert in range(mixture.experts.count):
-            gate, up, down = mixture.original_weights(expert)
-            layers = (torch.cat([gate, up]), down)
+            *first, down = mixture.original_weights(expert)
+            layers = (torch.cat(first), down)
             sums = [Sums(len(layer), layer.shape[1], device) for layer in layers] if expert in measured else []
             for rows in routing.tokens_of(expert).split(TOKENS_AT_ONCE):
                 x = rows_of(routing.inputs, rows, device)
                 gradient = rows_of(at_output, rows, device) * routing.weights[expert, rows, None].to(device)
                 with torch.enable_grad(), fast_fp32(device):
-                    both = F.linear(x, layers[0]).requires_grad_()
-                    gated, raised = both.chunk(2, 1)
-                    inner = mixture.activation(gated.clone()) * raised
+                    both = torch.cat(mixture.raised(expert, x, first), 1).requires_grad_()
+                    inner = mixture.gate(*map(Tensor.clone, both.chunk(len(first), 1)))
                     (at_both,) = torch.autograd.grad(inner, both, gradient @ down)
                     at_input[rows.to(at_input.device)] += (at_both @ layers[0]).to(at_input.device)
                 for each, inputs, at in zip(sums, (x, inner.detach()), (at_both, gradient), strict=False):

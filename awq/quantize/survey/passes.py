@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from awq.hf.ends import embedding_width
-from awq.hf.tree import weight_of, working_copy
+from awq.hf.experts import parked_copy
+from awq.hf.tree import weight_of
 from awq.quant.spec import WeightSpec
 from awq.quantize.job import Job
 from awq.quantize.options import Effort
@@ -187,10 +188,7 @@ class Survey:
     def _opened(self, index: int, batches: Sequence[CalibrationBatch]) -> Iterator[_Open]:
         """The original block, ready to run on the batches."""
         _, block, structure = self._job.open_block(index)
-        parked = {group.module: group.parked(block) for group in structure.experts}
-        runner = BlockRunner(
-            working_copy(block, self._job.device, torch.float32, parked), index, batches, self._job.device
-        )
+        runner = BlockRunner(parked_copy(block, structure.experts, self._job.device), index, batches, self._job.device)
         with ExitStack() as hooks:
             mixtures = []
             for group in structure.experts:

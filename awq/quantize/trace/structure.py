@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from awq.hf.experts import ExpertGroup, find_experts
+from awq.hf.experts import ExpertGroup, find_experts, parked_copy
 from awq.hf.tree import is_within, replace, set_parameter, weight_of, working_copy
 from awq.quantize.trace.blocks import linear_layers
 from awq.quantize.trace.chain import PROBE_TOKENS, Call
@@ -70,8 +70,7 @@ class Structure:
 
 def probing_copy(block: nn.Module, device: torch.device) -> nn.Module:
     """The block in fp32 on `device`, but for its routed experts, which may be too many for that."""
-    stand_ins = {group.module: group.parked(block) for group in find_experts(block)}
-    return working_copy(block, device, torch.float32, stand_ins)
+    return parked_copy(block, find_experts(block), device)
 
 
 @torch.no_grad()
@@ -86,7 +85,7 @@ def find_structure(
     copy = probing_copy(block, hidden.device)
     layers = [name for name in linear_layers(copy) if wanted is None or name in wanted]
     groups = [group for group in groups if wanted is None or group.module in wanted]
-    entries = {group.module if group.parent is None else group.parent: group for group in groups}
+    entries = {group.entry: group for group in groups}
     with watching_weights(copy, layers) as read_directly:
         visits = trace(copy, hidden, call, entries)
 
@@ -141,7 +140,7 @@ def _layer_problem(block: nn.Module, name: str, runs: Sequence[Visit], read_dire
 def _experts_problem(block: nn.Module, copy: nn.Module, group: ExpertGroup, runs: Sequence[Visit]) -> str | None:
     if len(runs) != 1:
         return "it doesn't see each token once"
-    if group.parent is None:
+    if group.stacking:
         return None
     name, large = f"{group.module}.0", runs[0].input.flatten(0, -2) * 100  # large enough to show a clamp
     expected = working_copy(block.get_submodule(name), large.device, torch.float32)(large)
