@@ -4,22 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from awq.errors import CheckpointError, InputError
 from awq.formats import GEMM, TRANSFORMED
 from awq.formats.base import Format
 from awq.formats.plain import QuantizedWeight
+from awq.hf.activations import gate_activation
 from awq.hf.ends import Ends, embedding_scale, untie
 from awq.hf.experts import (
     SPELLINGS,
     call_experts_once,
-    can_replace_experts,
     count_experts,
     experts_activation,
     fused_group,
 )
 from awq.hf.looped_experts import LoopedExperts
+from awq.hf.stacking import stacking_of
 from awq.hf.tree import replace
 from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import NAMES, QuantExperts
@@ -72,13 +73,31 @@ def install_ends(model: nn.Module, ends: Ends, quantized: Collection[str], ties:
 def replace_experts(
     block: Any, experts: Iterable[Expert], names: Sequence[str] = NAMES, format: Format | None = None
 ) -> QuantExperts:
-    """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`."""
-    if (activation := experts_activation(block)) is None:
+    """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`.
+
+    They keep their biases.
+    """
+    if (activation := _activation(block)) is None:
         raise InputError(f"awq has no grouped kernel for the experts of a {type(block).__name__}.")
-    count = count_experts(block.experts)
-    block.experts = QuantExperts(experts, count, activation, names, format).train(block.training)
+    count, biases = count_experts(block.experts), _biases(block)
+    block.experts = QuantExperts(experts, count, activation, names, format, biases).train(block.training)
     call_experts_once(block)
     return block.experts
+
+
+def _activation(block: Any) -> str | None:
+    """The op's name for the activation of a block's experts, or None if it can't run them even once quantized."""
+    if (group := fused_group(block)) is None:
+        return experts_activation(block)
+    has_all_biases_or_none = len({bias is None for bias in group.biases(block, 0)}) == 1
+    return gate_activation(group.gate(block), group.spelling == NAMES) if has_all_biases_or_none else None
+
+
+def _biases(block: Any) -> list[Tensor] | None:
+    if (stacking := stacking_of(block.experts)) is None or not stacking.biases:
+        return None
+    tensors = stacking.tensors(block.experts)
+    return [tensors[f"{layer}.bias"] for layer in stacking.layers]
 
 
 def _install_experts(
@@ -88,16 +107,17 @@ def _install_experts(
     block: Any = root.get_submodule(module.rpartition(".")[0])
     is_list = isinstance(block.experts, nn.ModuleList)
     prefixes = [f"{module}.{index}." for index in range(count_experts(block.experts))]
-    names = next((names for names in SPELLINGS if layers == {p + name for p in prefixes for name in names}), None)
+    spellings = [stacking.layers] if (stacking := stacking_of(block.experts)) else SPELLINGS
+    names = next((names for names in spellings if layers == {p + name for p in prefixes for name in names}), None)
 
-    if names and not ordered and can_replace_experts(block):
-        gate, up, down = names
-        weights = ((read(prefix + gate), read(prefix + up), read(prefix + down)) for prefix in prefixes)
-        replace_experts(block, weights, names, format)
+    if names and not ordered and _activation(block):
+        replace_experts(block, (tuple(read(prefix + name) for name in names) for prefix in prefixes), names, format)
         return True
     if not is_list:
         _loop_over_experts(block, module, read, format)
-    reason = "have activation order" if ordered else "are not all plain, gated and quantized"
+    reason = (
+        "have activation order" if ordered else "are of a kind that has no kernel" if names else "are not all quantized"
+    )
     warn_once(f"The experts of a {type(block).__name__} {reason}, so they run one by one, which is slower.")
     return not is_list
 

@@ -23,8 +23,8 @@ class QuantExperts(PackedModule):
     """Experts that hold their weights once, in the layout of their device's kernels. `experts` is read one at a time.
 
     The state dict is in `format`, under `<index>.<name>`, with `names` for gate, up and down. Experts with the
-    activation "relu2" have no gate, and only the last two names count. `biases` has a tensor [count, outputs] for each
-    of an expert's layers.
+    activation "relu2" have only the last two: they compute `relu(up) * up`, so up is its own gate. `biases` has a
+    tensor [count, outputs] for each of an expert's layers.
     """
 
     gate_up: Tensor  # the words of `stack`
@@ -43,7 +43,8 @@ class QuantExperts(PackedModule):
     ) -> None:
         super().__init__()
         self.num_experts, self.activation = count, activation
-        self.names = tuple(names[-2:] if activation == UNGATED else names)
+        self.names = (names[-2], *names[-2:]) if activation == UNGATED else tuple(names)
+        self._layers = tuple(dict.fromkeys(self.names))
         self._pack_experts(experts, biases)
         self.format = format or output_format(self.stack.gate_up.spec)
 
@@ -74,7 +75,8 @@ class QuantExperts(PackedModule):
 
     def _stored_layers(self) -> dict[str, Form]:
         (spec, _), down = self._forms.values()
-        forms = dict.fromkeys(self.names[:-1], (spec, Shape(*down[1][::-1]))) | {self.names[-1]: down}
+        gate = spec, Shape(*down[1][::-1])
+        forms = dict(zip(self.names, (gate, gate, down), strict=True))
         return {f"{index}.{name}.": form for index in range(self.num_experts) for name, form in forms.items()}
 
     def _weights(self) -> Iterator[QuantizedWeight]:
@@ -83,18 +85,18 @@ class QuantExperts(PackedModule):
     def _stored_tensors(self) -> dict[str, Tensor]:
         if (biases := moe.unpack_biases(self.stack)) is None:
             return {}
-        named = list(zip(self.names, biases, strict=True))
+        named = list(zip(self._layers, biases, strict=True))
         return {f"{index}.{name}.bias": bias[index] for index in range(self.num_experts) for name, bias in named}
 
     def _pack(self, weights: Iterator[QuantizedWeight]) -> None:
-        self._pack_experts(zip(*[weights] * len(self.names), strict=True), moe.unpack_biases(self.stack))
+        self._pack_experts(zip(*[weights] * len(self._layers), strict=True), moe.unpack_biases(self.stack))
 
     def _pack_experts(self, experts: Iterable[Expert], biases: Sequence[Tensor] | None) -> None:
         rests: list[Tensor] = []
 
         def rounded(expert: Expert) -> Expert:
-            if len(expert) != len(self.names):
-                raise InputError(f"An expert with {self.activation} has the layers {self.names}, not {len(expert)}.")
+            if len(expert) != len(self._layers):
+                raise InputError(f"An expert with {self.activation} has the layers {self._layers}, not {len(expert)}.")
             weights, own_rests = zip(*map(split_scales, expert), strict=True)
             rests.extend(rest for rest in own_rests if rest is not None)
             return weights

@@ -98,7 +98,7 @@ def check_against_transformers(model, said):
 
 
 def test_every_family_is_tested():
-    assert {model_type for model_type, _ in MODELS.values()} == set(FAMILIES)
+    assert {model_type for model_type, _ in MODELS.values()} == FAMILIES.keys() - {"gpt_oss"}  # see test_gpt_oss.py
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.engines import answers_of, assert_greedy, engine_of, left_padded, prompts_of, shrink_cache, small_model
+from support.gpt_oss import gpt_oss_model
 from support.ordered_models import ordered_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -107,6 +108,13 @@ def test_graphs_and_running_ahead_change_nothing(use_graphs, monkeypatch, settin
 def test_a_mixture_is_routed_anew_at_each_replay(use_graphs, model_type):
     use_graphs()
     model, prompts = small_model("cpu", model_type), prompts_of(5, 2)
+    assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), **NO_DRAFTS), 8)
+    assert StandInGraph.replays == 6
+
+
+def test_sinks_and_biased_experts_are_replayed(use_graphs):
+    use_graphs()
+    model, prompts = gpt_oss_model("cpu"), prompts_of(5, 2)
     assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, "cpu"), **NO_DRAFTS), 8)
     assert StandInGraph.replays == 6
 

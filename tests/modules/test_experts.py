@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from support.architectures import UNUSUAL_MIXTURES
 from support.engines import MIXTURES, mixture_model, quantize_experts, sparse_blocks
 from support.expert_kinds import Mixture
 from support.experts import assert_each_token_close, dense_stack, expected_outputs, random_experts, random_routing
 from support.matmuls import assert_same_weight, normal
-from support.tiny import token_ids
+from support.tiny import tiny_model, token_ids
 from support.torch_limits import needs_compile
 
 from awq.errors import InputError
@@ -151,3 +153,15 @@ def test_experts_that_the_op_cannot_run_are_refused():
     assert not can_replace_experts(block.gate)
     with pytest.raises(InputError, match="MixtralSparseMoeBlock"):
         replace_experts(block, [])
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 lacks Nemotron-H")
+def test_it_stands_in_for_experts_without_a_gate():
+    stock = tiny_model("nemotron_h", **copy.deepcopy(UNUSUAL_MIXTURES["nemotron_h"]))
+    (block,), x = sparse_blocks(stock), normal(1, 9, 64)
+    experts = Mixture("relu2", False, 8, 64, 64).experts
+    for index, (up, down) in enumerate(experts):
+        block.experts.up_proj.data[index], block.experts.down_proj.data[index] = up.dequantize(), down.dequantize()
+    expected = block(x)
+    assert replace_experts(block, experts).activation == "relu2"
+    torch.testing.assert_close(block(x), expected, rtol=1e-4, atol=1e-4)

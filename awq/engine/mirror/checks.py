@@ -13,6 +13,7 @@ from awq.errors import KernelError
 from awq.hf.activations import kernel_activation
 from awq.hf.experts import can_replace_experts
 from awq.hf.grouped_blocks import GroupedBlock
+from awq.hf.stacking import stacking_of
 from awq.hf.tree import is_within
 from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import QuantExperts
@@ -164,7 +165,9 @@ def _is_stock(name: str, module: nn.Module, packages: tuple[str, ...]) -> bool:
 
 
 def _has_dense_stacks(block: nn.Module) -> bool:
-    return not isinstance(block.experts, nn.ModuleList) and can_replace_experts(block)
+    stacking = stacking_of(block.experts)
+    is_usual = stacking is not None and not (stacking.transposed or stacking.is_interleaved or stacking.biases)
+    return is_usual and can_replace_experts(block)
 
 
 def _is_intercepted(module: nn.Module) -> bool:
