@@ -31,11 +31,10 @@ def test_the_op_gives_the_logits_and_gradients_of_transformers_experts():
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("changes", [{"swiglu_limit": 6.0}, {"swiglu_alpha": 1.0}], ids=str)
-def test_a_gate_with_other_constants_is_not_taken_for_the_kernels(changes):
+@pytest.mark.parametrize("constant", ["limit", "alpha"])
+def test_a_gate_with_another_constant_is_not_taken_for_the_kernels(constant):
     model = dense_gpt_oss()
-    for name, value in changes.items():
-        setattr(model.model.layers[0].mlp.experts, name.removeprefix("swiglu_"), value)
+    setattr(model.model.layers[0].mlp.experts, constant, 2.0)
     with pytest.raises(InputError, match="no grouped kernel"):
         quantize_gpt_oss_experts(model)
 

@@ -71,6 +71,16 @@ def test_the_tower_may_be_anything_and_the_text_part_is_followed(said):
         family_of(model)
 
 
+def test_an_adapter_may_cover_the_tower_too(said):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "fc1", "down_proj"], init_lora_weights=False)
+    wrapper, inputs = peft.get_peft_model(vision_model("cpu", "gemma3"), config).eval(), left_padded(PROMPTS, "cpu")
+    output = MirroredEngine(wrapper).generate(**inputs, token_type_ids=inputs["input_ids"] * 0, max_new_tokens=4)
+    assert_greedy(wrapper, PROMPTS, output, 4)
+    assert said() == []
+
+
 def test_mistral_3_is_known_by_its_language_model(said):
     with pytest.raises(UnsupportedError, match="granite within mistral3"):
         family_of(vision_model("cpu", "mistral3", model_type="granite"))

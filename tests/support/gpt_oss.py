@@ -18,10 +18,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 @torch.no_grad()
-def dense_gpt_oss(**changes):
+def dense_gpt_oss():
     """Its routers read channels of their own, for the reason that `separate_the_routing` gives."""
     sizes = {"head_dim": 32, "num_local_experts": EXPERTS, "num_experts_per_tok": 2, "sliding_window": 5}
-    model = tiny_model("gpt_oss", **sizes, rope_scaling=dict(YARN), attn_implementation="eager", **changes)
+    model = tiny_model("gpt_oss", **sizes, rope_scaling=dict(YARN), attn_implementation="eager")
     if fused_group(model.model.layers[0].mlp) is None:
         pytest.skip("transformers 4 calls these experts otherwise")
     embeddings = model.model.embed_tokens.weight

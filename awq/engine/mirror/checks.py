@@ -69,7 +69,8 @@ def family_of(model: Any) -> Family:
         raise UnsupportedError("a forward hook is set on all modules")
     if patched := sorted(vars(model).keys() & {"generate", "prepare_inputs_for_generation"}):
         raise UnsupportedError(f"the model has its own {patched[0]}")
-    packages = tuple(f"transformers.models.{_kind(each).removesuffix('_text')}." for each in (model.config, config))
+    kinds = _kind(model.config), _kind(config), *family.borrows_from
+    packages = tuple(f"transformers.models.{kind.removesuffix('_text')}." for kind in kinds)
     for name, module in _text_modules(model):
         if is_lora(module) and not (name.endswith("_proj") and is_plain(module)):
             raise UnsupportedError(f"{name} has an adapter that is merged, or isn't plain LoRA on a block's layer")
@@ -136,7 +137,7 @@ def _text_modules(model: Any) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-def _settings(config: PretrainedConfig) -> str:
+def _settings(config: Any) -> str:
     """Not the config's own `repr`, which builds a default config to compare itself with."""
     items = vars(config).items()
     return repr({key: _settings(value) if isinstance(value, PretrainedConfig) else value for key, value in items})

@@ -38,6 +38,7 @@ class Family:
     has_sinks: bool = False  # a score for each head that takes a share of the softmax
     caps_scores: bool = False
     caps_logits: bool = False
+    borrows_from: tuple[str, ...] = ()  # the families whose classes transformers builds it from, beside its own
 
 
 _GEMMA: dict[str, Any] = {"norm_offset": 1.0, "scales_embeddings": True}
@@ -65,7 +66,7 @@ FAMILIES = {
     "gpt_oss": Family(windows="by layer type", router="router", repeats_angles=False, has_sinks=True),
 }
 
-_QWEN_2_VL = Family(windows="by layer type", position_axes=3)
+_QWEN_2_VL = Family(windows="by layer type", position_axes=3, borrows_from=("qwen2",))
 _QWEN_3_VL = Family(norms_qk="by head", position_axes=3)
 # Models that also see images, and the families of the language models that each may hold.
 VISION_FAMILIES = {
