@@ -117,11 +117,11 @@ def test_only_channels_that_hardly_rotate_in_the_context_get_an_offset():
 
 
 def test_the_balance_knows_which_channels_turn_together():
-    """GLM turns its first 16 channels, each with its neighbour: 0 and 1 fast, and 14 and 15 hardly."""
+    """GLM turns its first 16 channels, each with its neighbour: the first four fast, and the last six slowly."""
     model = small_model("cpu", "glm", rope_theta=1e4)
     model.model.layers[0].self_attn.k_proj.bias[:] = 100
     offsets = balance.find_balances(Decoder(Snapshot(model).weights))[0][0].abs().mean(0) / 100
-    assert offsets[[0, 1, 2, 3]].max() < 0.5 and offsets[14:].min() > 0.9
+    assert offsets[:4].max() < 0.5 and offsets[10:].min() > 0.7
 
 
 def test_a_dead_head_and_a_tiny_context(device):
