@@ -119,12 +119,11 @@ def _kind(config: Any) -> str:
 
 
 def _look_up(config: Any) -> Family:
-    kind, text_kind = _kind(config), _kind(config.get_text_config())
-    if kind in FAMILIES:
+    if (kind := _kind(config)) in FAMILIES:
         return FAMILIES[kind]
     if kind not in VISION_FAMILIES:
         raise UnsupportedError(f"the engine has no decoder for {config.model_type} models")
-    if text_kind not in VISION_FAMILIES[kind]:
+    if (text_kind := _kind(config.get_text_config())) not in VISION_FAMILIES[kind]:
         raise UnsupportedError(f"the engine has no decoder for {text_kind} within {kind} models")
     return VISION_FAMILIES[kind][text_kind]
 
