@@ -1,4 +1,4 @@
-"""The Python interface: load, quantize, save and run a causal language model. Its arguments are AutoAWQ's."""
+"""The Python interface: load, quantize, save and run a model. Its arguments are AutoAWQ's."""
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from awq.checkpoint.card import read_card
-from awq.checkpoint.files import CARD
+from awq.checkpoint.files import CARD, OVERFLOWS_FLOAT16
 from awq.checkpoint.output import Output
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.side_files import SideFiles
@@ -29,7 +29,9 @@ from awq.hf.export import save
 from awq.hf.export.skipped import loaded_section
 from awq.hf.placement import DeviceMap, MaxMemory
 from awq.hf.skeleton import build_skeleton
+from awq.hf.tasks import Task, require_generation, task_of
 from awq.hf.text.tokenizer import load_tokenizer, with_chat_template
+from awq.integrations.publish import Provenance
 from awq.integrations.quantizer import adopt
 from awq.quant.choices import GGUF, W4A16
 from awq.quantize import pipeline
@@ -70,7 +72,7 @@ class AutoAWQForCausalLM(nn.Module):
         self._source = source
         self._quant_config = source.quant_config()
         if self._quant_config is not None:
-            adopt(model, loaded_section(self._quant_config, model))
+            adopt(model, loaded_section(self._quant_config, model), Provenance(source))
             attach_adapter(model, source)
         self._side_files: SideFiles | None = None
         self._tokenizer: PreTrainedTokenizerBase | None = None
@@ -150,7 +152,9 @@ class AutoAWQForCausalLM(nn.Module):
         loaded = cls(
             load.load_model(source, device_map, dtype or "fastest", max_memory=max_memory, **overrides), source
         )
-        if fuse_layers:
+        if kv_bits:
+            require_generation(loaded.model, source.name, "a quantized cache")
+        if fuse_layers and task_of(loaded.model) is Task.GENERATION:
             loaded._engine = MirroredEngine(loaded.model, kv_bits=kv_bits)
         return loaded
 
@@ -329,7 +333,10 @@ class AutoAWQForCausalLM(nn.Module):
             self._unpacked = _Unpacked(samples, replace(options, scale_only=False), device)
         else:
             self._unpacked, self._quant_config = None, config
-            adopt(self.model, loaded_section(config, self.model))
+            card = model_card(self._result, read_card(source.folder / CARD))
+            adopt(self.model, loaded_section(config, self.model), Provenance(source, self._side_files, tokenizer, card))
+            if self._result.past_float16:
+                setattr(self.model.config, OVERFLOWS_FLOAT16, True)
             verdict.announce(self._result)
 
     def _gather(self) -> None:

@@ -19,6 +19,7 @@ from awq.hf.adapter import attach_adapter
 from awq.hf.devices import DeviceLike, resolve_device
 from awq.hf.load import load_model
 from awq.hf.skeleton import parse_config
+from awq.hf.tasks import require_generation
 from awq.hf.text.tokenizer import load_tokenizer
 from awq.hf.text.tokens import Encoder, check_vocabulary, cut, fit_length, vocabulary_size
 from awq.quant.choices import is_gguf
@@ -133,6 +134,7 @@ def _opened(model: str | Path, trust_remote_code: bool) -> Checkpoint | str:
 
 def _load(checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
     model = load_model(checkpoint, device, "fastest")
+    require_generation(model, checkpoint.name, "evaluating")
     attach_adapter(model, checkpoint)
     return model
 

@@ -33,6 +33,7 @@ from awq.support.messages import get_logger
 logger = get_logger(__name__)
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "etag_timeout", "max_workers")
+POOLING = "*_Pooling/config.json"  # which shows that a model is one of sentence-transformers' embedders
 MAX_NAME = 256  # characters of the name of an adapter's model
 _BASE = "base_model_name_or_path"
 
@@ -164,7 +165,7 @@ class Checkpoint:
     def _opened(self, files: Repository) -> Repository:
         indexes = [weights + INDEX_SUFFIX for weights in self._weight_names]
         code = CODE_FILES if self.trust_remote_code else ()
-        files.fetch(GENERATION_CONFIG, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
+        files.fetch(GENERATION_CONFIG, POOLING, *SETTINGS_FILES, *TOKENIZER_FILES, *indexes, *code)
         return files
 
     def _open_base(self, adapter: Repository, hub: dict[str, Any]) -> Repository:

@@ -78,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     from awq.corpus import Corpus
+    from awq.hf.tasks import Task, judged_task
     from awq.quantize.pipeline import assist
     from awq.quantize.report import verdict
     from awq.quantize.report.file import Report
@@ -99,6 +100,8 @@ def run(args: argparse.Namespace) -> int:
             logging.getLogger("awq").setLevel(logging.ERROR)  # the first worker speaks for all
             assist(job)
             return 0
+        if args.max_kl is not None and judged_task(job.checkpoint, job.model) in (Task.EMBEDDING, Task.SCORING):
+            raise InputError(f"{args.model} gives no probabilities, so it has no KL divergence. Leave --max-kl out.")
         result = sink(job, output, corpus).run()
         logger.info(
             "Saved %s. Its weights take %s, down from %s.",
@@ -109,5 +112,5 @@ def run(args: argparse.Namespace) -> int:
         if report is not None:
             report.write(result)
         output.discard_state()  # last, so that a run killed before this still gets its verdict and its report
-    require_kl(args.out, result.evaluation.kl, args.max_kl)
+    require_kl(args.out, result.evaluation.kl or 0, args.max_kl)
     return 0

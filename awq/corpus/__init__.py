@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from awq.corpus import files, hub
 from awq.corpus.documents import SEPARATOR, Document, Interpreter, Rows, numbered
-from awq.corpus.folders import data_files
+from awq.corpus.folders import data_files, recordings_in
 from awq.corpus.passages import Passage, passages, thinned
 from awq.corpus.spans import windows
 from awq.corpus.splits import DEFAULT_SPLIT, choose_split
@@ -37,6 +37,7 @@ class Corpus:
     name: str  # for messages
     origin: str  # for others to read: it names nothing private
     paths: Sequence[Path] = ()  # its files on this machine
+    recordings: Sequence[Path] = ()  # those with sound, for a speech model
 
     def __init__(self, data: Data, split: str | None = None, text_column: str | None = None) -> None:
         self.is_cut = False  # whether `spread` had to stop before the end
@@ -86,6 +87,10 @@ class Corpus:
             self.origin = "a data set on the hub"
             self._tables = partial(hub.tables, name, hub.open_data_set(name, split), self._cut)
             return True
+        self.recordings = recordings_in(path)
+        if self.recordings and (path.is_file() or not any(map(files.kind_of, path.rglob("*")))):
+            self.origin, self.paths, self._tables = "recordings", self.recordings, self._no_text
+            return False
         if path.is_dir():
             self.origin, self.paths, ending = "a folder of files", data_files(path, split), SEPARATOR
         else:
@@ -93,6 +98,9 @@ class Corpus:
             self.origin, self.paths, ending = files.describe(path), [path], ""
         self._tables = files.Files(self.paths, self._interpreter, ending, self._cut).tables
         return path.is_dir() or path.is_file()  # a pipe can be read only once
+
+    def _no_text(self, enough: int | None) -> Iterable[Rows]:
+        raise InputError(f"{self.name} holds recordings, which only a model that transcribes takes. Give text.")
 
     def _open_iterable(self, data: Any, split: str | None) -> bool:
         self.name, self.origin = "calib_data", "data given in Python"

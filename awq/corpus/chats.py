@@ -1,7 +1,7 @@
 """Chats as ShareGPT, Alpaca and the OpenAI and Anthropic APIs spell them, in the one spelling that templates take."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,8 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
+IMAGE_PARTS = ("image", "image_url", "input_image")  # the types of a message's parts
+_IMAGE_KEYS = ("image", "image_url", "source", "bytes", "url", "path")
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
 
 Message = dict[str, Any]
@@ -24,6 +26,7 @@ Message = dict[str, Any]
 class Chat:
     messages: list[Message]  # each has a role and a content; a call's arguments are an object where they can be
     tools: list[Any] = field(default_factory=list)  # JSON schemas, in OpenAI's form
+    images: Sequence[Any] = field(default=(), repr=False)  # in order: paths, URLs, bytes or Pillow's images
 
 
 def is_message(value: Any) -> bool:
@@ -42,14 +45,17 @@ def has_roles(value: Any) -> bool:
     return isinstance(first, Mapping) and any(plain(key) in ("role", "speaker") for key in first)
 
 
-def read_chat(turns: Any, system: Any = None, tools: Any = None) -> Chat | None:
+def read_chat(turns: Any, system: Any = None, tools: Any = None, images: Any = None) -> Chat | None:
     """The chat in a value, or None if it says nothing. Raises TypeError for what is no chat."""
     messages = [message for turn in turns for message in _messages(turn)]
     if not any(message["content"] or message.get("tool_calls") for message in messages):
         return None
     if not is_blank(system) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system)})
-    return Chat(messages, [_tool(each) for each in _listed(tools)])
+    parts = (part for turn in turns for value in turn.values() if isinstance(value, list) for part in value)
+    inline = [part for part in parts if isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS]
+    shown = [image for image in map(_image, (*inline, *(images if isinstance(images, list) else [images]))) if image]
+    return Chat(messages, [_tool(each) for each in _listed(tools)], shown)
 
 
 def history(value: Any) -> list[Any]:
@@ -100,6 +106,15 @@ def _messages(turn: Any) -> Iterator[Message]:
     text = _result(content) if role == "tool" else text_of(content)
     if text or calls or not results:
         yield {**fields, "role": role, "content": text, **({"tool_calls": list(map(_call, calls))} if calls else {})}
+
+
+def _image(value: Any) -> Any:
+    """What a message's part or a table's cell says of an image. None if it only marks the place of one."""
+    if not isinstance(value, Mapping):
+        return None if is_blank(value) else value
+    if value.get("type") == "base64":
+        return f"data:;base64,{value.get('data')}"
+    return _image(next(filter(None, map(value.get, _IMAGE_KEYS)), None))
 
 
 def _result(content: Any) -> str:

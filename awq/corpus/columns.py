@@ -18,9 +18,10 @@ KNOWN_COLUMNS = (DEFAULT_COLUMN, *LIST_COLUMNS, *TEXT_COLUMNS, *QUESTION_COLUMNS
 # These add to a document, and are never one.
 SYSTEM_COLUMNS = ("system", "system_prompt")
 TOOL_COLUMNS = ("tools", "functions")
+IMAGE_COLUMNS = ("images", "image")
 HISTORY_COLUMN = "history"
 MASK_COLUMN = "attention_mask"
-ADDING_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, HISTORY_COLUMN, MASK_COLUMN)
+ADDING_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, *IMAGE_COLUMNS, HISTORY_COLUMN, MASK_COLUMN)
 
 CLEAR_LEAD = 4  # a column with this many times the prose of any other is the text
 SAMPLED = 200  # characters of a string, and items of a list, by which its prose is estimated

@@ -218,10 +218,8 @@ def _exchange(questions: list[Any], answer: Any, row: columns.Fields) -> Chat | 
 
 
 def _chat(turns: Any, row: columns.Fields) -> Chat | None:
-    system, tools = (
-        next(filter(None, map(row.get, names)), None) for names in (columns.SYSTEM_COLUMNS, columns.TOOL_COLUMNS)
-    )
-    return chats.read_chat(turns, system, tools)
+    additions = (columns.SYSTEM_COLUMNS, columns.TOOL_COLUMNS, columns.IMAGE_COLUMNS)
+    return chats.read_chat(turns, *(next(filter(None, map(row.get, names)), None) for names in additions))
 
 
 def _turns(role: str, parts: list[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ logger = get_logger(__name__)
 
 ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 DOCUMENT_SUFFIXES = (".md", ".rst")  # pages that people write, and name as they like
+SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff")
 SHARD = r"([._-]?\d+)?(-of-\d+)?(-[0-9a-f]{16})?"
 
 
@@ -19,11 +20,7 @@ def data_files(folder: Path, split: str | None) -> list[Path]:
     """A folder's tables and texts. Where their paths name splits, only those of one split."""
     if (folder / "config.json").is_file() and any(any(folder.glob(weights)) for weights in ("*.safetensors", "*.bin")):
         raise InputError(f"{folder} holds a model, not text. Give a file of text, or a folder of such files.")
-    paths = [
-        path.relative_to(folder)
-        for path in sorted(folder.rglob("*"))
-        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts) and path.is_file()
-    ]
+    paths = _visible_files(folder)
     found = [path for path in paths if kind_of(path) and not ABOUT_THE_DATA.fullmatch(path.name)]
     if not found:
         raise InputError(f"The folder {folder} holds no text, JSON, CSV, Parquet or Arrow file. Give one that does.")
@@ -40,6 +37,17 @@ def data_files(folder: Path, split: str | None) -> list[Path]:
             *(len(chosen), folder, listing(map(Path.as_posix, left_out))),
         )
     return [folder / path for path in chosen]
+
+
+def recordings_in(path: Path) -> list[Path]:
+    """The files of sound in a folder, or the file itself if it is one."""
+    paths = [path / each for each in _visible_files(path)] if path.is_dir() else [path]
+    return [each for each in paths if each.suffix.lower() in SOUND_SUFFIXES]
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
 
 
 def _named_splits(paths: list[Path], wanted: str) -> dict[Path, str]:

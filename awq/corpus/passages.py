@@ -12,6 +12,7 @@ from awq.corpus.documents import PIECE, Document, Text
 from awq.corpus.spans import SEED
 
 CHARACTERS_PER_TOKEN = 4  # by which token ids are weighed against text
+IMAGE_CHARACTERS = 2048  # and an image, which also bounds the memory that those of a passage take
 PARTS = 4  # a long document is cut into parts of at least a passage over this
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
 _LINE_START = re.compile(r"(?<=\n)\S")
@@ -84,7 +85,7 @@ def _parts(document: Document, size: int) -> Iterable[tuple[str | Chat | list[in
         return ((chunk, len(chunk)) for chunk in chunks(document.pieces, size))
     if isinstance(document, Chat):
         sizes = (len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in document.messages)
-        return [(document, sum(sizes) + len(str(document.tools)))]
+        return [(document, sum(sizes) + len(str(document.tools)) + IMAGE_CHARACTERS * len(document.images))]
     step = size // CHARACTERS_PER_TOKEN
     slices = (document[start : start + step] for start in range(0, len(document), step))
     return ((ids, len(ids) * CHARACTERS_PER_TOKEN) for ids in slices)

@@ -17,6 +17,7 @@ from awq.gguf.hyperparameters import hyperparameters
 from awq.gguf.slots import Slot, find_slots
 from awq.gguf.vocabulary import vocabulary
 from awq.hf.ends import FALSELY_TIED, find_ends
+from awq.hf.tasks import Task, task_of
 from awq.hf.text.tokenizer import load_tokenizer
 from awq.hf.weights import Weights
 from awq.support.messages import get_logger, listing
@@ -49,6 +50,10 @@ class Description:
 
 def describe(checkpoint: Checkpoint, model: PreTrainedModel) -> Description:
     """The model may be a skeleton."""
+    if task_of(model) is not Task.GENERATION:
+        raise InputError(
+            f"awq writes only causal language models as GGUF, not a {type(model).__name__}. Give a folder."
+        )
     family = family_of(model.config)
     slots = find_slots(model, family)
     settings = hyperparameters(model, family, slots)

@@ -21,6 +21,7 @@ from awq.hf.experts import (
 )
 from awq.hf.looped_experts import LoopedExperts
 from awq.hf.tree import replace
+from awq.hf.weightless import answer_with_none
 from awq.modules.embedding import QuantEmbedding, TiedHead
 from awq.modules.experts import NAMES, QuantExperts
 from awq.modules.quant_linear import QuantLinear
@@ -57,6 +58,7 @@ def install(
             else:
                 layer = QuantLinear(read(name), dense.bias, format)
             replace(root, name, layer.train(dense.training))
+    answer_with_none(root)
 
 
 def install_ends(model: nn.Module, ends: Ends, quantized: Collection[str], ties: bool) -> None:

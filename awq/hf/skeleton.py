@@ -10,18 +10,16 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from awq.checkpoint.files import CONFIG, GENERATION_CONFIG, SETTINGS_KEYS, read_json
 from awq.checkpoint.reader import Checkpoint
 from awq.errors import AWQError, CheckpointError, InputError, is_out_of_memory
+from awq.hf.classes import build_model
 from awq.hf.empty import empty_weights
 from awq.support.messages import summary, torch_too_old
 
@@ -79,11 +77,7 @@ def build_skeleton(
         _override(config, key, value)
     _set_dtype(config, None)  # given one, transformers would make it the default of every thread as it builds
     with _blaming_config(checkpoint, CONFIG), empty_weights(dtype):
-        if architecture is not None:
-            model = architecture._from_config(config, **options)
-        else:
-            auto: Any = AutoModelForImageTextToText if _sees_images(config) else AutoModelForCausalLM
-            model = auto.from_config(config, trust_remote_code=runs_own_code(checkpoint), **options)
+        model = build_model(checkpoint, config, architecture, runs_own_code(checkpoint), **options)
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             _set_dtype(part.config, dtype)
@@ -122,16 +116,6 @@ def _set_dtype(config: PretrainedConfig, dtype: torch.dtype | None) -> None:
     for value in vars(config).values():
         if isinstance(value, PretrainedConfig):
             _set_dtype(value, dtype)
-
-
-def _sees_images(config: PretrainedConfig) -> bool:
-    is_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
-    is_known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return is_known and not config.is_encoder_decoder and not (is_text_only and _has_text_model(config))
-
-
-def _has_text_model(config: PretrainedConfig) -> bool:
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _widen_sensitive(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -197,6 +181,6 @@ def _blaming_config(checkpoint: Checkpoint, file: str) -> Iterator[None]:
         if isinstance(error, AWQError) or is_out_of_memory(error):
             raise
         raise CheckpointError(
-            f"The {file} of {checkpoint.name} doesn't describe a causal language model that transformers can build "
+            f"The {file} of {checkpoint.name} doesn't describe a language model that transformers can build "
             f"({summary(error)}). Check the file."
         ) from error

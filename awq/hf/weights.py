@@ -28,6 +28,7 @@ from awq.hf.ends import NO_ENDS, find_ends, is_plain_embedding
 from awq.hf.experts import witness_layer
 from awq.hf.install import install, install_ends
 from awq.hf.names import Names
+from awq.hf.tasks import Task, task_of
 from awq.hf.tree import is_within, replace
 from awq.modules.act import ScaledActivation
 from awq.ops.cpu_support import trim_heap
@@ -35,19 +36,15 @@ from awq.quant.spec import Shape, WeightSpec
 from awq.support.messages import listing, summary
 
 # Constants that older transformers releases stored, and newer ones compute.
-STALE_BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)$")
-OTHER_KINDS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering|MaskedLM|ForConditionalGeneration)$")
+STALE_BUFFER = re.compile(r"(^|\.)(rotary_emb\.inv_freq|embeddings\.position_ids|(attn|attention)\.(masked_)?bias)$")
+# What BERT and its kin keep of their pretraining, whatever head they have now. transformers ignores it.
+OTHER_HEADS = re.compile(r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions)\.")
 
 
 def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy that shares the config, which transformers changes through any of a model's modules."""
     values = [value for part in module.modules() for value in vars(part).values()]
     return copy.deepcopy(module, {id(value): value for value in values if isinstance(value, PretrainedConfig)})
-
-
-def _is_another_kind(architecture: str, model: PreTrainedModel) -> bool:
-    """Whether a config names a class that adds another head to the trunk, or an encoder, or nothing."""
-    return architecture != type(model).__name__ and OTHER_KINDS.search(architecture) is not None
 
 
 class Weights:
@@ -249,19 +246,11 @@ class Weights:
             if key not in self._aliases or key in self._stored:
                 extra += [(key, disk_key) for _, disk_key in conversion.sources]
         extra = [keys for keys in extra if not any(map(STALE_BUFFER.search, keys))]
-        names.carried = {key: self._files[key].shape for key in carried(checkpoint, self._model, extra)}
+        kept = [*carried(checkpoint, self._model, extra)]
+        if task_of(self._model) is not Task.GENERATION:
+            kept += [key for _, key in extra if OTHER_HEADS.search(key)]
+        names.carried = {key: self._files[key].shape for key in kept}
         unused = sorted({*names.repeated, *(key for _, key in extra if key not in names.carried)})
-        stated = checkpoint.config.get("architectures")
-        if (
-            (missing or unused)
-            and isinstance(stated, list)
-            and stated
-            and _is_another_kind(str(stated[0]), self._model)
-        ):
-            raise CheckpointError(
-                f"{self._name} holds a {stated[0]!s:.80}, and awq takes only causal language models, such as "
-                f"{type(self._model).__name__}. Give one of those."
-            )
         if missing and unused:
             raise self._error(f"lacks the tensor {listing(missing)}, and holds {listing(unused)} instead")
         if missing:

@@ -11,6 +11,7 @@ from awq.errors import CheckpointError, InputError
 from awq.hf.adapter import attach_adapter
 from awq.hf.export.skipped import loaded_section
 from awq.hf.load import load_model
+from awq.integrations.publish import Provenance
 from awq.integrations.quantizer import AwqConfig, adopt
 
 # What transformers' own classes pass to one another.
@@ -53,9 +54,9 @@ def load(
     options = {"max_memory": max_memory, "architecture": None if is_trunk else architecture, "config": config}
     placement = torch.get_default_device() if device_map is None else device_map
     model: Any = load_model(source, placement, dtype or "stored", **options, **overrides)
-    section = loaded_section(settings, model) if model.can_generate() else settings.to_checkpoint()
+    section = loaded_section(settings, model)
     model = model.base_model if is_trunk else model
-    adopt(model, section)
+    adopt(model, section, Provenance(source))
     model.is_quantized = True
     if device_map is not None and not hasattr(model, "hf_device_map"):
         model.hf_device_map = {"": model.device}  # or `pipeline` would move it to the first GPU

@@ -1,11 +1,14 @@
 """How transformers knows a model that awq has loaded: by its quantization config and its quantizer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from awq.errors import AWQError
+
+if TYPE_CHECKING:  # this module is imported while transformers is
+    from awq.integrations.publish import Provenance
 
 
 class AwqConfig(QuantizationConfigMixin):
@@ -26,6 +29,7 @@ class HandoverError(AWQError):
 
 class AwqQuantizer(HfQuantizer):
     requires_calibration = True  # transformers then refuses to quantize with it
+    provenance: "Provenance"
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         raise HandoverError("This `from_pretrained` was looked up before `import awq`. Import awq first.")
@@ -49,10 +53,11 @@ class AwqQuantizer(HfQuantizer):
         pass
 
 
-def adopt(model: Any, settings: dict[str, Any]) -> None:
+def adopt(model: Any, settings: dict[str, Any], provenance: "Provenance") -> None:
     """Tells transformers that a model is quantized, so that it saves it so. `settings` are as in config.json."""
     model.config.quantization_config = AwqConfig(**settings)
     model.quantization_method = model.config.quantization_config.quant_method
     model.hf_quantizer = AwqQuantizer(model.config.quantization_config)
+    model.hf_quantizer.provenance = provenance
     # The quantizer's state dict has the names for the disk already, so neither transformers 5 nor 4 may rename it.
     model._weight_conversions, model._checkpoint_conversion_mapping = [], {}

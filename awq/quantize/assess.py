@@ -1,24 +1,28 @@
 """The result of a run whose blocks are all finished."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from awq.hf.export.regroup import stored_config
+from awq.hf.tasks import Task, judged_task, pooled_token, run
 from awq.hf.tree import is_within
 from awq.quant.blocks import TYPES
 from awq.quant.metrics import Evaluation
 from awq.quantize.calibration import Samples
+from awq.quantize.inputs.batch import Batch
+from awq.quantize.inputs.pictured import text_start
 from awq.quantize.job import BlockRecord, Job
 from awq.quantize.plan import Plan
 from awq.quantize.planner import SERVED_DENSE
 from awq.quantize.report import verdict
+from awq.quantize.report.agreement import Agreement, agreement
 from awq.quantize.report.result import LayerError, Result, grouped
 from awq.quantize.run.source import Source, load_streaming
 from awq.quantize.solve.streams import Streams
 from awq.quantize.trace.blocks import find_blocks
-from awq.quantize.units import ASKED, ROUTER, nothing_to_quantize
+from awq.quantize.units import ASKED, ROUTER, TABLE, nothing_to_quantize
 from awq.support.messages import get_logger, listing
 
 logger = get_logger(__name__)
@@ -54,6 +58,7 @@ def assess(
         specs={name: recipe.of(name) for name in quantized_layers(job, records)},
         budget=job.plan.budget,
         mix=job.options.mix,
+        task=judged_task(job.checkpoint, job.model),
     )
 
 
@@ -82,18 +87,32 @@ def _describe_ends(plan: Plan) -> dict[str, str]:
 
 def _evaluate(
     job: Job, samples: Samples, held_out: Sequence[Streams] | None, load_result: Callable[[], Source]
-) -> Evaluation:
-    if job.is_plain_chain and held_out is not None:
+) -> Evaluation | Agreement:
+    task = judged_task(job.checkpoint, job.model)
+    if task is Task.GENERATION and job.is_plain_chain and held_out is not None and not samples.extras:
         with job.exactly():
             streams = [(ids, *pair) for ids, pair in zip(samples.held_out, held_out, strict=True)]
             chain = job.runnable_chain()
             return verdict.judge(chain.logits, (job.with_quantized_ends(chain) if job.ends else chain).logits, streams)
     # Where blocks share keys or the like, both streams had the original's, which flatters the result. So run it.
     models = [load_streaming(job.model, source, job.device) for source in (job.source, load_result())]
-    rows = (row[None].to(job.device) for batch in samples.held_out for row in batch)
-    outputs = ((row, *(model(input_ids=row, use_cache=False).logits for model in models)) for row in rows)
+
+    def outputs(batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        for batch in batches:
+            original, quantized = (run(model, task, batch.ids.to(job.device), batch.extra) for model in models)
+            yield batch, original, quantized
+
+    def predictions() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """A row at a time where it can be, since a batch's logits take gigabytes."""
+        rows = ([Batch(row, {}) for row in each.ids.split(1)] if not each.extra else [each] for each in samples.unseen)
+        for (ids, _), original, quantized in outputs(batch for some in rows for batch in some):
+            start = text_start(job.model, ids[0]) if samples.extras else 0
+            yield ids[:, start:], original[:, start:], quantized[:, start:]
+
     with job.exactly():
-        return verdict.judge(nn.Identity(), nn.Identity(), outputs)
+        if task is Task.GENERATION or task.decodes:
+            return verdict.judge(nn.Identity(), nn.Identity(), predictions())
+        return agreement(task, outputs(samples.unseen), pooled_token(job.checkpoint, job.model))
 
 
 def _skipped(job: Job, records: Sequence[BlockRecord]) -> dict[str, str]:
@@ -112,7 +131,7 @@ def _skipped(job: Job, records: Sequence[BlockRecord]) -> dict[str, str]:
 
 def _log_exceptions(skipped: dict[str, str], thin_experts: dict[str, int], unscaled: dict[str, None]) -> None:
     for (pattern, reason), names in grouped(skipped).items():
-        level = logging.INFO if reason in (ASKED, ROUTER, SERVED_DENSE) else logging.WARNING
+        level = logging.INFO if reason in (ASKED, ROUTER, TABLE, SERVED_DENSE) else logging.WARNING
         logger.log(level, "Skipped %s: %s.", pattern if len(names) > 1 else names[0], reason)
     if thin_experts:
         logger.info("Few calibration tokens reached %s.", listing(thin_experts))

@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from awq.corpus import Corpus
-from awq.corpus.passages import thinned, unbroken_runs
+from awq.corpus.passages import Passage, thinned, unbroken_runs
 from awq.corpus.spans import evenly
 from awq.errors import CheckpointError, InputError
 from awq.hf.ends import embedding_width
+from awq.hf.tasks import Extra
 from awq.hf.text import tokens
 from awq.quantize.generated import MAX_TOKENS, continue_samples, write_samples
+from awq.quantize.inputs.batch import Batch
 from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
@@ -55,6 +57,21 @@ class Samples:
     held_out_origin: str = SAME_SOURCE
     opening: str | None = None  # a digest of the source's first passage; None if the first release drew them
     is_cut: bool = False  # the source wasn't read to its end
+    extras: Sequence[Extra] = ()  # for each of `batches` and then of `held_out`, unless none has any
+
+    @property
+    def fitted(self) -> list[Batch]:
+        return list(map(Batch, self.batches, self.extras or repeat({})))
+
+    @property
+    def unseen(self) -> list[Batch]:
+        return list(map(Batch, self.held_out, self.extras[len(self.batches) :] or repeat({})))
+
+    def holding(self, fitted: Sequence[Batch], unseen: Sequence[Batch]) -> "Samples":
+        """Samples of the same origin, with these batches."""
+        extras = [batch.extra for batch in (*fitted, *unseen)]
+        batches, held_out = ([batch.ids for batch in part] for part in (fitted, unseen))
+        return replace(self, batches=batches, held_out=held_out, extras=extras if any(extras) else ())
 
     @property
     def batch_count(self) -> int:
@@ -65,6 +82,7 @@ def pack_samples(samples: Samples) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The samples as tensors and JSON, for the resume state and for other workers."""
     parts = {"calibration": samples.batches, "held_out": samples.held_out}
     tensors = {f"{part}.{n}": batch for part, batches in parts.items() for n, batch in enumerate(batches)}
+    tensors |= {f"extra.{n}.{name}": each for n, extra in enumerate(samples.extras) for name, each in extra.items()}
     return tensors, {fact: getattr(samples, fact) for fact in SAMPLE_FACTS}
 
 
@@ -72,8 +90,16 @@ def unpack_samples(tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> S
     def batches(part: str) -> list[Tensor]:
         return [tensors[f"{part}.{n}"] for n in range(sum(key.startswith(part) for key in tensors))]
 
+    def extra(prefix: str) -> Extra:
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+    fitted, held_out = batches("calibration"), batches("held_out")
+    extras = [extra(f"extra.{n}.") for n in range(len(fitted) + len(held_out))]
     return Samples(
-        batches("calibration"), batches("held_out"), **{key: facts[key] for key in SAMPLE_FACTS if key in facts}
+        fitted,
+        held_out,
+        **{key: facts[key] for key in SAMPLE_FACTS if key in facts},
+        extras=extras if any(extras) else (),
     )
 
 
@@ -85,11 +111,13 @@ def prepare(
     length: int,
     load_whole: Callable[[], PreTrainedModel],
     writes: bool = False,
+    spread: tuple[Passage, list[Passage]] | None = None,
 ) -> Samples:
     """Samples from the corpus, and with `writes` more that the model writes. With no corpus, it writes them all.
 
     What is held out depends on the source and the length alone, so that any two runs on it can be compared.
     `model` may be a skeleton. `load_whole` gives a private copy that is ready to run, and is called only to write.
+    `spread` is from `spread_of`, if the corpus has been read already.
     """
     load_whole = cache(load_whole)
     if corpus is None:
@@ -99,7 +127,10 @@ def prepare(
 
     get_tokenizer = cache(get_tokenizer)
     encoder = tokens.Encoder(get_tokenizer)
-    pool, held_out, held_out_origin, opening = _draw(model, encoder, get_tokenizer, corpus, samples, length)
+    if samples * length > MAX_TOKENS and len(encoder.first_tokens(corpus, MAX_TOKENS + 1)) > MAX_TOKENS:
+        raise InputError(f"Calibration takes at most {MAX_TOKENS:,} tokens. Ask for fewer or shorter samples.")
+    first, passages = spread or spread_of(corpus, samples, length)
+    pool, held_out, held_out_origin = _draw(model, encoder, get_tokenizer, corpus, passages, length)
     whole = [row for row in pool if len(row) == length]
     rows = evenly(whole if len(whole) >= samples else pool, samples)
     if len(rows) < len(pool):
@@ -116,8 +147,18 @@ def prepare(
         written = write_more(model, load_whole, rows, encoder.start(), samples, length)
         rows, origin = written + rows, f"{origin}, and {WRITTEN}"
     return Samples(
-        tokens.to_batches(rows), tokens.to_batches(held_out), origin, held_out_origin, opening, corpus.is_cut
+        tokens.to_batches(rows), tokens.to_batches(held_out), origin, held_out_origin, opening_of(first), corpus.is_cut
     )
+
+
+def spread_of(corpus: Corpus, samples: int, length: int) -> tuple[Passage, list[Passage]]:
+    """The corpus's first passage, and enough from all over it for so many samples."""
+    count = max(min(samples, MAX_TOKENS // length) + MAX_HELD_OUT, MIN_PASSAGES)
+    return corpus.spread(count, max(PASSAGE * length, MIN_PASSAGE))
+
+
+def opening_of(first: Passage) -> str:
+    return hashlib.sha256(ascii(first.parts).encode()).hexdigest()
 
 
 def write_more(
@@ -145,6 +186,8 @@ def are_alike(stored: Samples, given: Samples) -> bool:
         return False
     if stored.is_cut or given.is_cut:  # how far a stream gets in its time differs from run to run
         return True
+    if read := _encoders_input(given):  # what a decoder writes may differ on another machine
+        return _encoders_input(stored) == read
     ours, theirs = _rows(given.batches), _rows(stored.batches)
     return theirs[-len(ours) :] == ours and _rows(stored.held_out) == _rows(given.held_out)
 
@@ -170,10 +213,10 @@ def _draw(
     encoder: tokens.Encoder,
     get_tokenizer: Callable[[], PreTrainedTokenizerBase],
     corpus: Corpus,
-    samples: int,
+    passages: list[Passage],
     length: int,
-) -> tuple[Rows, Rows, str, str]:
-    """Samples to choose from, those to hold out, where the latter are from, and a digest of the corpus's opening."""
+) -> tuple[Rows, Rows, str]:
+    """Samples to choose from, those to hold out, and where the latter are from."""
 
     @cache
     def encoded(numbers: tuple[int, ...]) -> Rows:
@@ -181,11 +224,7 @@ def _draw(
         ids = (list(tokens.in_vocabulary(model, encoder.tokens(documents))) for documents in runs)
         return [row for run in ids for row in tokens.cut(run, length, encoder.start())]
 
-    if samples * length > MAX_TOKENS and len(encoder.first_tokens(corpus, MAX_TOKENS + 1)) > MAX_TOKENS:
-        raise InputError(f"Calibration takes at most {MAX_TOKENS:,} tokens. Ask for fewer or shorter samples.")
-    count = max(min(samples, MAX_TOKENS // length) + MAX_HELD_OUT, MIN_PASSAGES)
-    first, passages = corpus.spread(count, max(PASSAGE * length, MIN_PASSAGE))
-    kept, opening = {each.number: each for each in passages}, hashlib.sha256(ascii(first.parts).encode()).hexdigest()
+    kept = {each.number: each for each in passages}
     fixed = [each.number for each in thinned(passages, MIN_PASSAGES)]  # the same for any number of samples
 
     if len(fixed) >= MIN_PASSAGES:  # then whole passages can be spared
@@ -202,10 +241,10 @@ def _draw(
 
     spare = _predicting(spare)
     if _count(spare) >= min(MIN_HELD_OUT_TOKENS, length) and _share_found(spare, rest, REPEAT_TOKENS) <= MAX_REPEATED:
-        return pool, spare, SAME_SOURCE, opening
+        return pool, spare, SAME_SOURCE
     if built_in := _built_in(model, get_tokenizer, length):
-        return everything, built_in, BUILT_IN, opening
-    return *((pool, spare) if spare else _split_end(everything, length)), SAME_SOURCE, opening
+        return everything, built_in, BUILT_IN
+    return *((pool, spare) if spare else _split_end(everything, length)), SAME_SOURCE
 
 
 def _split_end(rows: Rows, length: int) -> tuple[Rows, Rows]:
@@ -238,6 +277,10 @@ def _share_found(rows: Rows, elsewhere: Rows, size: int) -> float:
     new = list(runs(rows))
     seen = set(new).intersection(runs(elsewhere))
     return sum(run in seen for run in new) / max(len(new), 1)
+
+
+def _encoders_input(samples: Samples) -> Rows:
+    return _rows(extra["input_ids"] for extra in samples.extras if "input_ids" in extra)
 
 
 def _rows(batches: Iterable[Tensor]) -> Rows:

@@ -23,6 +23,7 @@ from awq.quantize.serving import objections
 from awq.quantize.solve.streams import MAX_STREAM_BYTES
 from awq.quantize.survey.passes import spill_bytes
 from awq.quantize.trace.blocks import find_blocks
+from awq.quantize.units import require_worthwhile
 from awq.support.sizes import size
 
 FLOAT_BYTES = 4
@@ -73,6 +74,7 @@ def estimate(name: str | Path, options: Options, device: DeviceLike = None, **op
         model = build_skeleton(checkpoint, stated_dtype(checkpoint))
         plan = plan_for(checkpoint, model, options)
 
+    require_worthwhile(model, plan.recipe, plan.units, plan.skipped)
     files, device, effort = plan.largest_bytes(), resolve_device(device), options.adapted(EFFORTS[options.effort])
     given = options.samples or calibration.DEFAULT_SAMPLES[device.type]
     samples = given + sum(calibration.written_counts(model, given, options.length)) * effort.writes

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from awq.errors import InputError
+from awq.hf.tasks import language_part
 from awq.hf.text.tokens import vocabulary_size
 from awq.support.progress import progress
 
@@ -60,7 +61,7 @@ def _write_all(load: Callable[[], Any], prompts: Tensor, size: int, seed: int) -
     draws = torch.rand(len(prompts), size - prompts.shape[1], generator=generator, device="cpu")
     count = math.ceil(len(prompts) * (size - 1) / CACHED_TOKENS)
     try:
-        writer = load()
+        writer = language_part(load())
         device = writer.get_input_embeddings().weight.device
         batches = zip(prompts.to(device).tensor_split(count), draws.to(device).tensor_split(count), strict=True)
         with progress("Writing calibration text", draws.numel(), "token") as bar, sdpa_kernel(ATTENTION):
@@ -93,7 +94,7 @@ def _write(model: Any, prompts: Tensor, draws: Tensor, advance: Callable[[int], 
 def _first_token(model: PreTrainedModel) -> int:
     size = vocabulary_size(model)
     for key in ("bos_token_id", "eos_token_id"):
-        for config in (model.generation_config, model.config.get_text_config()):
+        for config in (language_part(model).generation_config, model.config.get_text_config()):
             token = getattr(config, key, None)
             token = token[0] if isinstance(token, list) and token else token
             if isinstance(token, int) and 0 <= token < size:

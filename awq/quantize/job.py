@@ -1,9 +1,10 @@
 """One model with one set of options: its plan, its samples, and the solving of one block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +18,13 @@ from awq.formats.blocks import BlockWeight
 from awq.formats.plain import QuantizedWeight
 from awq.gguf.reader import dequantized
 from awq.hf.devices import CPU
+from awq.hf.tasks import Extra
 from awq.hf.text.tokens import fit_length
 from awq.hf.tree import is_within, set_parameter, working_copy
 from awq.quant.blocks import BlockSpec
 from awq.quantize import calibration
 from awq.quantize.calibration import Samples
+from awq.quantize.inputs.draw import Drawing
 from awq.quantize.options import EFFORTS, SCALES_ONLY, Options
 from awq.quantize.planner import plan_for
 from awq.quantize.run.distributed import Workers
@@ -33,9 +36,10 @@ from awq.quantize.solve.precision import exact_fp32
 from awq.quantize.solve.sensitivity import Sensitivity
 from awq.quantize.solve.streams import CalibrationBatch
 from awq.quantize.trace.blocks import find_blocks, with_linear_layers
-from awq.quantize.trace.chain import BlockChain, Call
+from awq.quantize.trace.chain import BlockChain, Call, noise_like, start_of
 from awq.quantize.trace.ends import refused_ends
 from awq.quantize.trace.structure import Structure, find_structure, probing_copy
+from awq.quantize.units import require_worthwhile
 from awq.support.messages import get_logger
 
 logger = get_logger(__name__)
@@ -102,24 +106,28 @@ class Job:
         self, get_tokenizer: Callable[[], PreTrainedTokenizerBase], corpus: Corpus | None, writes: bool
     ) -> Samples:
         """With `writes`, the model writes more samples beside those of the corpus. With no corpus, it writes all."""
-        self.blocks()  # a model that can't be quantized is refused before it writes for minutes
+        self._require_worthwhile()  # before the model writes for minutes
+        drawing = Drawing(
+            self.checkpoint, self.model, cache(get_tokenizer), self.writer, self.sample_count, self.length
+        )
+        # Blocks that run only on images are no part of the chain, which images therefore can't pass.
+        takes_images = len(self.blocks()) == len(find_blocks(self.model))
         with self.exactly():
-            return calibration.prepare(
-                self.model, get_tokenizer, corpus, self.sample_count, self.length, self.writer, writes
-            )
+            return drawing.samples(corpus, writes, takes_images)
 
     def writer(self) -> PreTrainedModel:
         """A copy of the model that can write text."""
         return load_writer(self.model, self.source, self.device)
 
-    def embed(self, inputs: Iterable[tuple[Tensor, bool]]) -> list[CalibrationBatch]:
+    def embed(self, inputs: Iterable[tuple[Tensor, bool]], extras: Sequence[Extra] = ()) -> list[CalibrationBatch]:
         """Batches as they enter the first block, from their token ids and whether they are held out."""
         chain, batches = self.runnable_chain(), []
         with self.exactly():
-            recorded = [(input_ids, held_out, *chain.record(input_ids)) for input_ids, held_out in inputs]
+            given = [(*each, extra) for each, extra in zip(inputs, extras or repeat({}), strict=False)]
+            recorded = [chain.record(input_ids, extra) for input_ids, _, extra in given]
             rounded = self.with_quantized_ends(chain) if self.plan.ends.embedding in self.ends else None
-            for input_ids, held_out, hidden, calls in recorded:
-                quantized = hidden if rounded is None else rounded.first_input(input_ids)
+            for (input_ids, held_out, extra), (hidden, calls) in zip(given, recorded, strict=True):
+                quantized = hidden if rounded is None else rounded.first_input(input_ids, extra)
                 batches.append(CalibrationBatch(hidden, quantized, calls, held_out))
         return batches
 
@@ -131,7 +139,7 @@ class Job:
         if index not in self._structures:
             wanted, fixed = (_within(name, names) for names in (self.plan.units, self.plan.fixed))
             with self.exactly():
-                call = calls[index].to(self.device)
+                call, noise = calls[index].to(self.device), noise_like(start_of(calls[: index + 1], noise))
                 self._structures[index] = find_structure(block, noise.to(self.device), call, wanted, fixed)
         return original, block, self._structures[index]
 
@@ -140,6 +148,8 @@ class Job:
         name, (original, block, structure) = self.blocks()[index], self.open_block(index)
         specs = {unit: self.plan.spec(f"{name}.{unit}") for unit in _within(name, self.plan.units)}
         effort = SCALES_ONLY if self.options.scale_only else self.effort
+        for batch in batches:
+            batch.enter(index)
         solved = solve_block(name, index, block, structure, batches, specs, effort, self.workers, sensitivity)
         record = BlockRecord(
             {f"{name}.{layer}": error for layer, error in solved.errors.items()},
@@ -201,6 +211,16 @@ class Job:
                 self.plan = replace(self.plan, skipped=self.plan.skipped | refused).with_specs(dict.fromkeys(refused))
                 self.plan.require_fit()
             return _Probed(chain.on(self.model), *chain.probe())
+
+    def _require_worthwhile(self) -> None:
+        """Running a block can show more layers to skip. The first of each kind stands for the others."""
+        refused: dict[tuple[str, ...], dict[str, str]] = {}
+        skipped = dict(self.plan.skipped)
+        for index, name in enumerate(self.blocks()):
+            if (kind := tuple(_within(name, self.plan.units))) not in refused:
+                refused[kind] = self.open_block(index)[2].refused
+            skipped |= {f"{name}.{layer}": reason for layer, reason in refused[kind].items()}
+        require_worthwhile(self.model, self.plan.recipe, self.plan.units, skipped)
 
     def _load_trunk(self) -> PreTrainedModel:
         """All of the model but its blocks."""

@@ -89,7 +89,7 @@ def _prepare(job: Job, start: Start, spill: Spill, keep: Callable[[Outline], Non
         raise InputError("These settings take gradients. Quantize outside torch.inference_mode().")
     survey = Survey(job, spill, measures)
     if measures or weighs:
-        survey.run(start.samples.batches, start.done)
+        survey.run(start.samples.batches, start.done, start.samples.extras)
     if measures:
         keep(outline := make_outline(job, survey))
     if outline is not None:
@@ -110,7 +110,7 @@ def _batches(job: Job, start: Start) -> list[CalibrationBatch]:
     """This worker's batches, as they enter the first block that remains. It has every `size`th, from its rank on."""
     workers, samples = job.workers, start.samples
     everything = [*((ids, False) for ids in samples.batches), *((ids, True) for ids in samples.held_out)]
-    batches = job.embed(everything[workers.rank :: workers.size])
+    batches = job.embed(everything[workers.rank :: workers.size], samples.extras[workers.rank :: workers.size])
     for number in range(samples.batch_count if start.done else 0):
         stored = start.streams.pop(0).named() if workers.is_first else None
         if ours := workers.move(stored, 0, number % workers.size):

@@ -1,7 +1,7 @@
 """The modules of a model that can be quantized, and why the others can't, from its shapes alone."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from awq.quant.spec import Recipe, Shape, WeightSpec, is_named_by
 from awq.quantize.trace.blocks import find_blocks, unsupported
 
 ASKED, SHARED, ROUTER = "modules_to_not_convert names it", "several blocks share it", "it is a router"
+TABLE = "it is a table to look up in"
+MIN_QUANTIZED = 0.5  # share of the blocks' weights
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def take_inventory(model: PreTrainedModel, recipe: Recipe, objection: Callable[[
                 reason: str | None = SHARED
             elif is_router(block, name.removeprefix(f"{prefix}.")):  # even if a pattern names it, it takes scales
                 reason = ROUTER
+            elif isinstance(module, nn.Embedding):
+                reason = TABLE
             elif name not in units:
                 reason = f"awq has no quantized form of a {type(module).__name__}"
             else:
@@ -79,6 +83,30 @@ def take_inventory(model: PreTrainedModel, recipe: Recipe, objection: Callable[[
     if not units:
         raise nothing_to_quantize(model, skipped)
     return Inventory(units, skipped, tuple(fixed))
+
+
+def require_worthwhile(
+    model: PreTrainedModel, recipe: Recipe, units: Mapping[str, Unit], skipped: Mapping[str, str]
+) -> None:
+    """Refuse to leave most weights of the blocks unquantized, of those that the user hasn't asked to leave."""
+    blocks = find_blocks(model)
+    matrices = {
+        parameter: name.rpartition(".")[0]
+        for prefix, block in blocks.items()
+        for name, parameter in block.named_parameters(prefix)
+        if parameter.dim() > 1 and recipe.spec(name) and skipped.get(name.rpartition(".")[0]) != ASKED
+    }
+    inside = (name for name in units if name not in skipped and any(is_within(name, block) for block in blocks))
+    total, quantized = sum(matrix.numel() for matrix in matrices), sum(units[name].weights for name in inside)
+    sizes: Counter[str] = Counter()
+    for matrix, module in matrices.items():
+        sizes[module] += matrix.numel() * (module in skipped)
+    if quantized < MIN_QUANTIZED * total and (name := max(sizes, key=sizes.__getitem__)) in skipped:
+        raise InputError(
+            f"{1 - quantized / total:.0%} of the weights in this {type(model).__name__}'s blocks would stay "
+            f"unquantized, so it would hardly get smaller. For {name}, {skipped[name]}. A newer transformers or awq "
+            f"may take it. To quantize the rest anyway, name what stays: --ignore {name.rpartition('.')[2]}."
+        )
 
 
 def quantizable_ends(model: PreTrainedModel, recipe: Recipe, skipped: dict[str, str]) -> Ends:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from awq.checkpoint.card import Card, escape, front_matter, sealed, table
+from awq.checkpoint.card import Card, escape, front_matter, inherited, sealed, table
+from awq.hf.tasks import Task
 from awq.quant.choices import SCHEMES
 from awq.quantize.report import verdict
+from awq.quantize.report.agreement import Agreement
 from awq.quantize.report.result import Result, counted, grouped
 from awq.support.version import version
 
 MAX_LISTED = 20  # kinds of skipped layer
-MEASURES = ("KL divergence in nats", "Top-1 agreement", "Perplexity", "The original's perplexity")
 GGUF_METADATA: dict[str, Any] = {"library_name": "gguf", "tags": ["gguf"]}
 
 
@@ -18,18 +19,17 @@ def model_card(result: Result, source: Card | None = None) -> str:
     concerns = verdict.concerns(evaluation)
     original = f"[{escape(hub_id)}](https://huggingface.co/{hub_id})" if (hub_id := result.hub_id) else "the original"
     lineage = {"base_model": hub_id, "base_model_relation": "quantized"} if hub_id else {}
-    kind = {"tags": ["awq", f"{result.bits}-bit" if result.bits else "mixed-precision"]}
+    kind: dict[str, Any] = {"tags": ["awq", f"{result.bits}-bit" if result.bits else "mixed-precision"]}
+    kind |= {} if "pipeline_tag" in inherited(source) else {"pipeline_tag": result.task.tag}
+    intervals = "" if isinstance(evaluation, Agreement) else ", with 95% intervals"
     parts = [
         front_matter(source, lineage | (GGUF_METADATA if result.is_gguf else kind)),
         f"# {escape(result.title)}",
         f"The weights of {original}, quantized with awq {version()}. The original's licence and limits apply.",
         "## Quality",
         *([f"> **This model may be poor.** {' '.join(concerns)}"] if concerns else []),
-        "Against the original, on text that was held out from calibration, with 95% intervals:",
-        table(
-            "Measure",
-            dict(zip(MEASURES, evaluation.spelled(), strict=True)),
-        ),
+        f"Against the original, on text that was held out from calibration{intervals}:",
+        table("Measure", verdict.figures(evaluation)),
         "## Settings",
         table("Setting", result.facts()),
         *_exceptions(result),
@@ -43,11 +43,16 @@ def _use(result: Result) -> list[str]:
     if result.is_gguf:
         return ["The file runs in llama.cpp and in programs built on it.", "```sh\nllama-server --model FILE.gguf\n```"]
     bits = SCHEMES[result.scheme]
+    auto = result.task.auto_class
+    imports, call = (
+        ("from awq import AutoAWQForCausalLM", "AutoAWQForCausalLM.from_quantized")
+        if result.task is Task.GENERATION
+        else (f"import awq\nfrom transformers import {auto}", f"{auto}.from_pretrained")
+    )
     return [
         *([escape(warning)] if (warning := verdict.float16_warning(result)) else []),
         *([f"Its layers round their inputs to {bits} bits, which only awq can run."] if bits else []),
-        "```python\nfrom awq import AutoAWQForCausalLM\n\n"
-        'model = AutoAWQForCausalLM.from_quantized("this/model")  # its folder or its hub id\n```',
+        f'```python\n{imports}\n\nmodel = {call}("this/model")  # its folder or its hub id\n```',
     ]
 
 

@@ -72,7 +72,7 @@ def render(result: Result) -> str:
         result=result,
         evaluation=result.evaluation,
         verdict=verdict,
-        intervals=[figure.partition(" (")[2].removesuffix(")") for figure in result.evaluation.spelled()],
+        intervals=[each.partition(" (")[2].removesuffix(")") for each in verdict.figures(result.evaluation).values()],
         blocks=blocks,
         strips=strips,
         top=top,

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from awq.checkpoint.origin import hub_id_of, public_name
+from awq.hf.tasks import Task
 from awq.quant.blocks import BlockSpec
 from awq.quant.choices import W4A16
 from awq.quant.metrics import Evaluation
 from awq.quant.packing import CODE_BITS
 from awq.quant.spec import WeightSpec
 from awq.quantize.calibration import Samples
+from awq.quantize.report.agreement import Agreement
 from awq.support.sizes import size
 
 
@@ -27,7 +29,7 @@ class Result:
     model: str  # as the user gave it: show `name`
     settings: Mapping[str, str]
     samples: Samples
-    evaluation: Evaluation
+    evaluation: Evaluation | Agreement
     layers: Sequence[LayerError]
     skipped: Mapping[str, str]  # the reason for each layer
     thin_experts: Mapping[str, int]  # the calibration tokens that reached each
@@ -38,6 +40,7 @@ class Result:
     specs: Mapping[str, WeightSpec] = field(default_factory=dict)  # of `layers`, and of the quantized ends
     budget: int | None = None  # bytes
     mix: str | None = None  # of a GGUF file's types
+    task: Task = Task.GENERATION
 
     @property
     def bits(self) -> int | None:
@@ -61,6 +64,11 @@ class Result:
     def name(self) -> str:
         return public_name(self.model)
 
+    def judged(self, token: str = "token") -> str:
+        """How much the verdict rests on."""
+        found = self.evaluation
+        return counted(found.texts, "passage") if isinstance(found, Agreement) else counted(found.tokens, token)
+
     def facts(self) -> dict[str, str]:
         """The settings, and what else a reader needs to repeat or weigh the run."""
         samples = self.samples
@@ -68,7 +76,7 @@ class Result:
         return {
             **self.settings,
             "Calibration": f"{tokens:,} tokens in {counted(rows, 'sample')}, from {samples.origin}",
-            "Held out": f"{self.evaluation.tokens:,} predicted tokens of {samples.held_out_origin}",
+            "Held out": f"{self.judged('predicted token')} of {samples.held_out_origin}",
             "Weights": f"{size(self.quantized_bytes)}, from {size(self.source_bytes)}",
         }
 

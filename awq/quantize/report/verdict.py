@@ -7,6 +7,7 @@ from torch import Tensor
 
 from awq.quant.choices import W4A16
 from awq.quant.metrics import Evaluation, Prediction, compare
+from awq.quantize.report.agreement import MAX_KL, MIN_TOP1, Agreement
 from awq.quantize.report.result import Result
 from awq.support.messages import get_logger
 
@@ -14,9 +15,7 @@ logger = get_logger(__name__)
 
 POSITIONS_AT_ONCE = 128  # a whole sample's logits would take gigabytes
 
-# Each lies between what calibrated methods and plain rounding give on a small model: see docs/benchmarks.md.
-MAX_KL = 0.15
-MIN_TOP1 = 0.78
+MEASURES = ("KL divergence in nats", "Top-1 agreement", "Perplexity", "The original's perplexity")
 MAX_PERPLEXITY_RATIO = 1.2
 MAX_REFERENCE_PERPLEXITY = 1000  # trained models stay far below this on text in a language that they know
 
@@ -40,8 +39,14 @@ def judge(
     return compare(predictions(*sample) for batch in streams for sample in zip(*batch, strict=True))
 
 
-def concerns(evaluation: Evaluation) -> list[str]:
+def concerns(evaluation: Evaluation | Agreement) -> list[str]:
     """Why the model shouldn't be trusted yet, in sentences. None if it is good."""
+    if isinstance(evaluation, Agreement):
+        return [
+            f"The {_running(each.label)} is {'above' if each.is_loss else 'below'} {each.limit:g}."
+            for each in evaluation.measures
+            if each.used > 1
+        ]
     ratio = evaluation.perplexity / evaluation.reference_perplexity
     checks = {
         f"The KL divergence is above {MAX_KL}.": evaluation.kl > MAX_KL,
@@ -52,6 +57,13 @@ def concerns(evaluation: Evaluation) -> list[str]:
         ),
     }
     return [concern for concern, applies in checks.items() if applies]
+
+
+def figures(evaluation: Evaluation | Agreement) -> dict[str, str]:
+    """For a table."""
+    if isinstance(evaluation, Agreement):
+        return {f"{each.label} ({each.note})": format(each.value, each.style) for each in evaluation.measures}
+    return dict(zip(MEASURES, evaluation.spelled(), strict=True))
 
 
 def advice(result: Result) -> str:
@@ -73,13 +85,21 @@ def float16_warning(result: Result) -> str | None:
 
 def announce(result: Result) -> None:
     evaluation = result.evaluation
-    logger.info(
-        "Against the original, on %d held-out tokens (%s): KL %s, top-1 agreement %s, perplexity %s from %s.",
-        evaluation.tokens,
-        result.samples.held_out_origin,
-        *evaluation.spelled(),
-    )
+    if isinstance(evaluation, Agreement):
+        judged = f"{evaluation.texts} held-out passages"
+        measures = ", ".join(
+            f"{_running(each.label)} {each.value:{each.style}} {each.note}" for each in evaluation.measures
+        )
+    else:
+        judged = f"{evaluation.tokens} held-out tokens"
+        measures = "KL {}, top-1 agreement {}, perplexity {} from {}".format(*evaluation.spelled())
+    logger.info("Against the original, on %s (%s): %s.", judged, result.samples.held_out_origin, measures)
     if found := concerns(evaluation):
         logger.warning("The quantized model may be poor. %s %s", " ".join(found), advice(result))
     if warning := float16_warning(result):
         logger.warning("%s", warning)
+
+
+def _running(label: str) -> str:
+    """A label as it stands within a sentence."""
+    return label if label[1].isupper() else label.lower()

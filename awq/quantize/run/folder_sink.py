@@ -74,7 +74,7 @@ class FolderSink(JournalSink):
             weight_bytes = save.write_checkpoint(folder, model, job.source.names, contents, self._side_files)
             save.write_settings(folder, model, job.checkpoint, None)
             held_out: list[Streams] | None = self._held_out(samples)
-            if can_distill(job, samples.batches) and self._distill(folder, samples):
+            if not samples.extras and can_distill(job, samples.batches) and self._distill(folder, samples):
                 held_out = None
             result = assess(job, samples, records, held_out, lambda: Weights(Checkpoint(folder), model))
             result = replace(result, quantized_bytes=weight_bytes)

@@ -66,7 +66,7 @@ class MemorySink:
 
         input_ids = start.samples.batches
         held_out: list[Streams] | None = last[len(input_ids) :]
-        if can_distill(job, input_ids):
+        if not start.samples.extras and can_distill(job, input_ids):
             targets = [pair.original for pair in last[: len(input_ids)]]
             for key, tensor in distill(job, load_result(), input_ids, targets).items():
                 layer, _, part = key.rpartition(".")

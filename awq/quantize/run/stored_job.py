@@ -14,6 +14,7 @@ from awq.quantize.plan import require_unquantized
 from awq.quantize.planner import plan_for
 from awq.quantize.run.distributed import Workers
 from awq.quantize.run.journal import source_digest
+from awq.quantize.units import require_worthwhile
 
 # In a run that doesn't state them.
 LATER_SETTINGS = {
@@ -34,7 +35,8 @@ class StoredJob(Job):
         with workers.together():
             checkpoint = require_unquantized(Checkpoint(name, **opening))
             if not checkpoint.has_weights_at_hand():  # refuse before any long download
-                plan_for(checkpoint, build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
+                plan = plan_for(checkpoint, model := build_skeleton(checkpoint, stated_dtype(checkpoint)), options)
+                require_worthwhile(model, plan.recipe, plan.units, plan.skipped)
             model = build_skeleton(checkpoint, checkpoint.stored_dtype())
             weights = Weights(checkpoint, model)
             super().__init__(checkpoint, model, weights, options, workers, weights.carried)

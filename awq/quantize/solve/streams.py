@@ -45,6 +45,13 @@ class CalibrationBatch:
     calls: list[Call]  # one for each block
     held_out: bool = False  # carried along, and never fitted to
 
+    def enter(self, index: int) -> None:
+        """Take in whatever the model brings into the hidden states before a block."""
+        if entry := self.calls[index].entry:
+            is_one = self.quantized is self.original
+            self.original = entry.after(self.original)
+            self.quantized = self.original if is_one else entry.after(self.quantized)
+
 
 class BlockRunner:
     """Runs an fp32 block on one batch at a time, and knows where whole streams are kept."""

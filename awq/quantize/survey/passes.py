@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from awq.hf.ends import embedding_width
 from awq.hf.experts import parked_copy
+from awq.hf.tasks import Extra
 from awq.hf.tree import weight_of
 from awq.quant.spec import WeightSpec
 from awq.quantize.job import Job
@@ -60,20 +61,24 @@ class Survey:
         self.end_sums: dict[str, Sums] = {}
         self._tokens = 0
 
-    def run(self, input_ids: Sequence[Tensor], first: int) -> None:
+    def run(self, input_ids: Sequence[Tensor], first: int, extras: Sequence[Extra] = ()) -> None:
         """Survey the blocks from the `first` on, with some of the calibration batches. The workers share those."""
         job, workers = self._job, self._job.workers
-        chosen = input_ids[:: -(-sum(ids.numel() for ids in input_ids) // job.effort.survey_tokens)]
+        stride = -(-sum(ids.numel() for ids in input_ids) // job.effort.survey_tokens)
+        chosen = input_ids[::stride]
         self._tokens, seeds = sum(ids.numel() for ids in chosen), range(workers.rank, len(chosen), workers.size)
         chosen, count = [chosen[seed] for seed in seeds], len(job.blocks())
-        batches = job.embed((ids, False) for ids in chosen)
+        batches = job.embed(((ids, False) for ids in chosen), extras and [extras[seed * stride] for seed in seeds])
+        at_encoder: dict[int, list[Tensor]] = {}  # the gradients at its output, by the decoder's first block
         with job.exactly(), progress("Surveying", 2 * count - first, "block") as bar:
             for index in range(count):
+                if any((entry := batch.calls[index].entry) and not entry.is_added for batch in batches):
+                    at_encoder[index] = self._leave_head([batch.original for batch in batches], seeds)[0]
                 self._go_forward(index, batches)
                 bar.update()
             gradients, head_sums = self._leave_head([batch.original for batch in batches], seeds)
             for index in reversed(range(first, count)):
-                gradients = self._go_back(index, batches, gradients)
+                gradients = self._go_back(index, batches, at_encoder.pop(index + 1, gradients))
                 bar.update()
             if self._measures:
                 self._reach_ends(chosen, gradients, head_sums)
@@ -83,6 +88,8 @@ class Survey:
         return Sensitivity({name: tensor.to(self._job.device).float() for name, tensor in found.items()})
 
     def _go_forward(self, index: int, batches: Sequence[CalibrationBatch]) -> None:
+        for batch in batches:
+            batch.enter(index)
         self._spill.put(("input", index), {str(n): batch.original.to(SPILLED) for n, batch in enumerate(batches)})
         with self._opened(index, batches) as (runner, *_):
             for number, batch in enumerate(batches):

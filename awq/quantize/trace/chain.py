@@ -2,26 +2,37 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from awq.errors import AWQError, is_out_of_memory
+from awq.hf.tasks import Extra, Task, run, task_of
 from awq.hf.tree import forwarding_to, map_tensors, tensors_in
+from awq.quantize.inputs.batch import PROBE_TOKENS, probe_input
 from awq.quantize.trace.blocks import find_blocks, unsupported
 from awq.support.messages import summary
 
-PROBE_TOKENS = 8
 POSITIONS_AT_ONCE = 512  # of logits; a whole batch's would take gigabytes
 
 
 class StopForward(Exception):
     """Raised by a hook that has what it came for."""
+
+
+class Entry(NamedTuple):
+    """Hidden states that the model brings in before a block."""
+
+    hidden: Tensor
+    is_added: bool  # to the last block's output, as some models add images; otherwise a decoder starts from them
+
+    def after(self, previous: Tensor) -> Tensor:
+        return previous + self.hidden.to(previous.device) if self.is_added else self.hidden
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,14 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    entry: Entry | None = None  # whoever carries the hidden states applies it
 
     def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Call":
         return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype))
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Call":
         """A copy with containers of its own."""
-        return Call(map_tensors(convert, self.args), map_tensors(convert, self.kwargs))
+        return Call(map_tensors(convert, self.args), map_tensors(convert, self.kwargs), self.entry)
 
     def __call__(self, block: Callable[..., Any], hidden: Tensor) -> Tensor:
         own = self.map(lambda tensor: tensor)  # a block may leave things for later ones in a dictionary
@@ -61,17 +73,22 @@ class BlockChain:
         self._device = model.get_input_embeddings().get_parameter("weight").device
         self._load_block = load_block
         self._listed = list(find_blocks(model))
-        self._probe_ids = torch.arange(PROBE_TOKENS)[None] + 1
+        self._task = task_of(model)
         self._outputs: dict[str, Any] = {}  # on the probe; they show what a stand-in must return
         self._passes_state = False  # whether a block's arguments depend on the blocks before it, as shared keys do
         self.gives_logits = True  # whether the logits follow from the last block's output [B, T, ...] alone
         with self._explaining_failure():
+            self._probe = probe_input(model, self._task)
             self._check()
 
     @property
     def is_plain(self) -> bool:
         """Whether hidden states are all that goes from block to block, and from the last to the head."""
         return self.gives_logits and not self._passes_state
+
+    @property
+    def has_two_stacks(self) -> bool:
+        return any(map(self._starts_again, self._outputs))
 
     @property
     def blocks(self) -> dict[str, nn.Module]:
@@ -84,23 +101,31 @@ class BlockChain:
         chain.model = model
         return chain
 
-    def record(self, input_ids: Tensor) -> tuple[Tensor, list[Call]]:
+    def record(self, input_ids: Tensor, extra: Extra | None = None) -> tuple[Tensor, list[Call]]:
         """The first block's input and every block's call. No block runs, unless the blocks pass state."""
         inputs: list[Tensor] = []
         calls: list[Call] = []
+        previous: Tensor | None = None
 
         def visit(name: str, hidden: Tensor, call: Call) -> Any:
+            nonlocal previous
             inputs[:] = inputs or [hidden.clone()]
+            if self._starts_again(name):
+                call = replace(call, entry=Entry(hidden.clone(), is_added=False))
+            elif previous is not None and not _same(previous, hidden):
+                call = replace(call, entry=Entry(hidden - previous, is_added=True))
             calls.append(call.map(lambda tensor: tensor))
             if len(calls) == len(self._outputs):
                 raise StopForward
-            return self._run_block(name, hidden, call) if self._passes_state else self._stand_in(name, hidden)
+            output = self._run_block(name, hidden, call) if self._passes_state else self._stand_in(name, hidden)
+            previous = _hidden_of(output).clone() if extra else None  # on text alone, the check has shown no change
+            return output
 
         with suppress(StopForward), torch.no_grad():
-            self._run(input_ids, visit)
+            self._run(input_ids, extra or {}, visit)
         return inputs[0], calls
 
-    def first_input(self, input_ids: Tensor) -> Tensor:
+    def first_input(self, input_ids: Tensor, extra: Extra | None = None) -> Tensor:
         """The first block's input, with the gradients that lead to it."""
         inputs = []
 
@@ -109,17 +134,17 @@ class BlockChain:
             raise StopForward
 
         with suppress(StopForward):
-            self._run(input_ids, visit)
+            self._run(input_ids, extra or {}, visit)
         return inputs[0]
 
     def pass_around_blocks(self) -> None:
         """Run all of the model but its blocks, on a few tokens."""
-        self._run(self._probe_ids, lambda name, hidden, call: self._stand_in(name, hidden))
+        self._run(*self._probe, lambda name, hidden, call: self._stand_in(name, hidden))
 
     def probe(self) -> tuple[Tensor, list[Call]]:
         """Noise for a few tokens, and every block's call. Real activations have outliers that would hide a fault."""
-        hidden, calls = self.record(self._probe_ids)
-        return torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu"), calls
+        hidden, calls = self.record(*self._probe)
+        return noise_like(hidden), calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         """What the model makes of its last block's output [B, T, ...]: the final norm, the head and any scaling."""
@@ -129,7 +154,7 @@ class BlockChain:
         def visit(name: str, given: Tensor, call: Call) -> Any:
             return self._stand_in(name, hidden.to(given, copy=True) if name == last else given)
 
-        return self._run(input_ids, visit).logits
+        return self._run(input_ids, {}, visit)
 
     @torch.no_grad()
     def _check(self) -> None:
@@ -138,7 +163,8 @@ class BlockChain:
 
         def visit(name: str, hidden: Tensor, call: Call) -> Any:
             previous = _hidden_of(next(reversed(self._outputs.values()), hidden))
-            if name in self._outputs or hidden.shape[:-1].numel() % PROBE_TOKENS or not _same(previous, hidden):
+            has_tokens = self._task is Task.TRANSCRIPTION or not hidden.shape[:-1].numel() % PROBE_TOKENS
+            if name in self._outputs or not has_tokens or not (self._starts_again(name) or _same(previous, hidden)):
                 raise not_a_chain
             calls.append(call.map(Tensor.clone))
             output = self._run_block(name, hidden, call)
@@ -148,20 +174,24 @@ class BlockChain:
         weights = [weight for name in self._listed for weight in self.model.get_submodule(name).parameters()]
         weights = [weight for weight in weights if not weight.is_inference()]  # torch counts no writes to those
         versions = [weight._version for weight in weights]
-        logits = self._run(self._probe_ids, visit).logits
+        logits = self._run(*self._probe, visit)
         if versions != [weight._version for weight in weights]:
             raise unsupported(self.model, "it changes its own weights as it runs")
         if not self._outputs:
             raise not_a_chain
         last = _hidden_of(next(reversed(self._outputs.values())))
-        first, replayed = self.record(self._probe_ids)
-        if last.shape != first.shape:
+        first, replayed = self.record(*self._probe)
+        if last.shape != start_of(replayed, first).shape:
             raise not_a_chain
         for real, recorded in zip(calls, replayed, strict=True):
             ours, theirs = (tensors_in((call.args, call.kwargs)) for call in (recorded, real))
             self._passes_state |= len(ours) != len(theirs) or not all(map(_same, ours, theirs))
-        is_by_token = last.shape[:2] == self._probe_ids.shape
+        is_by_token = self._task is Task.GENERATION and last.shape[:2] == self._probe.ids.shape
         self.gives_logits = is_by_token and _same(self.logits(last), logits)
+
+    def _starts_again(self, name: str) -> bool:
+        """Whether the block is a decoder's first, after those of an encoder."""
+        return name.endswith(".0") and name != self._listed[0]
 
     def _stand_in(self, name: str, hidden: Tensor) -> Any:
         output = self._outputs[name]
@@ -172,11 +202,9 @@ class BlockChain:
             return self._load_block(name)(hidden, *call.args, **call.kwargs)
         return type(block := self.model.get_submodule(name)).forward(block, hidden, *call.args, **call.kwargs)
 
-    def _run(self, input_ids: Tensor, visit: _Visitor) -> Any:
-        input_ids = input_ids.to(self._device)
+    def _run(self, input_ids: Tensor, extra: Extra, visit: _Visitor) -> Tensor:
         with _visiting({name: self.model.get_submodule(name) for name in self._listed}, visit):
-            # Given no mask, transformers fails to build a batch's sliding window under torch 2.4.
-            return self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+            return run(self.model, self._task, input_ids.to(self._device), extra)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -203,6 +231,16 @@ def _visiting(blocks: dict[str, nn.Module], visit: _Visitor) -> Iterator[None]:
             first = [*inspect.signature(type(block).forward).parameters][1]
             patches.enter_context(forwarding_to(block, patched(name, first)))
         yield
+
+
+def noise_like(hidden: Tensor) -> Tensor:
+    return torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def start_of(calls: Sequence[Call], first: Tensor) -> Tensor:
+    """The hidden states that the last of these blocks descends from, where `first` went into the first."""
+    starts = [call.entry.hidden for call in calls if call.entry and not call.entry.is_added]
+    return starts[-1] if starts else first
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -16,6 +16,8 @@ def refused_ends(chain: BlockChain, ends: Ends) -> dict[str, str]:
     with watching_weights(chain.model, names) as read_directly:
         chain.pass_around_blocks()
     refused = dict.fromkeys(read_directly, "the model reads its weight directly")
+    if ends.embedding and chain.has_two_stacks:
+        refused[ends.embedding] = "the model has an encoder and a decoder"
     if ends.head and not chain.gives_logits:
         refused[ends.head] = "its input doesn't follow from the last block alone"
     if ends.are_tied and refused:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from awq.hf.experts import ExpertGroup, find_experts, parked_copy
-from awq.hf.tree import is_within, replace, set_parameter, weight_of, working_copy
+from awq.hf.tree import is_within, replace, set_parameter, tensors_in, weight_of, working_copy
+from awq.hf.weightless import tolerated_layers
+from awq.quantize.inputs.batch import PROBE_TOKENS
 from awq.quantize.trace.blocks import linear_layers
-from awq.quantize.trace.chain import PROBE_TOKENS, Call
+from awq.quantize.trace.chain import Call
 from awq.quantize.trace.visits import Visit, trace, watching_weights
 
 TOLERANCE = 1e-3  # relative; fp32 noise is near 1e-6, and a wrong fold is off by tenths
@@ -92,7 +94,17 @@ def find_structure(
     runs = defaultdict(list)
     for visit in visits:
         runs[visit.name].append(visit)
-    problems = {name: _layer_problem(copy, name, runs[name], read_directly) for name in layers}
+    # An encoder of sound has its own number of frames, and a decoder's block attends to them.
+    sizes = {
+        PROBE_TOKENS,
+        *(
+            each.shape[1]
+            for each in tensors_in((hidden, call.args, call.kwargs))
+            if each.dim() == 3 and each.shape[1] > PROBE_TOKENS
+        ),
+    }
+    read_directly -= set(tolerated_layers(copy))
+    problems = {name: _layer_problem(copy, name, runs[name], sizes, read_directly) for name in layers}
     problems |= {group.module: _experts_problem(block, copy, group, runs[name]) for name, group in entries.items()}
     refused = {name: problem for name, problem in problems.items() if problem}
     layers = [name for name in layers if name not in refused]
@@ -120,12 +132,14 @@ def find_structure(
     return found
 
 
-def _layer_problem(block: nn.Module, name: str, runs: Sequence[Visit], read_directly: Collection[str]) -> str | None:
+def _layer_problem(
+    block: nn.Module, name: str, runs: Sequence[Visit], sizes: Collection[int], read_directly: Collection[str]
+) -> str | None:
     if name in read_directly:
         return "the model reads its weight directly"
     if not runs:
         return "no token reaches it"
-    if len(runs) > 1 or runs[0].input.shape[:-1].numel() % PROBE_TOKENS or "experts" in name.split("."):
+    if len(runs) > 1 or all(runs[0].input.shape[:-1].numel() % size for size in sizes) or "experts" in name.split("."):
         return "it doesn't see each token once"
     layer = linear_layers(block)[name]
     if type(layer) is not nn.Linear and not (
