@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from awq.errors import CheckpointError
+from awq.quant.choices import GPTQ, PER_CHANNEL
 from awq.support.messages import summary
 
 CARD = "README.md"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 SETTINGS_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' before 0.7
-SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
+GPTQ_SETTINGS = "quantize_config.json"
+SETTINGS_FILES = ("quant_config.json", GPTQ_SETTINGS)
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 WEIGHT_FILES = (SAFETENSORS, "pytorch_model.bin")  # in order of preference; each may be an index of shards instead
@@ -38,6 +40,8 @@ MODEL_FILES = (  # those that every new checkpoint writes afresh, or must not in
     *(name + INDEX_SUFFIX for name in WEIGHT_FILES),
     "model-*-of-*.safetensors",
     "pytorch_model-*-of-*.bin",
+    "gptq_model-*bit*g.*",
+    "quantization_config.json",  # AutoRound's copy of the settings
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
@@ -70,8 +74,22 @@ def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def find_settings(config: dict[str, Any], folder: Path) -> object:
     """A model's quantization settings, in its config or else in a file of their own. None if it has none."""
-    for section in sections(config):
-        for key in SETTINGS_KEYS:
-            if section.get(key) is not None:
-                return section[key]
-    return next((read_json(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()), None)
+    stated = (section.get(key) for section in sections(config) for key in SETTINGS_KEYS)
+    settings = next((each for each in stated if each is not None), None)
+    if settings is None:
+        return next((read_json(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()), None)
+    if isinstance(settings, dict) and settings.get("quant_method") == GPTQ and (folder / GPTQ_SETTINGS).is_file():
+        # GPTQ's own tools read that file, and transformers drops some of its keys when it saves a config.
+        return read_json(folder / GPTQ_SETTINGS) | {key: value for key, value in settings.items() if value is not None}
+    return settings
+
+
+def older_weight_files(settings: object, folder: Path) -> list[str]:
+    """Further names that the weights of an early GPTQ checkpoint may have. They are as untrusted as its settings."""
+    if not isinstance(settings, dict) or settings.get("quant_method", GPTQ) != GPTQ or "bits" not in settings:
+        return []
+    usual = f"gptq_model-{settings['bits']}bit-{settings.get('group_size', PER_CHANNEL)}g"
+    stems = [stem for stem in (settings.get("model_file_base_name"), usual) if isinstance(stem, str) and stem]
+    present = [path.name for path in folder.glob("*.safetensors") if path.name not in ADAPTER_WEIGHTS]
+    names = [stem + suffix for stem in stems for suffix in (".safetensors", ".bin")]
+    return [*names, *(present if len(present) == 1 else ())]

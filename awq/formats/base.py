@@ -23,6 +23,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...] | None  # None: the layer's size leaves it open, and `Format.check_shapes` checks it
     dtype: torch.dtype | None  # None: any floating-point type
     required: bool = True
+    is_usual: bool = False  # it is written even where it isn't required
 
     def misfit(self, shape: Sequence[int], dtype: torch.dtype) -> str | None:
         """How a tensor differs from this part, in words that follow its name in a message."""
@@ -41,6 +42,7 @@ class Format(ABC):
     name: ClassVar[str]
     codes: ClassVar[str]  # the name of the tensor that holds the codes
     scales: ClassVar[str]
+    group_index: ClassVar[str | None] = None  # the name of the tensor that gives each input's group
 
     @abstractmethod
     def read_config(self, settings: Mapping[str, Any]) -> Recipe:
@@ -65,7 +67,7 @@ class Format(ABC):
     def unpack(self, tensors: Mapping[str, Tensor], spec: WeightSpec, shape: Shape | None = None) -> QuantizedWeight:
         """The weight in a layer's tensors, which are checked first. The shape defaults to that of the codes."""
         shape = shape or self.shape_of(tensors)
-        if not spec.divides(shape):
+        if not self.takes(spec, shape):
             raise InputError(f"Its {shape.inputs} inputs don't divide into groups of {spec.group_size}.")
         layout = self.layout(spec, shape)
         if not {name for name, part in layout.items() if part.required} <= tensors.keys() <= layout.keys():
@@ -75,6 +77,14 @@ class Format(ABC):
                 raise InputError(f"It has {name} {problem}.")
         self.check_shapes({name: tensor.shape for name, tensor in tensors.items()}, shape)
         return self._unpack(tensors, spec, shape)
+
+    def takes(self, spec: WeightSpec, shape: Shape) -> bool:
+        """Whether a layer of this shape can be stored in the spec's groups."""
+        return spec.divides(shape)
+
+    def unpacked_spec(self, spec: WeightSpec, shape: Shape) -> WeightSpec:
+        """The groups and bits of what `unpack` gives, since a format may allow more than the plain form does."""
+        return spec
 
     def shape_of(self, tensors: Mapping[str, Tensor]) -> Shape:
         """The shape of the weight in a layer's tensors, for a layer that no model describes."""
@@ -88,6 +98,14 @@ class Format(ABC):
     def title(self, spec: WeightSpec) -> str:
         """What a model card calls the format."""
         return self.name
+
+    def _input_order(self, index: Tensor, size: int) -> Tensor:
+        """The inputs, sorted by the groups that `index` gives them."""
+        groups, order = index.sort(stable=True)
+        if not (groups == torch.arange(len(index), device=index.device) // size).all():
+            count = -(-len(index) // size)
+            raise InputError(f"Its {self.group_index} doesn't put {size} inputs in each of {count} groups.")
+        return order
 
     def _shape_of_codes(self, rows: int, columns: int) -> Shape:
         return Shape(rows, columns * CODES_PER_WORD)

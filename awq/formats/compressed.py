@@ -10,6 +10,7 @@ It describes its codes and zero points as signed and stores them plus 2^(B-1), w
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,14 +30,22 @@ SHAPE = "weight_shape"
 LINEAR, EMBEDDING = "Linear", "Embedding"  # as targets, these stand for every module of the class
 OWN_GROUP = "awq_"  # starts the groups' names at other widths, which tells awq's hook in transformers to load them
 _PACKED = "pack-quantized"
+_CACHE = "kv_cache_scheme"
 
 
+@dataclass(frozen=True)
 class Compressed(Format):
-    name, codes, scales = "compressed-tensors", "weight_packed", "weight_scale"
+    name, codes, scales, group_index = "compressed-tensors", "weight_packed", "weight_scale", GROUP_INDEX
+
+    # How other programs may round the cache, with scales that awq only carries. No weight depends on it.
+    cache_scheme: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def stated_by(cls, settings: Mapping[str, Any]) -> "Compressed":
+        return cls(section(settings.get(_CACHE) or {}, _CACHE))
 
     def read_config(self, settings: Mapping[str, Any]) -> Recipe:
-        for key in ("kv_cache_scheme", "transform_config"):
-            require(key, settings.get(key) or None, None)
+        require("transform_config", settings.get("transform_config") or None, None)
         sparsity = section(settings.get("sparsity_config") or {}, "sparsity_config")
         require("the format of sparsity_config", sparsity.get("format", "dense"), "dense")
         groups = section(settings.get("config_groups"), "config_groups")
@@ -60,6 +69,7 @@ class Compressed(Format):
             "quantization_status": "compressed",
             "config_groups": {f"{prefix}{n}": _write_scheme(*group) for n, group in enumerate(groups)},
             "ignore": list(recipe.skipped),
+            **({_CACHE: self.cache_scheme} if self.cache_scheme else {}),
         }
 
     def layout(self, spec: WeightSpec, shape: Shape) -> dict[str, Part]:
@@ -95,9 +105,7 @@ class Compressed(Format):
             zeros = unpack_rows(tensors[ZEROS].T, shape.outputs, spec.bits).T.contiguous()
         if GROUP_INDEX not in tensors:
             return QuantizedWeight(q, zeros, scales, bits=spec.bits, symmetric=spec.symmetric)
-        size, (groups, order) = spec.inputs_per_group(shape.inputs), tensors[GROUP_INDEX].sort(stable=True)
-        if not (groups == torch.arange(shape.inputs, device=groups.device) // size).all():
-            raise InputError(f"Its {GROUP_INDEX} doesn't put {size} inputs in each of {scales.shape[1]} groups.")
+        order = self._input_order(tensors[GROUP_INDEX], spec.inputs_per_group(shape.inputs))
         return QuantizedWeight(q[:, order], zeros, scales, order.int(), bits=spec.bits, symmetric=spec.symmetric)
 
     def shape_of(self, tensors: Mapping[str, Tensor]) -> Shape:

@@ -49,6 +49,10 @@ def apply_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return (left.to(x.dtype) @ (x.unflatten(-1, (len(left), len(right))) @ right.to(x.dtype).T)).flatten(-2)
 
 
+def is_sorted(table: Tensor) -> bool:
+    return bool((table.diff() >= 0).all())
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
     """A matrix of N outputs by K inputs in G groups per row, with `w = (q - zeros) * scales`."""
@@ -100,7 +104,7 @@ class QuantizedWeight:
     @property
     def is_in_order(self) -> bool:
         """Whether each column multiplies the input of its own number, with a table or without."""
-        return self.input_order is None or bool((self.input_order.diff() == 1).all())
+        return self.input_order is None or is_sorted(self.input_order)
 
     @property
     def spec(self) -> WeightSpec:
@@ -112,6 +116,13 @@ class QuantizedWeight:
         transform = None if self.transform is None else self.transform.to(device)
         q, zeros, scales = (tensor.to(device) for tensor in (self.q, self.zeros, self.scales))
         return replace(self, q=q, zeros=zeros, scales=scales, input_order=order, transform=transform)
+
+    def in_groups_of(self, size: int) -> "QuantizedWeight":
+        """The same weight, with each group cut into groups of this size."""
+        if (count := self.group_size // size) == 1:
+            return self
+        zeros, scales = (part.repeat_interleave(count, 1) for part in (self.zeros, self.scales))
+        return replace(self, zeros=zeros, scales=scales)
 
     def require_four_bits(self, holder: str) -> None:
         if self.bits != CODE_BITS:
@@ -131,6 +142,9 @@ class QuantizedWeight:
         """The same, for one that also has 4 bits only."""
         self.require_four_bits(holder)
         self.require_plain(holder)
+        self.require_multiples(holder, outputs_multiple, inputs_multiple)
+
+    def require_multiples(self, holder: str, outputs_multiple: int, inputs_multiple: int) -> None:
         sizes = {"outputs": (self.out_features, outputs_multiple), "inputs": (self.in_features, inputs_multiple)}
         for axis, (size, multiple) in sizes.items():
             if size % multiple:

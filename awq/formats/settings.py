@@ -1,10 +1,13 @@
 """Reading the values of a `quantization_config`, which is untrusted JSON."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from awq.errors import InputError
 from awq.quant.choices import PER_CHANNEL
+
+RULE = "+:"  # starts a recipe's key for a stored rule, as it does in GPTQ's config; no layer has such a name
+Choice = TypeVar("Choice")
 
 
 def word(value: object) -> object:
@@ -18,6 +21,13 @@ def require(key: str, value: object, *supported: object) -> None:
             f"{key} is {value!r:.80}, and awq supports only {' or '.join(map(repr, supported))}. "
             "Quantize the original model with `awq quantize`."
         )
+
+
+def chosen(settings: Mapping[str, Any], key: str, *supported: Choice) -> Choice:
+    """One of the supported values. A setting that is absent or null has the first."""
+    value = supported[0] if settings.get(key) is None else settings[key]
+    require(key, value, *supported)
+    return next(choice for choice in supported if word(choice) == word(value))
 
 
 def section(value: object, name: str) -> Mapping[str, Any]:

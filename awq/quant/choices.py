@@ -8,7 +8,7 @@ GROUP_SIZES = (128, 64, 32)  # in order of preference
 W4A16, W4A8, W4A4 = "w4a16", "w4a8", "w4a4"
 SCHEMES = {W4A16: None, W4A8: 8, W4A4: 4}  # the bits to which each rounds a layer's inputs
 
-AWQ, COMPRESSED_TENSORS = OUTPUT_FORMATS = ("awq", "compressed-tensors")  # the values of --format
+AWQ, COMPRESSED_TENSORS, GPTQ = OUTPUT_FORMATS = ("awq", "compressed-tensors", "gptq")  # the values of --format
 DENSE = "dense"  # a further one, for `awq convert`
 
 GGUF, GGUF_SUFFIX = "gguf", ".gguf"  # another, which is one file

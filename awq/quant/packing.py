@@ -8,6 +8,7 @@ from torch.nn import functional
 
 CODE_BITS = 4  # in AWQ's formats, and in W4A8 and W4A4
 CODES_PER_WORD = 32 // CODE_BITS
+PLANE_RUN = 32  # codes, which fill whole words at any width
 
 
 def words_for(codes: int, bits: int = CODE_BITS) -> int:
@@ -43,6 +44,30 @@ def unpack_rows(words: Tensor, count: int, bits: int = CODE_BITS) -> Tensor:
         if shift + bits > 8:
             codes[:, index].add_(stream[:, byte + 1], alpha=1 << 8 - shift)
     return codes.bitwise_and_(2**bits - 1).view(len(words), -1)[:, :count]
+
+
+def pack_planes(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [rows, n] to int32 [rows, n * bits / 32], where no code crosses a word.
+
+    Each run of 32 codes is cut into planes of 4, 2 and 1 bits, from the lowest bits up, and those follow one another.
+    """
+    runs = codes.reshape(-1, PLANE_RUN)
+    planes = [pack_rows(runs >> shift & (2**width - 1), width, width) for shift, width in _planes(bits)]
+    return torch.cat(planes, 1).view(len(codes), -1)
+
+
+def unpack_planes(words: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack_planes`."""
+    runs = words.reshape(-1, bits)
+    codes = runs.new_zeros((len(runs), PLANE_RUN), dtype=torch.uint8)
+    for shift, width in _planes(bits):
+        codes.add_(unpack_rows(runs[:, shift : shift + width], PLANE_RUN, width), alpha=1 << shift)
+    return codes.view(len(words), -1)
+
+
+def _planes(bits: int) -> list[tuple[int, int]]:
+    """Each plane's first bit in a code, which is also its first word in a run, and its width."""
+    return [(bits & -2 * width, width) for width in (4, 2, 1) if bits & width]
 
 
 def _period(bits: int) -> tuple[int, int]:

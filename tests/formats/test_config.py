@@ -77,7 +77,7 @@ def test_other_formats_settings_round_trip(given, expected):
         (compressed(scheme={"input_activations": {"num_bits": 8}}), "input_activations is"),
         (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config is"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
-        (compressed(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
+        (compressed(kv_cache_scheme="fp8"), "kv_cache_scheme must be a dictionary"),
     ],
 )
 def test_other_compressed_tensors_schemes_are_refused(given, message):

@@ -8,7 +8,7 @@ from support.foreign import format_and_spec, random_like
 from support.transformed import fields
 
 from awq.errors import InputError
-from awq.formats import COMPRESSED, FORMATS, GEMM, GEMV, GEMV_FAST
+from awq.formats import COMPRESSED, GEMM, GEMV, GEMV_FAST, TRANSFORMED
 from awq.formats.plain import QuantizedWeight
 from awq.formats.transformed import INPUT_BITS
 from awq.quant.choices import BITS
@@ -43,7 +43,7 @@ def test_a_weight_comes_back_from_tensors_that_fit_the_layout(
     assert shape.inputs % 8 or format.shape_of(tensors) == shape
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format != COMPRESSED])
+@pytest.mark.parametrize("format", [GEMM, GEMV, GEMV_FAST, TRANSFORMED])
 def test_no_format_cuts_wider_codes_short(format):
     with pytest.raises(InputError, match="holds 4-bit weights, and this layer has 8 bits"):
         format.pack(replace(QuantizedWeight.random(8, 64, 32), bits=8))

@@ -160,8 +160,8 @@ def test_values_that_make_no_sense_are_named(tmp_path, format, part, value, mess
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4, "format": "gptq", "version": "x"}, "'gptq'"),
-        ({"bits": 4, "group_size": 32, "desc_act": False, "sym": True}, "'gptq'"),
+        ({"quant_method": "gptq", "bits": 4, "format": "marlin", "version": "x"}, "marlin kernels"),
+        ({"bits": 4, "group_size": 32, "desc_act": False, "is_marlin_format": True}, "marlin kernels"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'"),
         ({"load_in_8bit": True}, "'bitsandbytes'"),
         ({"quant_method": "awq", "group_size": 32, "version": "marlin", "zero_point": False}, "'marlin'"),

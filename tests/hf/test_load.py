@@ -244,7 +244,7 @@ def test_a_source_saved_without_its_trunks_name_loads(source, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 64}}, "quant_method is 'gptq'"),
+        ({"quantization_config": {"quant_method": "hqq", "bits": 4, "group_size": 64}}, "quant_method is 'hqq'"),
         ({"quantization_config": {"quant_method": "awq"}}, "no group_size"),
         ({"quantization_config": {"group_size": 32}}, "shape"),
         ({"quantization_config": {"group_size": 48}}, "groups of 48"),
