@@ -13,7 +13,8 @@ from awq.formats.plain import QuantizedWeight
 from awq.gguf.description import check_weights, describe
 from awq.gguf.output import STAGED_FILE, GgufOutput
 from awq.gguf.writer import dense_bytes, overhead_bytes, write_gguf
-from awq.hf.export.convert import dividing_activation, settings_to_convert
+from awq.hf.export.convert import settings_to_convert
+from awq.hf.export.target import dividing_activation
 from awq.hf.skeleton import build_skeleton, stated_dtype
 from awq.hf.weights import Weights
 from awq.ops.cpu_support import trim_heap
@@ -23,7 +24,7 @@ from awq.support.progress import progress
 
 logger = get_logger(__name__)
 
-HOLDERS = {2: "Q4_1", 3: "Q4_1", 4: "Q4_1", 5: "Q5_1", 6: "Q8_0", 8: "Q8_0"}  # by bits
+HOLDERS = {2: "Q4_1", 3: "Q4_1", 4: "Q4_1", 5: "Q5_1", 6: "Q8_0", 7: "Q8_0", 8: "Q8_0"}  # by bits
 MAX_SCALE_ERROR = 2.0**-10  # of a layer's largest scale; the type of a checkpoint's may be finer or wider than fp16
 
 

@@ -24,7 +24,9 @@ def layer_bytes(name: str, shape: Shape, format: Format | Description, spec: Wei
         return padded(math.prod(shape) * itemsize if spec is None else spec.nbytes(shape))
     if spec is None:
         return _entry_bytes(f"{name}.weight", shape) + math.prod(shape) * itemsize
-    parts = {f"{name}.{key}": part for key, part in format.layout(spec, shape).items() if part.required}
+    parts = {
+        f"{name}.{key}": part for key, part in format.layout(spec, shape).items() if part.required or part.is_usual
+    }
     entries = sum(_entry_bytes(key, part.shape or shape) for key, part in parts.items())
     if spec.input_bits:
         return entries + spec.nbytes(shape) + extra_bytes(shape, factor_sizes(shape.inputs) or ())

@@ -12,6 +12,7 @@ from awq.quant.choices import (
     GGUF,
     GGUF_ALIASES,
     GGUF_MIXES,
+    GPTQ,
     GROUP_SIZES,
     OUTPUT_FORMATS,
     PER_CHANNEL,
@@ -115,7 +116,7 @@ class Options:
         elif self.format == AWQ and not self.is_standard:
             raise InputError(
                 f"The {AWQ} format holds 4-bit layers and a 16-bit embedding only. "
-                f"Leave the format out, or use {COMPRESSED_TENSORS}."
+                f"Leave the format out, or use {COMPRESSED_TENSORS} or {GPTQ}."
             )
 
     def adapted(self, effort: Effort) -> Effort:

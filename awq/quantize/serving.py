@@ -2,7 +2,9 @@
 
 from transformers import PreTrainedModel
 
+from awq.formats.gptq import NOT_SERVED, GptqFormat, is_served
 from awq.gguf.description import Description
+from awq.quant.choices import COMPRESSED_TENSORS
 from awq.quantize.plan import Plan
 from awq.quantize.planner import SERVED_EMBEDDING_BITS
 from awq.support.messages import alternatives
@@ -20,6 +22,8 @@ def objections(model: PreTrainedModel, plan: Plan) -> list[str]:
     """Sentences for the user, each with the way out. With a budget, they cover all that it might choose."""
     if isinstance(plan.target, Description):
         return plan.target.warnings
+    if isinstance(plan.target, GptqFormat):
+        return [] if is_served(plan.recipe.default) else [f"{NOT_SERVED} For vLLM, use --format {COMPRESSED_TENSORS}."]
     found = []
     if (embedding := plan.ends.embedding) is not None:
         kind, bits = model.config.get_text_config().model_type, plan.spec(embedding).bits

@@ -96,7 +96,7 @@ def test_calls_out_of_order_are_refused(source, quantized, tmp_path):
         ({"max_calib_samples": 0}, "at least 1 sample"),
         ({"max_calib_seq_len": 1.5}, "at least 2 tokens"),
         ({"effort": "most"}, "effort must be one of"),
-        ({"format": "gptq"}, "format must be awq, compressed-tensors or gguf"),
+        ({"format": "exl2"}, "format must be awq, compressed-tensors, gptq or gguf"),
         ({"quantizer_cls": object}, "can't run a quantizer_cls"),
         ({"quant_config": {"w_bit": 7}}, "must be 2, 3, 4, 5, 6 or 8"),
         ({"quant_config": {"w_bit": 3}, "bits": 5}, "Give one of them"),

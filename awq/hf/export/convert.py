@@ -1,8 +1,8 @@
 """From one checkpoint format to another, or back to a dense model, one tensor at a time."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -14,20 +14,23 @@ from awq.checkpoint.output import Output
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.side_files import SideFiles
 from awq.errors import CheckpointError, InputError
-from awq.formats import COMPRESSED, GEMM, PART_NAMES, output_format
-from awq.formats.base import Format
+from awq.formats import COMPRESSED, GEMM, PART_NAMES
 from awq.formats.config import QuantConfig
 from awq.formats.plain import QuantizedWeight
+from awq.hf.carried import is_cache_scale, is_idle_bias
 from awq.hf.experts import FUSED_LAYERS, witness_layer
 from awq.hf.export.config_file import source_config
 from awq.hf.export.save import Contents, adapt_card, write_checkpoint
+from awq.hf.export.target import carried_layers, target_config
 from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.weights import Weights
 from awq.ops.cpu_support import trim_heap
-from awq.quant.choices import AWQ, DENSE, W4A16
-from awq.quant.packing import CODE_BITS
-from awq.quant.spec import Recipe, WeightSpec, scale_dtype
+from awq.quant.choices import DENSE, W4A16
+from awq.quant.spec import scale_dtype
+from awq.support.messages import get_logger, listing
 from awq.support.progress import progress
+
+logger = get_logger(__name__)
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -54,13 +57,15 @@ def convert(source: Checkpoint, output: Output, format: str) -> int:
         codes = sum(layer.outputs * layer.inputs for layer in weights.layers.values())
         packed = sum(sizes[name] for name in weights.layers)
         output.require_space(size - packed + codes * model.dtype.itemsize)
-        target, tensors = None, _dense(model, weights)
+        further = ((f"{name}.weight", each.dequantize(model.dtype)) for name, each in carried_layers(weights, settings))
+        target = None
+        tensors: Tensors = chain(_dense(model, weights), further)
     else:
         output.require_space(size)
-        target = _target(weights, settings, output_format(settings.spec, format))
-        tensors = _repacked(weights, target, scale_dtype(model.dtype) if target.format == GEMM else model.dtype)
+        target = target_config(model, weights, settings, format)
+        tensors = _repacked(weights, settings, target, model.dtype)
     inputs = {name: layer.inputs for name, layer in weights.layers.items() if target is not None}
-    everything = chain(tensors, _carried(weights, settings, target, model.dtype))
+    everything = chain(tensors, _carried(source, weights, settings.format.name == format == COMPRESSED.name))
     contents = Contents(source_config(source, model.dtype), target, inputs, everything)
     with output.staged() as folder:
         weight_bytes = write_checkpoint(folder, model, weights.names, contents, side_files)
@@ -74,11 +79,6 @@ def settings_to_convert(source: Checkpoint) -> QuantConfig:
     return settings
 
 
-def dividing_activation(weights: Weights) -> str | None:
-    """The first activation with scales that aren't all 1, for which only the AWQ format has a place."""
-    return next((name for name in weights.scaled_activations if not (weights.read(f"{name}.scales") == 1).all()), None)
-
-
 def _counted(layers: Collection[str]) -> Iterator[str]:
     with progress("Converting", len(layers), "layer") as bar:
         for name in layers:
@@ -87,46 +87,29 @@ def _counted(layers: Collection[str]) -> Iterator[str]:
             bar.update()
 
 
-def _target(weights: Weights, source: QuantConfig, format: Format) -> QuantConfig:
-    """The settings that hold these weights exactly. Each look at the layers ends at the first that decides it."""
-    if format == GEMM:
-        if source.recipe.overrides or source.spec.bits != CODE_BITS:
-            raise CheckpointError(
-                f"The {AWQ} format holds {CODE_BITS}-bit layers with one group size and a 16-bit embedding, and this "
-                f"checkpoint has others. Convert it to {DENSE}, or quantize the original with the default sizes."
-            )
-        return QuantConfig(GEMM, Recipe(WeightSpec(source.spec.group_size)))
-    if name := dividing_activation(weights):
-        raise CheckpointError(
-            f"{COMPRESSED.name} has no place for {name}.scales, by which this model divides an activation. "
-            f"Convert it to awq or {DENSE}, or quantize the original model with --format {COMPRESSED.name}."
-        )
-    if source.recipe.overrides:
-        return source
-    is_symmetric = source.spec.symmetric or all(
-        (weights.read_layer(name).zeros == source.spec.midpoint).all() for name in weights.layers
-    )
-    return QuantConfig(COMPRESSED, source.recipe).with_spec(symmetric=is_symmetric)
-
-
-def _repacked(weights: Weights, target: QuantConfig, usual: torch.dtype) -> Tensors:
-    """Scales take the format's `usual` type if that changes none of them."""
+def _repacked(weights: Weights, source: QuantConfig, target: QuantConfig, dtype: torch.dtype) -> Tensors:
+    """Scales take the format's usual type if that changes none of them."""
+    usual = dtype if target.format == COMPRESSED else scale_dtype(dtype)
     fits = all(torch.equal(scales.to(usual).to(scales.dtype), scales) for scales in weights.scales())
     for name in _counted(weights.layers):
         weight = weights.read_layer(name)
-        if target.format == GEMM and weight.is_in_order:
-            weight = dataclasses.replace(weight, input_order=None)
-        try:
-            parts = _pack(dataclasses.replace(weight, scales=weight.scales.to(usual)) if fits else weight, target)
-        except InputError as error:
-            raise CheckpointError(f"Can't convert {name} without loss: {error} Use another format.") from error
+        parts = _pack(name, replace(weight, scales=weight.scales.to(usual)) if fits else weight, target, source)
         yield from ((weights.names.disk_key(f"{name}.{part}"), tensor) for part, tensor in parts.items())
+    for name, weight in carried_layers(weights, source):
+        yield from ((f"{name}.{part}", tensor) for part, tensor in _pack(name, weight, target, source).items())
     yield from _unquantized(weights, [] if target.format == GEMM else _divisors(weights).values())
 
 
-def _pack(weight: QuantizedWeight, target: QuantConfig) -> dict[str, Tensor]:
-    symmetric = weight.symmetric if target.recipe.overrides else target.spec.symmetric
-    return target.format.pack(dataclasses.replace(weight, symmetric=symmetric))
+def _pack(name: str, weight: QuantizedWeight, target: QuantConfig, source: QuantConfig) -> dict[str, Tensor]:
+    if target is not source:  # whose recipe may have patterns, and fits the weight as it is
+        spec = target.recipe.of(name)
+        order = None if weight.is_in_order and not spec.activation_order else weight.input_order
+        weight = replace(weight, symmetric=spec.symmetric, input_order=order)
+        weight = weight.in_groups_of(spec.inputs_per_group(weight.in_features))
+    try:
+        return target.format.pack(weight)
+    except InputError as error:
+        raise CheckpointError(f"Can't convert {name} without loss: {error} Use another format.") from error
 
 
 def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
@@ -170,21 +153,15 @@ def _unquantized(weights: Weights, without: Collection[str]) -> Tensors:
         yield from weights.names.to_disk({key: weights.read(key) for key in group}).items()
 
 
-def _carried(weights: Weights, source: QuantConfig, target: QuantConfig | None, dtype: torch.dtype) -> Tensors:
-    """Another tool may have quantized layers that transformers doesn't build. They change format with the rest."""
-    layers = defaultdict(list)
+def _carried(source: Checkpoint, weights: Weights, keeps_cache_scales: bool) -> Tensors:
+    """Those that belong to no quantized layer."""
+    if not keeps_cache_scales and (scales := sorted(filter(is_cache_scale, weights.carried))):
+        logger.warning(
+            "Leaving out %s: only %s has a place for the scales of a cache.", listing(scales), COMPRESSED.name
+        )
     for key, stored in weights.carried.items():
-        layer, _, part = key.rpartition(".")
-        if part in PART_NAMES:
-            layers[layer].append(part)
-        else:
+        # A layer that is carried itself may need its bias, whatever that holds.
+        is_idle = is_idle_bias(key, source.tensors()) and key.removesuffix("bias") + GEMM.codes not in weights.carried
+        is_needless = is_idle or (is_cache_scale(key) and not keeps_cache_scales)
+        if key.rpartition(".")[2] not in PART_NAMES and not is_needless:
             yield key, stored.read()
-    for layer, parts in layers.items():
-        try:
-            tensors = {part: weights.carried[f"{layer}.{part}"].read() for part in parts}
-            sizes = {part: tensor.shape for part, tensor in tensors.items()}
-            weight = source.format.unpack(tensors, source.stored_spec(layer, source.format.shape_of(tensors), sizes))
-            converted = {"weight": weight.dequantize(dtype)} if target is None else _pack(weight, target)
-        except InputError as error:
-            raise CheckpointError(f"Can't convert {layer} without loss: {error} Use another format.") from error
-        yield from ((f"{layer}.{part}", tensor) for part, tensor in converted.items())

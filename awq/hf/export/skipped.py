@@ -5,6 +5,7 @@ list: vLLM those on disk, and transformers the model's. So the list has both.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,13 @@ from transformers import PreTrainedModel
 from awq.formats import COMPRESSED, PART_NAMES
 from awq.formats.compressed import EMBEDDING
 from awq.formats.config import QuantConfig
+from awq.formats.gptq import GptqFormat
+from awq.formats.gptq_layers import GptqLayers
 from awq.hf.experts import FUSED_LAYERS
 from awq.hf.names import Names
-from awq.modules.embedding import QuantEmbedding, TiedHead
-from awq.modules.experts import QuantExperts
-from awq.modules.quant_linear import QuantLinear
+from awq.modules.embedding import TiedHead
+from awq.modules.packed import Form, PackedModule
+from awq.quant.choices import PER_CHANNEL
 from awq.quant.spec import Recipe, WeightSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -35,6 +38,8 @@ def with_skipped_layers(
     skipped = list(_skipped_modules(model, names, holders, is_awq))
     listed = dict.fromkeys(spelling for name in skipped for spelling in (names.disk_module(name), name))
     listed |= dict.fromkeys(_carried_modules({**names.carried, **(beside or {})}, is_awq))
+    if isinstance(config.format, GptqLayers):
+        return _gptq_section(config, tuple(listed), model, names, quantized)
     if not listed and not config.spec.input_bits and not config.recipe.overrides:
         # Given none, vLLM leaves dense the parent of every float tensor, and all in it: a whole mixer for its `A_log`.
         ends = (model.get_output_embeddings(), model.get_input_embeddings())
@@ -55,17 +60,43 @@ def loaded_section(config: QuantConfig, model: Any) -> dict[str, Any]:
 
 def quantized_inputs(model: nn.Module) -> dict[str, int]:
     """The number of inputs of each of a loaded model's quantized layers."""
-    inputs = {}
+    return {name: shape.inputs for name, (_, shape) in _loaded_layers(model)}
+
+
+def _loaded_layers(model: nn.Module) -> Iterator[tuple[str, Form]]:
     for name, module in model.named_modules():
-        if isinstance(module, QuantLinear):
-            inputs[name] = module.in_features
-        elif isinstance(module, QuantEmbedding):
-            inputs[name] = module.embedding_dim
-        elif isinstance(module, QuantExperts):
-            hidden, intermediate = module.stack.down.shape
-            layers = dict(zip(module.names, (hidden, hidden, intermediate), strict=True))
-            inputs |= {f"{name}.{n}.{layer}": layers[layer] for n in range(module.num_experts) for layer in layers}
-    return inputs
+        if isinstance(module, PackedModule):
+            yield from ((f"{name}.{layer}".rstrip("."), form) for layer, form in module._stored_layers().items())
+
+
+def _gptq_section(
+    config: QuantConfig, skipped: tuple[str, ...], model: PreTrainedModel, names: Names, quantized: Collection[str]
+) -> dict[str, Any]:
+    """A loaded layer is saved as it is held, so it gets a rule of its own if that may not be how it was stored."""
+    specs = dict(config.recipe.overrides)
+    for name, (spec, shape) in _loaded_layers(model):
+        if config.may_change(shape):
+            size = PER_CHANNEL if spec.group_size == shape.inputs else spec.group_size
+            specs[name] = replace(spec, group_size=size, activation_order=config.spec.activation_order)
+    overrides = dict(_spelled(specs, names, quantized))
+    section = config.format.write_config(replace(config.recipe, skipped=skipped, overrides=overrides))
+    has_head = _name_of(model.get_output_embeddings(), model) in quantized
+    return {**section, "lm_head": has_head} if isinstance(config.format, GptqFormat) else section
+
+
+def _spelled(
+    specs: Mapping[str, WeightSpec], names: Names, quantized: Collection[str]
+) -> Iterator[tuple[str, WeightSpec]]:
+    """The specs under both names. A module of experts stands for its layers if all have the same, as vLLM needs."""
+    modules = defaultdict(list)
+    for name in quantized:
+        if experts := _EXPERTS.match(name):
+            modules[experts[1]].append(name)
+    alike = (module for module, layers in modules.items() if len({specs.get(name) for name in layers}) == 1)
+    holders = {name: module for module in alike for name in modules[module]}
+    for name, spec in {holders.get(name, name): spec for name, spec in specs.items()}.items():
+        is_known = name in quantized or name in modules
+        yield from ((spelling, spec) for spelling in ((names.disk_module(name), name) if is_known else (name,)))
 
 
 def _targets(
@@ -73,17 +104,18 @@ def _targets(
 ) -> Iterator[tuple[str, WeightSpec]]:
     """The recipe's overrides, in all the spellings that other tools look for."""
     embedding = _embedding_name(model) if recipe.overrides else None
-    for name, spec in recipe.overrides.items():
-        for spelling in (names.disk_module(name), name) if name in quantized else (name,):
-            experts = _EXPERTS.match(spelling) if name in quantized else None
-            yield (_all_within(experts[1]) if experts else spelling), spec
+    for name, spec in _spelled(recipe.overrides, names, quantized):
+        yield (_all_within(name) if name.endswith(".experts") and not name.startswith("re:") else name), spec
         if name == embedding:  # vLLM gives most models' embeddings no name
             yield EMBEDDING, spec
 
 
 def _embedding_name(model: PreTrainedModel) -> str | None:
-    embedding = model.get_input_embeddings()
-    return next((name for name, module in model.named_modules() if module is embedding), None)
+    return _name_of(model.get_input_embeddings(), model)
+
+
+def _name_of(wanted: nn.Module | None, model: nn.Module) -> str | None:
+    return next((name for name, module in model.named_modules() if module is wanted), None)
 
 
 def _all_within(module: str) -> str:
