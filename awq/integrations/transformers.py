@@ -7,6 +7,8 @@ This module is imported while transformers is, so it imports the rest of awq lat
 """
 
 import functools
+import importlib.util
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,17 @@ from transformers.configuration_utils import PretrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import auto
 
-from awq.checkpoint.files import CONFIG, find_settings, read_json
+from awq.checkpoint.files import CONFIG, SETTINGS_KEYS, find_settings, read_json, sections
 from awq.errors import CheckpointError
+from awq.formats.auto_round import AUTO_ROUND
 from awq.formats.compressed import OWN_GROUP
+from awq.formats.config import method_of
+from awq.formats.gptq import OWN_PRODUCER, producers
 from awq.integrations.quantizer import AwqConfig, AwqQuantizer, HandoverError
+from awq.quant.choices import AWQ, COMPRESSED_TENSORS, GPTQ
+
+# What transformers loads each method with.
+_LIBRARIES = {GPTQ: ["gptqmodel", *(["auto_gptq"] if __version__.startswith("4.") else [])], AUTO_ROUND: ["auto_round"]}
 
 
 def install() -> None:
@@ -64,16 +73,25 @@ def _with_input_gradients(original: Callable[..., None]) -> Callable[..., None]:
 def _is_ours(name: object, config: object, asked: object) -> bool:
     """Whether local files show a model for awq's loader.
 
-    That includes old spellings of AWQ, for which transformers loads random weights. It also includes awq's own sizes in
-    compressed-tensors, which transformers makes dense or can't load, unless a config for that library is `asked` for.
+    That includes old spellings of AWQ and GPTQ, for which transformers loads random weights. Unless a config for
+    another library is `asked` for, it also includes awq's own sizes in compressed-tensors, which transformers makes
+    dense or can't load, awq's own GPTQ, and the formats whose own library isn't installed.
     """
     try:
         folder = Path(str(name))
         stored = config.to_dict() if isinstance(config, PretrainedConfig) else read_json(folder / CONFIG)
         settings: Any = find_settings(stored, folder) or {}
-        if settings.get("quant_method") == "compressed-tensors":
-            is_asked = asked is not None and not isinstance(asked, AwqConfig)
+        method, is_asked = method_of(settings), asked is not None and not isinstance(asked, AwqConfig)
+        if method == COMPRESSED_TENSORS:
             return not is_asked and any(group.startswith(OWN_GROUP) for group in settings["config_groups"])
-        return settings["quant_method"] == "awq" if "quant_method" in settings else "zero_point" in settings
+        if method in _LIBRARIES:
+            is_unseen = not any(section.get(key) for section in sections(stored) for key in SETTINGS_KEYS)
+            is_served = any(map(_is_installed, _LIBRARIES[method])) and OWN_PRODUCER not in producers(settings)
+            return not is_asked and (is_unseen or not is_served)
+        return method == AWQ and ("quant_method" in settings or "zero_point" in settings)
     except (CheckpointError, OSError, ValueError, TypeError, AttributeError, KeyError):
         return False  # whatever is wrong with it, transformers will say
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
