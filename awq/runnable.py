@@ -12,6 +12,7 @@ from awq.checkpoint.reader import Checkpoint
 from awq.errors import InputError
 from awq.hf.adapter import load_adapter
 from awq.hf.load import load_model
+from awq.hf.tasks import require_generation
 from awq.hf.text.stream import special_tokens
 from awq.hf.text.tokenizer import load_tokenizer
 from awq.support.messages import get_logger
@@ -39,6 +40,7 @@ def load_runnable(
     if not source.is_quantized:
         logger.info("%s isn't quantized, so it runs with its full weights.", source.name)
     model: Any = AutoAWQForCausalLM(load_model(source, "auto", "fastest"), source).model
+    require_generation(model, source.name, "this command")
     own_adapter = OWN_ADAPTER if OWN_ADAPTER in getattr(model, "peft_config", ()) else None
     for name, folder in adapters.items():
         load_adapter(model, folder, name)

@@ -40,6 +40,7 @@ BUILD_INPUTS = [
 ]
 BUILD_VARIABLES = ["AWQ_CUDA", "TORCH_CUDA_ARCH_LIST", "CMAKE_ARGS", "CXX", "CUDACXX", "CUDA_HOME"]
 TYPED_SOURCES = ["_awq_command.py", "awq", "awq_inference_engine", "ci", "examples", "scripts", "setup.py"]
+ALL_EXTRAS = "[bench,data,dev,gguf,interop,serve,test]"
 
 OLDEST_TORCH = (2, 4)
 OLDEST_TORCH_OF_TRANSFORMERS_5 = (2, 6)
@@ -209,7 +210,7 @@ def main(arguments: list[str]) -> None:
     if sys.version_info[:2] < (3, 10):  # noqa: UP036 (This script may be started by any Python.)
         raise SystemExit(f"awq needs Python 3.10 or later, and {sys.executable} is {sys.version.split()[0]}.")
 
-    set_up("" if command == "quickstart" else "[bench,data,dev,gguf,interop,serve,test]")
+    set_up("" if command == "quickstart" else ALL_EXTRAS)
     if command == "quickstart":
         run(PYTHON, str(ROOT / "examples" / "quickstart.py"), *rest)
     elif command == "test":

@@ -45,6 +45,7 @@ MODEL_FILES = (  # those that every new checkpoint writes afresh, or must not in
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
+POOLING = "*_Pooling/config.json"  # which shows that a model is one of sentence-transformers' embedders
 CODE_FILES = ("*.py", "*.tiktoken")  # what a model's own code needs to run
 OVERFLOWS_FLOAT16 = "awq_overflows_float16"  # a key of config.json
 MAX_JSON = 100_000_000  # bytes; the index of a model with 400 experts in each of 60 layers has 25 million

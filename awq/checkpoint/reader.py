@@ -13,11 +13,13 @@ from awq.checkpoint.files import (
     CONFIG,
     GENERATION_CONFIG,
     INDEX_SUFFIX,
+    POOLING,
     SETTINGS_FILES,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     WEIGHT_FILES,
     find_settings,
+    older_weight_files,
     read_json,
 )
 from awq.checkpoint.repository import NO_GGUF, Repository
@@ -33,7 +35,6 @@ from awq.support.messages import get_logger
 logger = get_logger(__name__)
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "etag_timeout", "max_workers")
-POOLING = "*_Pooling/config.json"  # which shows that a model is one of sentence-transformers' embedders
 MAX_NAME = 256  # characters of the name of an adapter's model
 _BASE = "base_model_name_or_path"
 
@@ -62,7 +63,7 @@ class Checkpoint:
             raise InputError(f"{weights_file!r} must be the name of a file in the model's folder.")
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
-        self._weight_names = (weights_file,) if weights_file else WEIGHT_FILES
+        self._weight_names: tuple[str, ...] = (weights_file,) if weights_file else WEIGHT_FILES
         self.files = self._opened(Repository(name, subfolder, hub))  # those of the config and the weights
         self.adapter = self.files if self.files.has(ADAPTER_CONFIG) else None
         if self.adapter is not None and not self.files.has(CONFIG):
@@ -72,6 +73,9 @@ class Checkpoint:
                 raise CheckpointError(f"{name} holds GGUF files, {NO_GGUF}")
             raise CheckpointError(f"{name} has no {CONFIG}. Give a model in the format that transformers saves.")
         self.config = read_json(self.folder / CONFIG)
+        if not weights_file:
+            older = older_weight_files(find_settings(self.config, self.folder), self.folder)
+            self._weight_names = tuple(dict.fromkeys((*WEIGHT_FILES, *filter(_is_file_name, older))))
         self.weight_bytes = 0  # of the files, once `tensors` has listed them
         self._tensors: dict[str, StoredTensor] | None = None
 
@@ -105,7 +109,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         for weights in self._weight_names:
-            self.files.fetch(weights)
+            self.files.fetch(weights, weights + INDEX_SUFFIX)
             if (self.folder / weights).is_file():
                 return [self.folder / weights]
             if (index := self.folder / (weights + INDEX_SUFFIX)).is_file():

@@ -9,7 +9,8 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from awq.checkpoint.reader import POOLING, Checkpoint
+from awq.checkpoint.files import POOLING
+from awq.checkpoint.reader import Checkpoint
 from awq.hf.tasks import HEADS, language_part
 
 _LANGUAGE_HEAD = re.compile(r"\b(lm_head|embed_out)\.")

@@ -39,7 +39,8 @@ class _Factories(TorchFunctionMode):
         # As torch's layers call it. Weights that are allocated only to be dropped leave holes in the heap.
         if func is torch.empty and kwargs.get("device", "") is None:
             kwargs = {**kwargs, "device": "meta"}
-        if func in (Tensor.float, torch.from_numpy) or any(map(_names_a_type, tree_leaves((args, kwargs)))):
+        is_typed = func in (Tensor.float, torch.from_numpy) or kwargs.get("dtype") is not None  # or Python's `bool`
+        if is_typed or any(map(_names_a_type, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         result = func(*args, **{**kwargs, "dtype": self._dtype} if func in _FACTORIES else kwargs)
         is_default = isinstance(result, Tensor) and result.dtype is torch.get_default_dtype()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 from awq.hf.activations import kernel_activation
 from awq.hf.grouped_blocks import is_known_block, without_loop
 from awq.hf.looped_experts import Gate, ParkedExpert, ParkedExperts
+from awq.hf.normed_experts import NORM, finish, norm_of
 from awq.hf.stacking import FUSED_DOWN, FUSED_GATE_UP, Stacking, stacking_of
 from awq.hf.tree import working_copy
 from awq.modules.experts import NAMES
 
 # The names of gate, up and down in a list of experts. The second is Mixtral's in transformers 4.
 SPELLINGS = (NAMES, ("w1", "w3", "w2"))
-FUSED_LAYERS = {FUSED_GATE_UP: NAMES[:2], FUSED_DOWN: NAMES[2:]}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class ExpertGroup:
         experts: Any = block.get_submodule(self.module)
         return _gate_of(experts, self.stacking) if self.stacking else Gate(experts[0].act_fn)
 
+    def norm(self, block: nn.Module) -> nn.Module | None:
+        """What follows each expert's down, in a few families."""
+        return norm_of(block.get_submodule(self.module))
+
     def is_linear_in_up(self, block: nn.Module) -> bool:
         """Whether scaling a row of up's weight scales that input of down, and does nothing else."""
         return self.spelling in SPELLINGS and self.gate(block).is_activation and self.biases(block, 0)[1] is None
@@ -80,8 +85,9 @@ def fused_group(block: Any, name: str = "experts") -> ExpertGroup | None:
     # transformers gives this method to the experts that its own grouped matmuls can run.
     if (stacking := stacking_of(experts)) is None or not (hasattr(experts, "_apply_gate") or is_known_block(block)):
         return None
-    is_plain = dict(experts.named_parameters()).keys() == stacking.holders.keys()
-    is_plain &= not getattr(experts, "has_post_expert_norm", False)
+    own = {key for key, _ in experts.named_parameters() if not key.startswith(f"{NORM}.")}
+    is_normed = getattr(experts, "has_post_expert_norm", False)
+    is_plain = own == stacking.holders.keys() and is_normed == (norm_of(experts) is not None)
     return ExpertGroup(name, stacking.count, stacking.layers, stacking) if is_plain else None
 
 
@@ -89,8 +95,11 @@ def parked_copy(block: nn.Module, groups: Iterable[ExpertGroup], device: torch.d
     """The block in fp32 on `device`. These experts' weights stay where they are, and are converted one at a time."""
     groups, stand_ins = list(groups), {}
     for group in groups:
-        gate, numbers = group.gate(block), range(group.count)
-        experts = (ParkedExpert(group.weights(block, n), group.biases(block, n), gate) for n in numbers)
+        gate, norm = group.gate(block), group.norm(block)
+        experts = (
+            ParkedExpert(group.weights(block, n), group.biases(block, n), gate, partial(finish, norm, n))
+            for n in range(group.count)
+        )
         stand_ins[group.module] = ParkedExperts(experts)
     copy = working_copy(block, device, torch.float32, stand_ins)
     for group in groups:
@@ -122,7 +131,7 @@ def witness_layer(module: str) -> str:
 
 
 def can_replace_experts(block: nn.Module) -> bool:
-    """Whether `QuantExperts` computes what `block.experts` does: gated MLPs with no biases, and a known activation."""
+    """Whether the op runs `block.experts` even unquantized: gated MLPs with no biases, and a known activation."""
     return experts_activation(block) is not None
 
 
@@ -133,7 +142,7 @@ def experts_activation(block: Any) -> str | None:
         return kernel_activation(experts[0].act_fn) if is_known_block(block) and len(experts) else None
     if experts is None or (group := fused_group(block)) is None or not group.is_linear_in_up(block):
         return None
-    return kernel_activation(group.gate(block).function)
+    return None if group.norm(block) else kernel_activation(group.gate(block).function)
 
 
 def is_router(block: nn.Module, name: str) -> bool:

@@ -20,6 +20,7 @@ from awq.hf.experts import (
     fused_group,
 )
 from awq.hf.looped_experts import LoopedExperts
+from awq.hf.normed_experts import NormedExperts, norm_of
 from awq.hf.stacking import stacking_of
 from awq.hf.tree import replace
 from awq.hf.weightless import answer_with_none
@@ -30,10 +31,11 @@ from awq.ops.dispatch import warn_once
 from awq.ops.moe.stack import Expert
 
 Reader = Callable[[str], QuantizedWeight]
+Obstacle = Callable[[Collection[str]], str | None]  # why some experts' layers can't be stacked
 
 
 def install(
-    root: nn.Module, layers: Collection[str], read: Reader, format: Format = GEMM, activation_order: bool = False
+    root: nn.Module, layers: Collection[str], read: Reader, format: Format = GEMM, obstacle: Obstacle = lambda _: None
 ) -> None:
     """Replace the named layers of `root`, in the order given, reading one weight at a time. They keep their biases.
 
@@ -49,7 +51,7 @@ def install(
     done: set[str] = set()
     layer: nn.Module
     for module, names in experts.items():
-        if _install_experts(root, module, names, read, format, activation_order):
+        if _install_experts(root, module, names, read, format, obstacle(names)):
             done |= names
     for name in layers:
         if name not in done:
@@ -77,12 +79,15 @@ def replace_experts(
 ) -> QuantExperts:
     """Gives a block of transformers, such as `MixtralSparseMoeBlock`, these weights in place of its `experts`.
 
-    They keep their biases.
+    They keep their biases, and any norm of their outputs.
     """
     if (activation := _activation(block)) is None:
         raise InputError(f"awq has no grouped kernel for the experts of a {type(block).__name__}.")
-    count, biases = count_experts(block.experts), _biases(block)
-    block.experts = QuantExperts(experts, count, activation, names, format, biases).train(block.training)
+    count, biases, norm = count_experts(block.experts), _biases(block), norm_of(block.experts)
+    block.experts = (NormedExperts if norm else QuantExperts)(experts, count, activation, names, format, biases)
+    if norm:
+        block.experts.post_expert_norm = norm
+    block.experts.train(block.training)
     call_experts_once(block)
     return block.experts
 
@@ -103,7 +108,7 @@ def _biases(block: Any) -> list[Tensor] | None:
 
 
 def _install_experts(
-    root: nn.Module, module: str, layers: set[str], read: Reader, format: Format, ordered: bool
+    root: nn.Module, module: str, layers: set[str], read: Reader, format: Format, obstacle: str | None
 ) -> bool:
     """Replaces a block's experts, or returns False if they are a list whose layers have to be replaced one by one."""
     block: Any = root.get_submodule(module.rpartition(".")[0])
@@ -112,21 +117,19 @@ def _install_experts(
     spellings = [stacking.layers] if (stacking := stacking_of(block.experts)) else SPELLINGS
     names = next((names for names in spellings if layers == {p + name for p in prefixes for name in names}), None)
 
-    if names and not ordered and _activation(block):
+    if names and not obstacle and _activation(block):
         replace_experts(block, (tuple(read(prefix + name) for name in names) for prefix in prefixes), names, format)
         return True
     if not is_list:
         _loop_over_experts(block, module, read, format)
-    reason = (
-        "have activation order" if ordered else "are of a kind that has no kernel" if names else "are not all quantized"
-    )
+    reason = obstacle or ("are of a kind that has no kernel" if names else "are not all quantized")
     warn_once(f"The experts of a {type(block).__name__} {reason}, so they run one by one, which is slower.")
     return not is_list
 
 
 def _loop_over_experts(block: Any, module: str, read: Reader, format: Format) -> None:
     fused = block.experts
-    if (group := fused_group(block)) is None:
+    if (group := fused_group(block)) is None or group.norm(block):
         raise CheckpointError(f"awq can't run {module} quantized: a {type(fused).__name__} has more than plain layers.")
 
     def layers(index: int) -> dict[str, nn.Module]:

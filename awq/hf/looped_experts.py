@@ -55,9 +55,11 @@ class LoopedExperts(_OneByOne):
 class ParkedExpert(nn.Module):
     """An unquantized expert whose layers stay where they are, and are converted on each call."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gate: Gate) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gate: Gate, finish: Callable[[Tensor], Tensor]
+    ) -> None:
         super().__init__()
-        self.layers, self.gate = list(zip(weights, biases, strict=True)), gate
+        self.layers, self.gate, self.finish = list(zip(weights, biases, strict=True)), gate, finish
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.numel():
@@ -67,7 +69,7 @@ class ParkedExpert(nn.Module):
             return functional.linear(x, weight.to(x.device).to(x.dtype), bias if bias is None else bias.to(x))
 
         *first, down = self.layers
-        return linear(self.gate(*(linear(x, *layer) for layer in first)), *down)
+        return self.finish(linear(self.gate(*(linear(x, *layer) for layer in first)), *down))
 
 
 class ParkedExperts(_OneByOne, nn.ModuleList):

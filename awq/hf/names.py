@@ -11,7 +11,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 from torch import Tensor
@@ -61,6 +60,7 @@ class Names:
         for key in sorted(stored, key=_natural_order):
             self._add(key)
         self._complete_experts(model)
+        self._respell_fused()
 
     def to_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Tensors under the model's names, as a checkpoint like the source holds them. Give whole blocks."""
@@ -104,10 +104,6 @@ class Names:
         stacking = self.fused[module]
         views = stacking.views(key.removeprefix(f"{module}."), self._templates[key] if tensor is None else tensor)
         return {f"{module}.{n}.{name}": view[n] for n in range(stacking.count) for name, view in views.items()}
-
-    def expert_weights(self, key: str) -> list[list[str]]:
-        """The names in `unstacked`, by expert."""
-        return [list(names) for _, names in groupby(self.unstacked(key), lambda name: name.rsplit(".", 2)[0])]
 
     def convert(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(conversion.converter)
@@ -193,6 +189,15 @@ class Names:
             usual = loading.revert_weight_conversion(model, self._templates)
             if usual.keys().isdisjoint(keys):
                 self._on_disk = Names(model, usual)._on_disk
+
+    def _respell_fused(self) -> None:
+        """A family may have its own names for the fused parameters, which a quantized source doesn't show."""
+        for key in self.stacked.keys() - self._on_disk.keys():
+            for renaming in self._renamings:
+                if any(map(key.endswith, getattr(renaming, "target_patterns", ()))):
+                    spelling, _ = renaming.reverse_transform().rename_source_key(self._lookup(key))
+                    if self._to_model(spelling)[0] == key:
+                        self._on_disk[key] = spelling
 
 
 class _Rewrite:

@@ -75,6 +75,8 @@ def build_skeleton(
     options = {key: value for key in _IMPLEMENTATIONS if (value := overrides.pop(key, None)) is not None}
     for key, value in overrides.items():
         _override(config, key, value)
+    if config.model_type == "rwkv":  # or it would halve its weights as it runs, which only float16's range needs
+        config.rescale_every = 0
     _set_dtype(config, None)  # given one, transformers would make it the default of every thread as it builds
     with _blaming_config(checkpoint, CONFIG), empty_weights(dtype):
         model = build_model(checkpoint, config, architecture, runs_own_code(checkpoint), **options)

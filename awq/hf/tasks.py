@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from awq.checkpoint.files import read_json
-from awq.checkpoint.reader import POOLING, Checkpoint
+from awq.checkpoint.files import POOLING, read_json
+from awq.checkpoint.reader import Checkpoint
 from awq.errors import InputError
 
 # A model's other inputs beside a batch of token ids: images, say, or what an encoder reads before the decoder's ids.

@@ -20,12 +20,11 @@ from awq.checkpoint.tensors import StoredTensor
 from awq.errors import CheckpointError, InputError, is_out_of_memory
 from awq.formats import COMPRESSED, PART_NAMES
 from awq.formats.base import Format, Part
-from awq.formats.compressed import GROUP_INDEX
-from awq.formats.plain import QuantizedWeight
+from awq.formats.plain import QuantizedWeight, is_sorted
 from awq.hf.adapter import merged_tensors
 from awq.hf.carried import carried
 from awq.hf.ends import NO_ENDS, find_ends, is_plain_embedding
-from awq.hf.experts import witness_layer
+from awq.hf.experts import SPELLINGS, witness_layer
 from awq.hf.install import install, install_ends
 from awq.hf.names import Names
 from awq.hf.tasks import Task, task_of
@@ -39,6 +38,7 @@ from awq.support.messages import listing, summary
 STALE_BUFFER = re.compile(r"(^|\.)(rotary_emb\.inv_freq|embeddings\.position_ids|(attn|attention)\.(masked_)?bias)$")
 # What BERT and its kin keep of their pretraining, whatever head they have now. transformers ignores it.
 OTHER_HEADS = re.compile(r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions)\.")
+DOWNS = {names[-1] for names in SPELLINGS}
 
 
 def copy_module(module: nn.Module) -> nn.Module:
@@ -102,6 +102,11 @@ class Weights:
         tensors = {part: self._read(f"{name}.{part}", device) for part in self._parts(name)}
         with self._blaming(name):
             return self._format.unpack(tensors, self.specs[name], self.layers[name])
+
+    def is_ordered(self, name: str) -> bool:
+        """Whether one of `layers` has activation order. GPTQ stores a table of groups even if it hasn't."""
+        index = self._stored.get(f"{name}.{self._format.group_index}")
+        return index is not None and not is_sorted(index.read())
 
     def scales(self) -> Iterator[Tensor]:
         """The scales of each of `layers`, as stored."""
@@ -169,7 +174,7 @@ class Weights:
                 [layer.removeprefix(prefix) for layer in layers],
                 lambda layer: self.read_layer(prefix + layer, device_of(prefix + layer) or "cpu"),
                 self._config.format,
-                any(f"{layer}.{GROUP_INDEX}" in self._stored for layer in layers),
+                lambda experts: self._unstackable([prefix + layer for layer in experts]),
             )
             trim_heap()  # or the holes between the layers would add to the peak, which the embeddings make
         for key in wanted(self._aliases):
@@ -178,11 +183,27 @@ class Weights:
         if not name:
             install_ends(module, self._ends, layers, self.tied_head is not None and self._ends.embedding in layers)
 
+    def _unstackable(self, layers: Collection[str]) -> str | None:
+        """Why these layers of a block's experts can't be stacked."""
+        # compressed-tensors keeps even a table that changes nothing.
+        has_table = self._format == COMPRESSED and any(COMPRESSED.group_index in self._parts(name) for name in layers)
+        if has_table or any(map(self.is_ordered, layers)):
+            return "have activation order"
+        kinds = {
+            (name.rpartition(".")[2] in DOWNS, self.specs[name].bits, self.specs[name].group_size) for name in layers
+        }
+        return "differ in their bits or groups" if len(kinds) > 2 else None
+
     def _find_layers(self, packed: set[str]) -> Iterator[tuple[str, Shape]]:
         for name, module in self._model.named_modules():
             if isinstance(module, nn.Linear) and name in packed:
                 yield name, Shape(module.out_features, module.in_features)
-            elif is_plain_embedding(module) and name in packed and self._format == COMPRESSED:
+            elif is_plain_embedding(module) and name in packed:
+                if self._format != COMPRESSED:
+                    raise CheckpointError(
+                        f"{self._name} has a quantized embedding, which awq reads only in {COMPRESSED.name}. "
+                        "Give a checkpoint with a 16-bit one, or quantize the original model with `awq quantize`."
+                    )
                 yield name, Shape(*module.weight.shape)
             elif isinstance(module, Conv1D) and name in packed:
                 yield name, Shape(*reversed(module.weight.shape))
@@ -219,7 +240,7 @@ class Weights:
 
     def _layout(self, name: str) -> dict[str, Part]:
         spec, shape = self.specs[name], self.layers[name]
-        if not spec.divides(shape):
+        if not self._format.takes(spec, shape):
             raise self._error(f"packs {name}, whose shape {list(shape)} doesn't fit groups of {spec.group_size}")
         return self._format.layout(spec, shape)
 

@@ -11,6 +11,7 @@ from awq.errors import CheckpointError, InputError
 from awq.hf.adapter import attach_adapter
 from awq.hf.export.skipped import loaded_section
 from awq.hf.load import load_model
+from awq.hf.tasks import task_of
 from awq.integrations.publish import Provenance
 from awq.integrations.quantizer import AwqConfig, adopt
 
@@ -55,6 +56,11 @@ def load(
     placement = torch.get_default_device() if device_map is None else device_map
     model: Any = load_model(source, placement, dtype or "stored", **options, **overrides)
     section = loaded_section(settings, model)
+    if is_trunk and not isinstance(model.base_model, architecture):
+        raise InputError(
+            f"{name} holds a {type(model).__name__}, which has no {architecture.__name__} in it. Load it with "
+            f"{task_of(model).auto_class}, and take the part that you need from that."
+        )
     model = model.base_model if is_trunk else model
     adopt(model, section, Provenance(source))
     model.is_quantized = True

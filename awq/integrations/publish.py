@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers import PreTrainedTokenizerBase
 
-from awq.checkpoint.card import read_card, restated
+from awq.checkpoint.card import read_card, restated, sealed
 from awq.checkpoint.files import CARD, INDEX_SUFFIX, SAFETENSORS, TOKENIZER_FILES, VOCABULARY_FILES, matches
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.side_files import SideFiles, copy_file
@@ -77,10 +77,11 @@ def upload(
     repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if revision is not None and not revision.startswith("refs/pr") and not create_pr:
         hub.create_branch(repo_id, branch=revision, exist_ok=True)
-    if tags and (folder / CARD).is_file():
-        card = huggingface_hub.ModelCard.load(folder / CARD)
-        card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), *([tags] if isinstance(tags, str) else tags)]))
-        card.save(folder / CARD)
+    if tags and (card := read_card(folder / CARD)) is not None:
+        tagged = huggingface_hub.ModelCard(card.body if card.is_intact else (folder / CARD).read_text("utf-8-sig"))
+        added = [tags] if isinstance(tags, str) else tags
+        tagged.data["tags"] = list(dict.fromkeys([*(tagged.data.get("tags") or ()), *added]))
+        (folder / CARD).write_text(sealed(str(tagged)) + card.notes if card.is_intact else str(tagged), "utf-8")
     if (folder / CARD).is_file() and hub.file_exists(repo_id, CARD, revision=revision):
         (folder / CARD).rename(folder / _card_name(Path(hub.hf_hub_download(repo_id, CARD, revision=revision))))
     return hub.upload_folder(

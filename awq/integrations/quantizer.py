@@ -56,7 +56,9 @@ class AwqQuantizer(HfQuantizer):
 def adopt(model: Any, settings: dict[str, Any], provenance: "Provenance") -> None:
     """Tells transformers that a model is quantized, so that it saves it so. `settings` are as in config.json."""
     model.config.quantization_config = AwqConfig(**settings)
-    model.quantization_method = model.config.quantization_config.quant_method
+    method = model.config.quantization_config.quant_method
+    # transformers refuses to cast a GPTQ model, which awq's layers take as any other.
+    model.quantization_method = QuantizationMethod.AWQ if method == QuantizationMethod.GPTQ else method
     model.hf_quantizer = AwqQuantizer(model.config.quantization_config)
     model.hf_quantizer.provenance = provenance
     # The quantizer's state dict has the names for the disk already, so neither transformers 5 nor 4 may rename it.

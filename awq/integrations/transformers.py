@@ -25,6 +25,7 @@ from awq.formats.compressed import OWN_GROUP
 from awq.formats.config import method_of
 from awq.formats.gptq import OWN_PRODUCER, producers
 from awq.integrations.quantizer import AwqConfig, AwqQuantizer, HandoverError
+from awq.integrations.saving import pushing_whole, saving_whole
 from awq.quant.choices import AWQ, COMPRESSED_TENSORS, GPTQ
 
 # What transformers loads each method with.
@@ -35,6 +36,7 @@ def install() -> None:
     if auto.AUTO_QUANTIZER_MAPPING.get("awq") is not AwqQuantizer:
         base: Any = PreTrainedModel
         base.from_pretrained = classmethod(_with_handover(base.from_pretrained.__func__))
+        base.save_pretrained, base.push_to_hub = saving_whole(base.save_pretrained), pushing_whole(base.push_to_hub)
         auto.AUTO_QUANTIZER_MAPPING["awq"] = AwqQuantizer
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING["awq"] = AwqConfig
         if __version__.startswith("4."):

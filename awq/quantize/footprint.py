@@ -10,6 +10,8 @@ from awq.formats.base import Format
 from awq.formats.transformed import extra_bytes
 from awq.gguf.description import Description
 from awq.gguf.writer import padded
+from awq.hf.normed_experts import outlasts_quantizing
+from awq.hf.stacking import stacking_of
 from awq.quant.spec import Shape, WeightSpec
 from awq.quantize.solve.rotate.hadamard import factor_sizes
 
@@ -38,7 +40,12 @@ def other_bytes(model: nn.Module, units: Collection[str], carried: Mapping[str, 
     tensors, seen = dict(carried), set()
     for key, tensor in model.state_dict(keep_vars=True).items():
         holders = (key.rsplit(".", depth)[0] for depth in range(1, key.count(".") + 1))
-        if id(tensor) not in seen and (key.endswith(".bias") or not any(name in units for name in holders)):
+        module, _, parameter = key.rpartition(".")
+        stacking = stacking_of(model.get_submodule(module)) if module in units else None
+        if stacking and parameter in stacking.biases:  # each layer of each expert has an entry of its own
+            for name, view in stacking.views(parameter, tensor).items():
+                tensors |= {f"{module}.{index}.{name}": bias for index, bias in enumerate(view)}
+        elif id(tensor) not in seen and (outlasts_quantizing(key) or not any(name in units for name in holders)):
             tensors[key] = tensor
         seen.add(id(tensor))
     return FILE_BYTES + sum(_entry_bytes(key, tensor.shape) + tensor.nbytes for key, tensor in tensors.items())

@@ -98,10 +98,12 @@ def require_worthwhile(
     }
     inside = (name for name in units if name not in skipped and any(is_within(name, block) for block in blocks))
     total, quantized = sum(matrix.numel() for matrix in matrices), sum(units[name].weights for name in inside)
-    sizes: Counter[str] = Counter()
-    for matrix, module in matrices.items():
-        sizes[module] += matrix.numel() * (module in skipped)
-    if quantized < MIN_QUANTIZED * total and (name := max(sizes, key=sizes.__getitem__)) in skipped:
+    left = {matrix: module for matrix, module in matrices.items() if module in skipped}
+    causes: Counter[str] = Counter()
+    for matrix, module in left.items():
+        causes[skipped[module]] += matrix.numel()
+    if quantized < MIN_QUANTIZED * total and left:
+        name = left[max(left, key=lambda matrix: (causes[skipped[left[matrix]]], matrix.numel()))]
         raise InputError(
             f"{1 - quantized / total:.0%} of the weights in this {type(model).__name__}'s blocks would stay "
             f"unquantized, so it would hardly get smaller. For {name}, {skipped[name]}. A newer transformers or awq "

@@ -12,7 +12,9 @@ from support.runs import divergence, quantize_folder, rounded_to_nearest
 from support.tiny import save_tiny, tiny_model, token_ids
 
 from awq import AutoAWQForCausalLM
+from awq.cli import main
 from awq.hf.experts import find_experts
+from awq.quant.choices import AWQ, COMPRESSED_TENSORS, DENSE
 from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.trace.structure import probing_copy
 
@@ -40,7 +42,7 @@ def test_they_are_quantized_saved_and_loaded(family, tmp_path, device):
     result = quantize_folder(source, out, device, samples=32)
     stored = {name: tensor for name, tensor in read_tensors(out).items() if ".experts." in name}
     kinds = {name.rpartition(".")[2] for name in stored}
-    assert kinds == {"qweight", "qzeros", "scales", *["bias"] * (family == "gpt_oss")}
+    assert kinds == {"qweight", "qzeros", "scales", *{"gpt_oss": ["bias"], "ergo": ["weight"]}.get(family, ())}
 
     model = load(out, device, torch.float32 if device == "cpu" else None)
     assert divergence(model, original) < divergence(rounded_to_nearest(original), original)
@@ -52,7 +54,7 @@ def test_they_are_quantized_saved_and_loaded(family, tmp_path, device):
         assert torch.equal(logits(pickle.loads(pickle.dumps(model.model))), logits(model))
 
 
-@pytest.mark.parametrize("family", ["nemotron_h"])
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "ergo"])
 def test_a_budget_takes_gradients_through_them(family, tmp_path):
     original = build(family)
     model = AutoAWQForCausalLM.from_pretrained(save_tiny(tmp_path / "source", original))
@@ -61,3 +63,15 @@ def test_a_budget_takes_gradients_through_them(family, tmp_path):
     assert (tmp_path / "out" / "model.safetensors").stat().st_size <= original.num_parameters() * 9 / 8
     assert torch.equal(logits(load(tmp_path / "out")), logits(model))
     assert divergence(model, original) < divergence(rounded_to_nearest(original), original)
+
+
+@pytest.mark.parametrize("family", UNUSUAL_MIXTURES)
+def test_they_are_converted_without_loss(family, tmp_path):
+    source = save_tiny(tmp_path / "source", build(family))
+    quantize_folder(source, tmp_path / "awq", effort="fast")
+    for origin, out, format in [("awq", "other", COMPRESSED_TENSORS), ("other", "back", AWQ), ("awq", "dense", DENSE)]:
+        assert main(["convert", str(tmp_path / origin), str(tmp_path / out), "--format", format]) == 0
+    torch.testing.assert_close(read_tensors(tmp_path / "back"), read_tensors(tmp_path / "awq"), rtol=0, atol=0)
+    assert read_tensors(tmp_path / "dense").keys() == read_tensors(source).keys()
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense", dtype=torch.float32)
+    assert relative_error(logits(dense), logits(load(tmp_path / "other"))) < 0.02

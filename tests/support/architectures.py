@@ -65,6 +65,13 @@ UNUSUAL_MIXTURES = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 2},
     },
     "aria_text": {"moe_num_experts": 8, "moe_topk": 2, "moe_num_shared_experts": 1},
+    "ergo": {
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "first_dense_intermediate_size": 128,
+        "shared_intermediate_size": 64,
+    },
 }
 
 # The vision towers are larger than the language parts, so that size alone can't tell them apart.

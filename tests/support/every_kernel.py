@@ -5,6 +5,8 @@ import sys
 import torch
 from support import experts, integer_cases, kv_cases, sampling_cases, step_cases
 from support.every_plan import check_plans, gpu, gpu_dtypes
+from support.expert_kinds import Mixture
+from support.sink_cases import check_sinks
 
 from awq.formats.plain import QuantizedWeight
 from awq.ops import kronecker, w4a16
@@ -42,6 +44,9 @@ def main():
         kv_cases.check_append(kv_cases.append_case(3, 2, 1, head_size, half, gpu()), bits)
         for lengths in ([(70, 300), (1, 2)], [(1, 900)]):
             kv_cases.check_attention(kv_cases.quantized_case(lengths, 3, 1, head_size, bits, half, gpu()))
+    for bits in (None, 4):
+        for lengths in ([(70, 300), (1, 2)], [(1, 900)]):
+            check_sinks(lengths, 3, 1, 64, bits, half, gpu())
 
     sampling_cases.check_random_rows(24, 2500, half, gpu())
 
@@ -51,6 +56,8 @@ def main():
         x, indices, weights = layer.inputs(tokens, 2, last)
         indices[0, 0] = layer.count
         layer.check(x, indices, weights)
+        for activation in ("clamped_swiglu", "relu2"):
+            Mixture(activation, True, 4, 160, 96, 32, gpu()).check(tokens, 2, last)
     sys.stdout.write("all ran\n")
 
 

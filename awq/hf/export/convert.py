@@ -18,7 +18,7 @@ from awq.formats import COMPRESSED, GEMM, PART_NAMES
 from awq.formats.config import QuantConfig
 from awq.formats.plain import QuantizedWeight
 from awq.hf.carried import is_cache_scale, is_idle_bias
-from awq.hf.experts import FUSED_LAYERS, witness_layer
+from awq.hf.experts import witness_layer
 from awq.hf.export.config_file import source_config
 from awq.hf.export.save import Contents, adapt_card, write_checkpoint
 from awq.hf.export.target import carried_layers, target_config
@@ -97,7 +97,10 @@ def _repacked(weights: Weights, source: QuantConfig, target: QuantConfig, dtype:
         yield from ((weights.names.disk_key(f"{name}.{part}"), tensor) for part, tensor in parts.items())
     for name, weight in carried_layers(weights, source):
         yield from ((f"{name}.{part}", tensor) for part, tensor in _pack(name, weight, target, source).items())
-    yield from _unquantized(weights, [] if target.format == GEMM else _divisors(weights).values())
+    for key in (biases := _biases(weights)):
+        parts = weights.names.unstacked(key, weights.read(key))
+        yield from ((weights.names.disk_key(name), bias.clone()) for name, bias in parts.items())
+    yield from _unquantized(weights, {*biases, *([] if target.format == GEMM else _divisors(weights).values())})
 
 
 def _pack(name: str, weight: QuantizedWeight, target: QuantConfig, source: QuantConfig) -> dict[str, Tensor]:
@@ -126,15 +129,23 @@ def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
         return dense
 
     fused = [] if names.splits_experts else [name for name in names.fused if witness_layer(name) in weights.layers]
-    for key in (f"{module}.{parameter}" for module in fused for parameter in FUSED_LAYERS):
-        experts = [[dequantized(layer.removesuffix(".weight")) for layer in each] for each in names.expert_weights(key)]
-        yield from names.to_disk({key: torch.stack([torch.cat(layers) for layers in experts])}).items()
+    for key in (key for key, module in names.stacked.items() if module in fused and key not in _biases(weights)):
+        stacked = torch.empty_like(names.get_parameter(key), dtype=model.dtype, device="cpu")
+        for layer, view in names.unstacked(key, stacked).items():
+            view.copy_(dequantized(layer.removesuffix(".weight")))
+        yield from names.to_disk({key: stacked}).items()
     transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
     for name in _counted({**weights.layers, **divisors}):
         if name.rsplit(".", 2)[0] not in fused:
             dense = dequantized(name)
             yield from names.to_disk({f"{name}.weight": dense.T if name in transposed else dense}).items()
     yield from _unquantized(weights, {*divisors.values(), *(f"{layer}.weight" for layer in divisors)})
+
+
+def _biases(weights: Weights) -> list[str]:
+    """The fused biases of quantized experts, which a checkpoint stores beside each of their layers."""
+    fused = {name: each for name, each in weights.names.fused.items() if witness_layer(name) in weights.layers}
+    return [f"{name}.{key}" for name, stacking in fused.items() for key in stacking.biases]
 
 
 def _divisors(weights: Weights) -> dict[str, str]:

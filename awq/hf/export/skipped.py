@@ -18,7 +18,6 @@ from awq.formats.compressed import EMBEDDING
 from awq.formats.config import QuantConfig
 from awq.formats.gptq import GptqFormat
 from awq.formats.gptq_layers import GptqLayers
-from awq.hf.experts import FUSED_LAYERS
 from awq.hf.names import Names
 from awq.modules.embedding import TiedHead
 from awq.modules.packed import Form, PackedModule
@@ -132,8 +131,8 @@ def _skipped_modules(model: PreTrainedModel, names: Names, holders: set[str], is
         if name.endswith(".experts") and is_awq:
             yield name
         elif name in names.fused:
-            experts = (expert for parameter in FUSED_LAYERS for expert in names.expert_weights(f"{name}.{parameter}"))
-            yield from (key.removesuffix(".weight") for expert in experts for key in expert)
+            stacking = names.fused[name]
+            yield from (f"{name}.{index}.{layer}" for index in range(stacking.count) for layer in stacking.layers)
         elif module is head and is_awq:  # AWQ's readers skip the head by themselves
             continue
         elif isinstance(module, nn.Embedding):

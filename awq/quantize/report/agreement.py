@@ -13,7 +13,7 @@ from awq.hf.tasks import Task
 from awq.quantize.inputs.batch import Batch
 from awq.quantize.inputs.framed import UNMASKED
 
-# Each lies between what calibrated methods and plain rounding give on a small model: see docs/benchmarks.md.
+# Small trained models meet each of these with calibration, and plain rounding takes an embedder well below its own.
 MIN_COSINE, MIN_CORRELATION, MIN_SAME_ORDER = 0.98, 0.98, 0.93
 MAX_KL, MIN_TOP1 = 0.15, 0.78  # over a vocabulary; a language model has these too
 MAX_LABEL_KL, MIN_SAME_LABEL = 0.03, 0.93

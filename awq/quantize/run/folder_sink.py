@@ -15,6 +15,7 @@ from awq.checkpoint.writer import SHARD_BYTES, write_tensors
 from awq.hf.devices import CPU
 from awq.hf.export import save
 from awq.hf.export.config_file import source_config
+from awq.hf.normed_experts import outlasts_quantizing
 from awq.hf.tree import is_within, weight_of
 from awq.hf.weights import Weights
 from awq.quantize.assess import assess, quantized_layers
@@ -51,7 +52,7 @@ class FolderSink(JournalSink):
         tensors = {
             key: state[key]
             for key in self._keys
-            if key in state and (key.endswith(".bias") or not any(is_within(key, name) for name in replaced))
+            if key in state and (outlasts_quantizing(key) or not any(is_within(key, name) for name in replaced))
         }
         for name in replaced:
             for key in (f"{name}.{bias}" for bias in names.fused[name].biases) if name in names.fused else ():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from awq.hf.normed_experts import finish
 from awq.hf.tree import forwarding_to
 from awq.quantize.solve.precision import fast_fp32
 from awq.quantize.solve.streams import BlockRunner
@@ -50,6 +51,7 @@ class RoutedExperts:
     def __init__(self, runner: BlockRunner, experts: Experts, original: nn.Module, hooks: ExitStack) -> None:
         self.experts, self._runner, self._original = experts, runner, original
         self.gate, self.is_linear_in_up = experts.gate(original), experts.is_linear_in_up(original)
+        self.norm = experts.norm(original)
         self.inner_width, self.width = self.stored_weights(0)[0].shape
         self.entry = runner.block.get_submodule(experts.entry)
         self._outputs: dict[int, Tensor] = {}  # by batch; for any other, the experts add nothing
@@ -109,7 +111,7 @@ class RoutedExperts:
                     output = F.linear(inner := self.gate(*raised), down, bias)
                     found = torch.stack([peak(x).maximum(of_first), *others, peak(inner).maximum(peak(output))])
                     self.peaks[expert] = self.peaks[expert].maximum(found)
-                    output *= routing.weights[expert, rows, None].to(device)
+                    output = finish(self.norm, expert, output) * routing.weights[expert, rows, None].to(device)
                     total[rows.to(total.device)] += output.to(total.device)
         self._outputs = dict(zip(routing.sizes, total.split(list(routing.sizes.values())), strict=True))
 

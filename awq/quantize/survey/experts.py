@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from awq.hf.normed_experts import finish
 from awq.quant.spec import WeightSpec
 from awq.quantize.run.distributed import Workers
 from awq.quantize.solve.precision import fast_fp32
@@ -54,6 +55,9 @@ class ExpertGradients:
                 with torch.enable_grad(), fast_fp32(device):
                     both = torch.cat(mixture.raised(expert, x, first), 1).requires_grad_()
                     inner = mixture.gate(*map(Tensor.clone, both.chunk(len(first), 1)))
+                    if mixture.norm is not None:
+                        output = nn.functional.linear(inner, down, mixture.biases(expert)[-1])
+                        (gradient,) = torch.autograd.grad(finish(mixture.norm, expert, output), output, gradient)
                     (at_both,) = torch.autograd.grad(inner, both, gradient @ down)
                     at_input[rows.to(at_input.device)] += (at_both @ layers[0]).to(at_input.device)
                 for each, inputs, at in zip(sums, (x, inner.detach()), (at_both, gradient), strict=False):
