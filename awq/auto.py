@@ -171,10 +171,21 @@ class AutoAWQForCausalLM(nn.Module):
         format: str | None = None,
         scheme: str = W4A16,
         device: DeviceLike = None,
+        tensor_parallel: int = 1,
     ) -> Estimate:
         """What quantizing a folder or a hub id would give and need. No weight is read or fetched."""
         *_, skipped = read_quant_config(None, bits, modules_to_not_convert, False)
-        options = Options(scheme, group_size, skipped, format, effort, bits=bits, head_bits=head_bits, size=size)
+        options = Options(
+            scheme,
+            group_size,
+            skipped,
+            format,
+            effort,
+            bits=bits,
+            head_bits=head_bits,
+            size=size,
+            tensor_parallel=tensor_parallel,
+        )
         return estimate(model_path, options, device)
 
     def quantize(
@@ -201,6 +212,7 @@ class AutoAWQForCausalLM(nn.Module):
         bits: int | None = None,
         head_bits: int | None = None,
         size: str | int | None = None,
+        tensor_parallel: int = 1,
     ) -> None:
         """Quantize in place, one block at a time on `device`. If it fails or is interrupted, nothing has changed.
 
@@ -239,6 +251,7 @@ class AutoAWQForCausalLM(nn.Module):
             bits,
             head_bits,
             size,
+            tensor_parallel=tensor_parallel,
         )
         device = resolve_device(self.device if device is None and self.device.type == "cuda" else device)
         self._run(tokenizer, None if calib_data is None else Corpus(calib_data, split, text_column), options, device)

@@ -42,7 +42,8 @@ SYSTEM_LIBRARIES = {
     "macos": r"lib(system\.b|c\+\+\.1)\.dylib",
 }
 MANYLINUX_SYMBOLS = {"GLIBC": matrix.GLIBC, "GLIBCXX": "3.4.24", "CXXABI": "1.3.11", "GCC": "7.0.0"}
-IMPORTABLE = ["awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py"]  # All that is installed.
+# All that is installed.
+IMPORTABLE = ["awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py", "_awq_vllm.py"]
 SDIST_FILES = ["PKG-INFO", "LICENSE", "setup.py", "CMakeLists.txt", "cmake/Extension.cmake", *IMPORTABLE]
 
 

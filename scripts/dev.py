@@ -39,7 +39,16 @@ BUILD_INPUTS = [
     "awq_cuda/**/*",
 ]
 BUILD_VARIABLES = ["AWQ_CUDA", "TORCH_CUDA_ARCH_LIST", "CMAKE_ARGS", "CXX", "CUDACXX", "CUDA_HOME"]
-TYPED_SOURCES = ["_awq_command.py", "awq", "awq_inference_engine", "ci", "examples", "scripts", "setup.py"]
+TYPED_SOURCES = [
+    "_awq_command.py",
+    "_awq_vllm.py",
+    "awq",
+    "awq_inference_engine",
+    "ci",
+    "examples",
+    "scripts",
+    "setup.py",
+]
 ALL_EXTRAS = "[bench,data,dev,gguf,interop,serve,test]"
 
 OLDEST_TORCH = (2, 4)

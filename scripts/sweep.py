@@ -132,7 +132,7 @@ def table(rows: list[Row]) -> str:
     built = [row for row in rows if row.outcome != UNBUILT]
     lines: dict[tuple[bool, int], list[str]] = {}
     for row in working:
-        lines.setdefault((row.has_engine, int(row.share * 20) * 5), []).append(f"`{row.model_type}`")
+        lines.setdefault((row.has_engine, min(int(row.share * 20) * 5, 95)), []).append(f"`{row.model_type}`")
     return "\n".join(
         [
             f"With transformers {transformers.__version__}, {len(working)} of its {len(rows)} causal architectures "

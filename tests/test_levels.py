@@ -16,7 +16,7 @@ LEVELS = [
     {"quant"},
     {"corpus", "formats", "_native"},
     {"ops"},
-    {"modules"},
+    {"modules", "vllm"},
     {"checkpoint"},
     {"hf"},
     {"gguf"},

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from _awq_vllm import METHOD
 from awq.bench.random_model import random_model, stored_config
 from awq.bench.report import Report
 from awq.bench.shapes import ModelShape
@@ -29,7 +30,8 @@ from awq.quant.choices import W4A16
 
 SAMPLING = {"temperature": 0.6, "top_k": 50, "top_p": 0.9}
 TRANSFORMERS_TOKENS = 16  # its loop is too slow to wait for more
-VLLM_KERNELS = {"vllm": "", "vllm-marlin": "MacheteLinearKernel"}  # those that each turns off
+PLUGIN = "vllm-awq"  # vLLM on our kernels
+VLLM_KERNELS = {"vllm": "", "vllm-marlin": "MacheteLinearKernel", PLUGIN: ""}  # those that each turns off
 VLLM_CACHE_MARGIN = 1.25
 
 # Takes prompts [batch, length] on the CPU and a number of new tokens, and returns when those are on the host.
@@ -61,7 +63,7 @@ def run(traffic: Traffic, device: torch.device, schemes: Sequence[str], peers: S
         torch.cuda.empty_cache()
         if peer in VLLM_KERNELS:  # in a process of its own, since it chooses its kernels once
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                yield {"provider": peer} | process.submit(_time_vllm, traffic, VLLM_KERNELS[peer]).result()
+                yield {"provider": peer} | process.submit(_time_vllm, traffic, peer).result()
         else:
             generate = _calling(random_model(traffic.shape, device, torch.bfloat16).generate, traffic, device)
             yield {"provider": peer} | _measure(generate, traffic, min(traffic.new_tokens, TRANSFORMERS_TOKENS))
@@ -106,10 +108,10 @@ def _time_awq(traffic: Traffic, device: torch.device, scheme: str) -> Report:
     return _measure(_calling(generate, traffic, device), traffic, traffic.new_tokens)
 
 
-def _time_vllm(traffic: Traffic, disabled_kernels: str) -> Report:
+def _time_vllm(traffic: Traffic, peer: str) -> Report:
     """vLLM with its defaults, on dummy weights in the AWQ format. It is given room for the largest batch."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # it logs to stdout, where the results go
-    os.environ.update(VLLM_DISABLED_KERNELS=disabled_kernels, VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_DISABLED_KERNELS=VLLM_KERNELS[peer], VLLM_NO_USAGE_STATS="1")
     import vllm
 
     shape, batch = traffic.shape, max(traffic.batches)
@@ -121,6 +123,7 @@ def _time_vllm(traffic: Traffic, disabled_kernels: str) -> Report:
         model = vllm.LLM(
             folder,
             load_format="dummy",
+            quantization=METHOD if peer == PLUGIN else None,
             skip_tokenizer_init=True,
             enable_prefix_caching=False,  # or the repeats would skip their prompts
             max_model_len=longest,

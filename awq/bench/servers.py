@@ -17,8 +17,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from _awq_vllm import METHOD
 from awq.bench import llama_cpp
-from awq.bench.generate import VLLM_KERNELS
+from awq.bench.generate import PLUGIN, VLLM_KERNELS
 from awq.bench.random_model import save_random_model
 from awq.bench.shapes import ModelShape
 from awq.bench.spec import OURS
@@ -73,17 +74,17 @@ def serving(
         command += ["--served-model-name", NAME, "--max-model-len", longest, "--max-num-seqs", clients]
         # With the cache's size given, the share is only what must be free at the start.
         command += ["--kv-cache-memory-bytes", cache_tokens * token_bytes, "--gpu-memory-utilization", 0.3]
-        command += ["--disable-uvicorn-access-log"]
+        command += ["--disable-uvicorn-access-log", *(["--quantization", METHOD] if provider == PLUGIN else [])]
     words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port)]
     with subprocess.Popen(words, env=environment, stdout=2, stdin=subprocess.DEVNULL) as process:
         try:
-            _wait_until_ready(provider, process, address := f"http://127.0.0.1:{port}")
+            wait_until_ready(provider, process, address := f"http://127.0.0.1:{port}")
             yield address
         finally:
             process.send_signal(signal.SIGTERM)
 
 
-def _wait_until_ready(provider: str, process: "subprocess.Popen[bytes]", address: str) -> None:
+def wait_until_ready(provider: str, process: "subprocess.Popen[bytes]", address: str) -> None:
     direct, end = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < end:
         with suppress(OSError), direct.open(f"{address}/health", timeout=1):

@@ -3,11 +3,14 @@
 import argparse
 import json
 import platform
+import subprocess
 import sys
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 from _awq_command import clash
+from _awq_vllm import METHOD
 from awq.support.messages import summary, torch_too_old
 from awq.support.version import version
 
@@ -24,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine() -> dict[str, Any]:
     report: dict[str, Any] = {"version": version(), "python": platform.python_version()}
-    report.update(platform=platform.platform(), torch=None, transformers=None, backends={})
+    report.update(platform=platform.platform(), torch=None, transformers=None, vllm=None, backends={})
     problems = [problem] if (problem := clash()) else []
     try:
         import torch
@@ -36,6 +39,7 @@ def _examine() -> dict[str, Any]:
         report.update(torch=torch.__version__, backends={"cpu": diagnose.check_cpu(), "cuda": diagnose.check_cuda()})
         problems += [part["problem"] for part in report["backends"].values() if part["needed"] and not part["ok"]]
         problems += _check_transformers(report)
+        report["vllm"] = _check_vllm()
     return {"ok": not problems, **report, "problems": problems}
 
 
@@ -48,6 +52,17 @@ def _check_transformers(report: dict[str, Any]) -> list[str]:
     return [] if transformers.is_torch_available() else [torch_too_old(transformers.__version__, report["torch"])]
 
 
+def _check_vllm() -> dict[str, Any] | None:
+    """It is imported in another process, since it logs to stdout. awq needs no vLLM, so a misfit is no problem."""
+    try:
+        release = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return None
+    done = subprocess.run([sys.executable, "-m", "_awq_vllm"], capture_output=True, text=True, errors="replace")
+    reason = done.stderr.strip().rpartition("\n")[2] or f"Importing it ended with the status {done.returncode}."
+    return {"version": release, "misfit": reason if done.returncode else None}
+
+
 def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield f"awq {report['version']}, Python {report['python']}, {report['platform']}"
     yield f"torch {report['torch']}, transformers {report['transformers']}"
@@ -55,6 +70,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         status = "ok" if backend["ok"] else "FAILED" if backend["needed"] else f"not in use. {backend['problem']}"
         yield f"\n{name.upper()} kernels: {status}"
         yield from (f"  {line}" for line in _details(backend))
+    if vllm := report["vllm"]:
+        yield f"\nvLLM {vllm['version']}: {vllm['misfit'] or f'the plugin fits. Give it --quantization {METHOD}.'}"
     yield from (f"\nProblem: {problem}" for problem in report["problems"])
 
 

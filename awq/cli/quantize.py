@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the bits of the weights and of the activations; fewer lose more quality (default: %(default)s)",
     )
     add("--group-size", metavar="G", type=int, help="32, 64, 128, or -1 per channel (default: the largest that fits)")
+    add("--tensor-parallel", metavar="N", type=at_least(1), default=1, help="choose groups that vLLM can split N ways")
     add("--ignore", metavar="NAME", action="append", default=[], help="layers to leave unquantized, such as down_proj")
     add("--effort", choices=list(EFFORTS), default="default", help="more effort takes longer and loses less quality")
     add("--format", choices=[*OUTPUT_FORMATS, GGUF], help="(default: gguf if OUT ends so, or else awq if that fits)")

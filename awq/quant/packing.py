@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 CODE_BITS = 4  # in AWQ's formats, and in W4A8 and W4A4
-CODES_PER_WORD = 32 // CODE_BITS
+WORD_BITS = 32
+CODES_PER_WORD = WORD_BITS // CODE_BITS
 PLANE_RUN = 32  # codes, which fill whole words at any width
 
 

@@ -20,10 +20,11 @@ from awq.quantize.report import verdict
 from awq.quantize.report.agreement import Agreement, agreement
 from awq.quantize.report.result import LayerError, Result, grouped
 from awq.quantize.run.source import Source, load_streaming
+from awq.quantize.sharding import allowed_sizes
 from awq.quantize.solve.streams import Streams
 from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.units import ASKED, ROUTER, TABLE, nothing_to_quantize
-from awq.support.messages import get_logger, listing
+from awq.support.messages import alternatives, get_logger, listing
 
 logger = get_logger(__name__)
 
@@ -40,6 +41,9 @@ def assess(
     recipe = job.plan.recipe
     layers = [LayerError(name, *error) for record in records for name, error in record.errors.items()]
     settings = {**_describe_format(job), **_describe_ends(job.plan), "Effort": job.effort.name}
+    if sizes := allowed_sizes(job.model.config, job.plan):
+        settings["Tensor-parallel sizes"] = alternatives(sizes)
+        logger.info("vLLM's own kernels can run it at a tensor-parallel size of %s.", alternatives(sizes))
     if job.checkpoint.adapter:
         settings["Adapter"] = "the source's LoRA adapter is merged in"
     thin = {name: tokens for record in records for name, tokens in record.thin_experts.items()}

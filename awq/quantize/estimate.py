@@ -20,10 +20,12 @@ from awq.quantize.plan import Plan, require_unquantized
 from awq.quantize.planner import plan_for
 from awq.quantize.report.result import grouped
 from awq.quantize.serving import objections
+from awq.quantize.sharding import allowed_sizes
 from awq.quantize.solve.streams import MAX_STREAM_BYTES
 from awq.quantize.survey.passes import spill_bytes
 from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.units import require_worthwhile
+from awq.support.messages import alternatives
 from awq.support.sizes import size
 
 FLOAT_BYTES = 4
@@ -44,6 +46,7 @@ class Estimate:
     disk_bytes: int  # about the peak beside the output, with the output
     unquantized: dict[str, str]  # the modules that keep their matrices, and why
     warnings: list[str]
+    tensor_parallel_sizes: list[int]  # that vLLM's own kernels can run it at; empty if vLLM doesn't run it
 
     def __str__(self) -> str:
         skipped = [
@@ -57,6 +60,7 @@ class Estimate:
                 f"Memory to run       about {size(self.running_bytes)}, and the cache",
                 f"Memory to quantize  about {size(self.quantizing_bytes)}",
                 f"Disk to quantize    about {size(self.disk_bytes)}",
+                *([f"Tensor parallel     {alternatives(sizes)}"] if (sizes := self.tensor_parallel_sizes) else []),
                 "Unquantized         norms and biases" + (", and:" if skipped else ""),
                 *skipped,
                 *self.warnings,
@@ -88,6 +92,7 @@ def estimate(name: str | Path, options: Options, device: DeviceLike = None, **op
         2 * files + min(files, SHARD_BYTES) + 2 * stream + spill_bytes(model, plan, effort, samples * options.length),
         _unquantized(model, plan),
         objections(model, plan),
+        allowed_sizes(model.config, plan),
     )
 
 

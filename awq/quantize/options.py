@@ -89,6 +89,7 @@ class Options:
     head_bits: int | None = None  # of the head and the embedding; None: unquantized, or chosen if there is a size
     size: str | int | None = None  # of the weight files, as `Budget.parse` reads it
     gguf_type: str | None = None  # None: the usual mix, or chosen for each tensor if there is a size
+    tensor_parallel: int = 1  # the number of GPUs that vLLM must be able to split the result over
 
     def __post_init__(self) -> None:
         if self.group_size not in (None, PER_CHANNEL, *GROUP_SIZES):
@@ -107,6 +108,10 @@ class Options:
             raise InputError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
         if self.format == GGUF or self.gguf_type is not None:
             self._check_gguf()
+        if type(self.tensor_parallel) is not int or self.tensor_parallel < 1:
+            raise InputError(f"The tensor-parallel size is a number of GPUs, not {self.tensor_parallel!r:.80}.")
+        if self.tensor_parallel > 1 and (self.format == GGUF or self.scheme != W4A16):
+            raise InputError("A tensor-parallel size is for vLLM, which doesn't run this format. Leave it out.")
         if self.budget and self.bits:
             raise InputError("A size chooses each layer's bits, so it can't be given with bits. Leave one out.")
         if self.scale_only and (self.budget or self.quantizes_ends):

@@ -24,6 +24,7 @@ from awq.quantize.footprint import other_bytes
 from awq.quantize.gguf_planner import make_gguf_plan
 from awq.quantize.options import Options
 from awq.quantize.plan import Plan
+from awq.quantize.sharding import require_shardable
 from awq.quantize.solve.rotate.hadamard import factor_sizes
 from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.units import Unit, end_units, quantizable_ends, take_inventory
@@ -62,6 +63,9 @@ def make_plan(model: PreTrainedModel, options: Options, carried: Mapping[str, An
         raise InputError(f"{options.scheme} doesn't take a mixture of experts. Use the scheme {W4A16}.")
     recipe = Recipe(spec, options.skipped)
     units, skipped, fixed = take_inventory(model, recipe, objection)
+    if (ranks := options.tensor_parallel) > 1:
+        require_shardable(model.config, units, ranks, options.group_size)
+        units = {name: replace(unit, ranks=ranks) for name, unit in units.items()}
     if options.budget and options.group_size is None:
         group_size = PER_CHANNEL  # which fits every unit, until each has its own
     else:

@@ -5,6 +5,7 @@ from transformers import PreTrainedModel
 from awq.formats.gptq import NOT_SERVED, GptqFormat, is_served
 from awq.gguf.description import Description
 from awq.quant.choices import COMPRESSED_TENSORS
+from awq.quant.packing import WORD_BITS
 from awq.quantize.plan import Plan
 from awq.quantize.planner import SERVED_EMBEDDING_BITS
 from awq.support.messages import alternatives
@@ -15,7 +16,6 @@ _QUANTIZES_EMBEDDING = {
     *("gemma3_text", "gemma3n", "gemma3n_text", "gemma4", "gemma4_text", "glm4_moe_lite", "gpt2", "granite"),
     *("granitemoeshared", "llama", "minimax_m2", "mistral", "nemotron_h", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 }
-WORD_BITS = 32
 
 
 def objections(model: PreTrainedModel, plan: Plan) -> list[str]:
@@ -27,12 +27,13 @@ def objections(model: PreTrainedModel, plan: Plan) -> list[str]:
     found = []
     if (embedding := plan.ends.embedding) is not None:
         kind, bits = model.config.get_text_config().model_type, plan.spec(embedding).bits
-        if plan.ends.are_tied:
-            found.append(
-                "vLLM can't load a quantized embedding that is tied to the head. For vLLM, use --head-bits 16."
-            )
-        elif kind not in _QUANTIZES_EMBEDDING:
+        if kind not in _QUANTIZES_EMBEDDING:
             found.append(f"vLLM can't load a quantized embedding in a {kind} model. For vLLM, use --head-bits 16.")
+        elif plan.ends.are_tied:
+            found.append(
+                "vLLM can't load a quantized embedding that is tied to the head, except with awq's plugin. "
+                "For vLLM's own kernels, use --head-bits 16."
+            )
         elif bits not in SERVED_EMBEDDING_BITS:
             widths = alternatives(SERVED_EMBEDDING_BITS)
             found.append(f"vLLM can't load an embedding of {bits} bits. For vLLM, give --head-bits {widths}.")

@@ -18,6 +18,7 @@ from awq.quantize.trace.blocks import find_blocks, unsupported
 
 ASKED, SHARED, ROUTER = "modules_to_not_convert names it", "several blocks share it", "it is a router"
 TABLE = "it is a table to look up in"
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "w2", "wo"}
 MIN_QUANTIZED = 0.5  # share of the blocks' weights
 
 
@@ -27,13 +28,18 @@ class Unit:
 
     layers: dict[str, Shape]  # by their full names
     itemsize: int
+    ranks: int = 1  # the tensor-parallel size that its groups must suit
 
     @property
     def weights(self) -> int:
         return sum(outputs * inputs for outputs, inputs in self.layers.values())
 
     def fits(self, group_size: int) -> bool:
-        return all(map(WeightSpec(group_size).divides, self.layers.values()))
+        shards = (
+            shape._replace(inputs=shape.inputs // self.ranks) if is_row_parallel(name) else shape
+            for name, shape in self.layers.items()
+        )
+        return all(map(WeightSpec(group_size).divides, shards))
 
 
 class Inventory(NamedTuple):
@@ -42,6 +48,11 @@ class Inventory(NamedTuple):
     units: dict[str, Unit]
     skipped: dict[str, str]  # modules with a matrix, and why
     fixed: tuple[str, ...]  # modules that must not change at all, not even by a fold
+
+
+def is_row_parallel(layer: str) -> bool:
+    """Whether tensor parallelism splits a layer by its inputs. That is the last of an attention or an MLP."""
+    return layer.rpartition(".")[2] in _ROW_PARALLEL
 
 
 def down_unit(experts: str) -> str:

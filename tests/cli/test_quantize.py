@@ -40,13 +40,13 @@ def test_both_formats_hold_the_same_model(awq, source, text_file, tmp_path):
 
 
 def test_layers_skipped_are_reported_and_listed(awq, text_file, tmp_path):
-    source = save_tiny(tmp_path / "source", tiny_model(intermediate_size=100))
+    source = save_tiny(tmp_path / "source", tiny_model(intermediate_size=44))
     status, _, err = awq("quantize", source, tmp_path / "out", "--calib", text_file, *SMALL)
     assert status == 0 and "Skipped model.layers.*.mlp.up_proj: its outputs aren't a multiple of 8." in err
     assert "Skipped model.layers.*.mlp.down_proj: groups of 64 don't divide its inputs." in err
     listed = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
     assert listed == [f"model.layers.{n}.mlp.{name}_proj" for n in range(2) for name in ("gate", "up", "down")]
-    assert relative_error(logits(load(tmp_path / "out")), logits(tiny_model(intermediate_size=100))) < 0.3
+    assert relative_error(logits(load(tmp_path / "out")), logits(tiny_model(intermediate_size=44))) < 0.3
 
 
 def test_a_model_too_large_to_hold_writes_the_same_text_block_by_block(awq, source, tmp_path, monkeypatch, device):

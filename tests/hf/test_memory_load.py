@@ -58,7 +58,7 @@ def large_checkpoint(tmp_path, format):
     for key, template in build_skeleton(Checkpoint(folder), torch.float16).state_dict().items():
         whole = {"weight": (template.shape, None, True)}
         parts = format.layout(spec, Shape(*template.shape)) if "_proj" in key else whole
-        for name, (shape, dtype, _) in parts.items():
+        for name, (shape, dtype, *_) in parts.items():
             shape = shape or [math.isqrt(template.shape[1])] * 2  # a transform's factor
             tensors[key.removesuffix("weight") + name] = torch.ones(shape, dtype=dtype or torch.float16)
     save_file(tensors, folder / "model.safetensors")

@@ -130,7 +130,7 @@ def test_wrong_options_are_named(quantize, out, options, message, tmp_path):
 def test_other_models_and_other_uses_are_refused(awq, source, made, tmp_path):
     status, said = awq("quantize", save_tiny(tmp_path / "opt", tiny_model("opt")), tmp_path / "out.gguf")
     assert status == 1 and "a opt model. It knows llama, mistral" in said
-    assert "which llama.cpp runs" in awq("generate", made, "--prompt", "a")[1]
+    assert "which only llama.cpp runs" in awq("generate", made, "--prompt", "a")[1]
     with pytest.raises(InputError, match="awq quantize MODEL OUT"):
         AutoAWQForCausalLM.from_pretrained(source).quantize(format="gguf")
 

@@ -7,12 +7,14 @@ from support.foreign import model_of, twins
 from support.runs import quantize_folder
 from support.tiny import save_tiny, tiny_model
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from awq.checkpoint.reader import Checkpoint
 from awq.cli import main
 from awq.errors import InputError
 from awq.quantize.options import Options
 from awq.quantize.planner import SERVED_DENSE, make_plan
+from awq.quantize.sharding import allowed_sizes
 
 
 def test_the_list_of_skipped_layers_is_never_empty(tmp_path):
@@ -60,3 +62,59 @@ def test_scales_have_the_models_type_and_either_type_holds_them(tmp_path, dtype,
         floats = {key: tensor for key, tensor in read_tensors(tmp_path / name).items() if tensor.is_floating_point()}
         assert {tensor.dtype for tensor in floats.values()} == {dtype}
         assert all(torch.equal(scales.half().to(dtype), scales) for key, scales in floats.items() if "scale" in key)
+
+
+def qwen(**changes):
+    """It has Qwen2.5-7B's heads, and an MLP whose width is 37 times a power of two, as that one's is."""
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    with torch.device("meta"):
+        config = AutoConfig.for_model("qwen2", num_hidden_layers=1, **sizes | changes)
+        return AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "group_size", "sizes"),
+    [
+        ({}, {}, 128, [1, 2, 4]),
+        ({"num_attention_heads": 56}, {}, 128, [1, 2, 4]),
+        ({"num_attention_heads": 56}, {"tensor_parallel": 8}, 64, [1, 2, 4, 8]),
+        ({"intermediate_size": 4864}, {}, 128, [1, 2]),
+        ({"intermediate_size": 4864}, {"tensor_parallel": 4}, 64, [1, 2, 4]),
+        ({"intermediate_size": 4864}, {"group_size": -1}, -1, [1, 2, 4]),
+    ],
+)
+def test_groups_suit_the_tensor_parallel_size(changes, options, group_size, sizes):
+    plan = make_plan(model := qwen(**changes), Options(**options))
+    assert (plan.recipe.default.group_size, allowed_sizes(model.config, plan), plan.skipped) == (group_size, sizes, {})
+
+
+def test_a_budget_chooses_smaller_groups_only_where_the_inputs_are_split():
+    plan = make_plan(qwen(intermediate_size=4864), Options(size="6bpw", tensor_parallel=4))
+    largest = {
+        name.rpartition(".")[2]: max(spec.group_size for spec in specs if spec) for name, specs in plan.choices.items()
+    }
+    assert (largest["down_proj"], largest["up_proj"], largest["o_proj"]) == (64, 128, 128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"tensor_parallel": 8}, "heads can't be split over 8 GPUs. Use a tensor-parallel size of 1, 2 or 4"),
+        ({"intermediate_size": 4864}, {"tensor_parallel": 4, "group_size": 128}, "group size of 64, 32 or -1, or"),
+        ({"intermediate_size": 4160}, {"tensor_parallel": 4}, "Groups of 32 don't divide the 4160 inputs"),
+        ({}, {"tensor_parallel": 2, "scheme": "w4a8"}, "doesn't run this format"),
+        ({}, {"tensor_parallel": 0}, "a number of GPUs"),
+    ],
+)
+def test_a_size_that_cant_be_met_is_refused(changes, options, message):
+    with pytest.raises(InputError, match=message):
+        make_plan(qwen(**changes), Options(**options))
+
+
+def test_the_card_and_the_dry_run_name_the_sizes(tmp_path, capsys):
+    source = save_tiny(tmp_path / "source")
+    assert main(["quantize", str(source), "--dry-run"]) == 0
+    assert "Tensor parallel     1\n" in capsys.readouterr().out
+    quantize_folder(source, tmp_path / "out", tensor_parallel=2)
+    assert "| Tensor-parallel sizes | 1 or 2 |" in (tmp_path / "out" / "README.md").read_text()
+    assert Checkpoint(tmp_path / "out").quant_config().spec.group_size == 32

@@ -87,6 +87,9 @@ class FutureModel(nn.Module):
         self.config, self.between = tiny_model().config, between
         self.embedding, self.tower = nn.Embedding(264, 64), nn.ModuleList([FutureBlock(), FutureBlock()])
 
+    def can_generate(self):
+        return True
+
     def get_input_embeddings(self):
         return self.embedding
 

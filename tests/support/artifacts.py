@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 LINUX = "manylinux_2_28_x86_64"
-PYTHON_FILES = ("awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py")
+PYTHON_FILES = ("awq/__init__.py", "awq_inference_engine/__init__.py", "_awq_command.py", "_awq_vllm.py")
 CU121 = ("sm_75", "sm_80", "sm_86", "sm_90a", "compute_90")
 CU128 = ("sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_100")
 

@@ -12,7 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", choices=MODELS, default=DEFAULT, help="the shape (default: %(default)s)")
     add("--scheme", choices=SCHEMES, nargs="+", default=[W4A16], help="each is timed in turn")
-    add("--peers", choices=("vllm", "vllm-marlin", "transformers"), nargs="+", default=[], help="(default: none)")
+    add(
+        "--peers",
+        choices=("vllm", "vllm-marlin", "vllm-awq", "transformers"),
+        nargs="+",
+        default=[],
+        help="(default: none)",
+    )
     add("--batch", metavar="N", type=at_least(1), nargs="+", default=[1, 16], help="sequences to decode at once")
     add("--context", metavar="N", type=at_least(1), default=512, help="tokens in each prompt, when decoding")
     add("--new-tokens", metavar="N", type=at_least(2), default=256, help="tokens to decode")

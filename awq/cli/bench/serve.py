@@ -10,7 +10,13 @@ from awq.cli.bench.common import add_json, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", choices=MODELS, default=DEFAULT, help="the shape (default: %(default)s)")
-    add("--peers", choices=("vllm", "vllm-marlin", "llama.cpp"), nargs="+", default=[], help="(default: none)")
+    add(
+        "--peers",
+        choices=("vllm", "vllm-marlin", "vllm-awq", "llama.cpp"),
+        nargs="+",
+        default=[],
+        help="(default: none)",
+    )
     add("--clients", metavar="N", type=at_least(1), nargs="+", default=[1, 16, 64, 256], help="that ask at once")
     add("--requests", metavar="N", type=at_least(1), default=4, help="that each client sends, one after another")
     add("--prompt", metavar="N", type=at_least(8), default=512, help="tokens in a prompt, on average")

@@ -62,7 +62,7 @@ def _through_template(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> str:
         tokenizer, Chat(list(map(_without_calls, chat.messages)), chat.tools), text
     ):
         raise ValueError("it leaves out the calls of tools")
-    if (silent := _with_results(chat, content="")) != chat and _gives(tokenizer, silent, text):
+    if (silent := _with_results(chat, content="")).messages != chat.messages and _gives(tokenizer, silent, text):
         raise ValueError("it leaves out the results of tools")
     return text
 

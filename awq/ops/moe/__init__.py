@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from awq.errors import InputError
+from awq.errors import InputError, KernelError
 from awq.ops import w4a16
 from awq.ops.activation.reference import KINDS
+from awq.ops.cuda_support import VECTOR_VALUES
 from awq.ops.dispatch import (
     check_floats,
     check_tensor,
@@ -27,8 +28,9 @@ from awq.ops.moe.stack import Stack, pack, unpack, unpack_biases
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
 from awq.quant.spec import Shape
 
-__all__ = ["Stack", "experts", "pack", "route", "unpack", "unpack_biases"]
+__all__ = ["Stack", "experts", "pack", "require_kernel", "route", "unpack", "unpack_biases"]
 
+CUDA_EXPERTS, CUDA_SIZE = 1024, 2**17  # the most that the CUDA kernels take
 _MISPACKED = "The experts weren't packed on {} with the sizes that they claim. Use `pack`."
 
 
@@ -70,6 +72,13 @@ def experts(
         flattened = *stack.gate_up.flatten(), *stack.down.flatten(), *biases
         return torch.ops.awq.quantized_experts(x, indices, weights, activation, *flattened)
     return _run_quantized(x, indices, weights, stack, activation)
+
+
+def require_kernel(device: torch.device, count: int, *sizes: int) -> None:
+    """Raises KernelError where so many quantized experts with these sizes would take the slow path."""
+    fits = count <= CUDA_EXPERTS and all(size <= CUDA_SIZE and size % VECTOR_VALUES == 0 for size in sizes)
+    if device.type != "cpu" and not fits:
+        raise KernelError(f"The kernels take {CUDA_EXPERTS} experts, with sizes up to {CUDA_SIZE} in steps of 8.")
 
 
 def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor | None) -> Any:

@@ -20,7 +20,7 @@ from awq.quant.choices import BITS
 from awq.quant.spec import Shape, WeightSpec
 from awq.support.messages import alternatives
 
-__all__ = ["PackedWeight", "linear", "pack", "packed_size", "repack", "round_scales", "unpack"]
+__all__ = ["PackedWeight", "linear", "pack", "packed_size", "repack", "require_kernel", "round_scales", "unpack"]
 
 GROUP_MULTIPLE = 32  # the kernels change scales only at multiples of this many inputs
 PACKED_ALIGNMENT = 16  # bytes
@@ -46,6 +46,13 @@ def packed_size(device: torch.device, spec: WeightSpec, shape: Shape) -> int:
     if min(*shape, spec.group_size) < 1 or not spec.divides(shape):
         raise InputError(f"A weight can't be {shape.outputs} x {shape.inputs} in groups of {spec.group_size}.")
     return _backend(device).packed_size(*_padded(spec, shape))
+
+
+def require_kernel(device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape) -> None:
+    """Raises KernelError where `linear` would take a slower path."""
+    if group_padding(spec, shape):
+        raise KernelError(f"The kernels take groups that are multiples of {GROUP_MULTIPLE}, not {spec.group_size}.")
+    _backend(device).kernel(device, dtype, spec, shape)
 
 
 def round_scales(scales: Tensor) -> Tensor:

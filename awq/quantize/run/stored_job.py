@@ -23,6 +23,7 @@ LATER_SETTINGS = {
     "head bits": None,
     "GGUF type": None,
     "layers to ignore": None,
+    "tensor-parallel size": 1,
 }
 
 
@@ -52,6 +53,7 @@ class StoredJob(Job):
                 "format": spec.scheme if spec.input_bits else format,
                 "GGUF type": options.mix,
                 "layers to ignore": ", ".join(sorted(set(options.skipped))) or None,
+                "tensor-parallel size": options.tensor_parallel,
                 "effort": options.effort,
                 "number of samples": self.sample_count,
                 "sample length": self.length,
