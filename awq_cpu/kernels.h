@@ -25,7 +25,8 @@ struct Matmul {
     int64_t inputs;
     int64_t bits;
     int64_t group_size;
-    DType dtype;  // of x, bias and y
+    DType dtype;                // of x, bias and y
+    int64_t rounds_inputs = 0;  // whether x may be rounded as gemm/fixed_point.h says
 };
 
 // Rows of a weight, dequantized.

@@ -15,7 +15,7 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
         AWQ_STRUCT("CpuFactorSizes", FactorSizes, AWQ_FIELD(left), AWQ_FIELD(right)),
         AWQ_STRUCT("CpuMatmul", Matmul, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
                    AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group_size),
-                   AWQ_FIELD(dtype)),
+                   AWQ_FIELD(dtype), AWQ_FIELD(rounds_inputs)),
         AWQ_STRUCT("CpuGather", Gather, AWQ_FIELD(rows), AWQ_FIELD(weight), AWQ_FIELD(y), AWQ_FIELD(tokens),
                    AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group_size), AWQ_FIELD(dtype)),
         AWQ_STRUCT("CpuNorm", Norm, AWQ_FIELD(x), AWQ_FIELD(residual), AWQ_FIELD(weight), AWQ_FIELD(y),

@@ -61,6 +61,7 @@ RUNS = {  # the arguments of `awq bench`
     "cpu-w4a8": "w4a8 --providers awq w4a16 dense --device cpu",
     "cpu-135m": "llama-cpp --model smollm2-135m",
     "cpu-1b": "llama-cpp --model llama-3.2-1b --prompt 128 --new-tokens 16",
+    "cpu-1b-avx2": "llama-cpp --model llama-3.2-1b --prompt 128 --new-tokens 16",  # with both capped at AVX2
     "quantize-default": "quantize --effort default",
     "quantize-depth": "quantize --model smollm2-135m --layers 6 60 --effort fast --samples 2 --seq-len 64 --device cpu",
     "quality-steps": f"{_CALIBRATED} --steps nearest gptq scales fast search",
@@ -215,14 +216,14 @@ def generation() -> str:
 
 
 def cpu_generation() -> str:
-    runs = {"cpu-135m": "SmolLM2-135M", "cpu-1b": "Llama-3.2-1B"}
-    keys = ("decode_tokens_per_second", "prefill_tokens_per_second")
+    runs = {"cpu-135m": "SmolLM2-135M", "cpu-1b": "Llama-3.2-1B", "cpu-1b-avx2": "Llama-3.2-1B, AVX2"}
+    keys = ("megabytes", "decode_tokens_per_second", "prefill_tokens_per_second")
     rows = (
         [label, row["provider"], *(number(row[key]) for key in keys)]
         for name, label in runs.items()
         for row in rows_of(name)
     )
-    return table(["Shape", "", "Decoding", "Prefill"], rows, *runs)
+    return table(["Shape", "", "MB", "Decoding", "Prefill"], rows, *runs)
 
 
 def serving(name: str) -> str:

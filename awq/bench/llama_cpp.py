@@ -26,14 +26,17 @@ PROGRAMS = ("llama-bench", "llama-quantize")
 FLASH_ATTENTION = (0, 1)  # both are timed, and the faster counts
 
 
-def run(shape: ModelShape, types: Sequence[str], prompt: int, tokens: int, rounds: int) -> Iterator[Report]:
+def run(
+    shape: ModelShape, types: Sequence[str], head_bits: int, prompt: int, tokens: int, rounds: int
+) -> Iterator[Report]:
     """Median tokens a second, of a prompt and of decoding after it. llama-bench samples nothing, and awq is greedy."""
     if not (find_spec("gguf") and all(map(shutil.which, PROGRAMS))):
         raise InputError(f"This needs `pip install gguf`, and llama.cpp's {' and '.join(PROGRAMS)} on the PATH.")
     with TemporaryDirectory() as name:
         folder = Path(name)
         write_quantized(shape, folder, types)
-        save_random_model(shape, folder / OURS, CPU, quantized=True)
+        sizes = {f"llama.cpp {kind}": (folder / f"{kind}.gguf").stat().st_size for kind in types}
+        sizes[OURS] = save_random_model(shape, folder / OURS, CPU, quantized=True, head_bits=head_bits)
         model = AutoAWQForCausalLM.from_quantized(folder / OURS, device_map="cpu")
         _time_awq(model, prompt, 2)  # llama-bench warms up too
         rates: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -43,7 +46,8 @@ def run(shape: ModelShape, types: Sequence[str], prompt: int, tokens: int, round
                 rates[f"llama.cpp {kind}"].append(_time_llama_cpp(folder / f"{kind}.gguf", prompt, tokens))
     for provider, runs in rates.items():
         prefill, decode = map(statistics.median, zip(*runs, strict=True))
-        yield {"provider": provider, "prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
+        rows = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
+        yield {"provider": provider, "megabytes": sizes[provider] / 1e6, **rows}
 
 
 class _Arrivals(list[float]):

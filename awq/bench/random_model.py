@@ -15,12 +15,14 @@ from awq.bench.integer import rotation
 from awq.bench.shapes import ModelShape
 from awq.checkpoint.files import CONFIG
 from awq.checkpoint.writer import write_json, write_tensors
-from awq.formats import GEMM
+from awq.formats import COMPRESSED, GEMM
 from awq.formats.plain import QuantizedWeight
-from awq.hf.install import replace_experts
+from awq.hf.ends import find_ends
+from awq.hf.install import install, install_ends, replace_experts
 from awq.hf.tree import replace
+from awq.modules.packed import PackedModule
 from awq.modules.quant_linear import QuantLinear
-from awq.quant.choices import GROUP_SIZES, SCHEMES, W4A16
+from awq.quant.choices import GROUP_SIZES, SCHEMES, UNQUANTIZED, W4A16
 from awq.quant.spec import Recipe, WeightSpec
 
 CONTEXT = 32768  # tokens
@@ -49,11 +51,18 @@ def random_model(shape: ModelShape, device: torch.device, dtype: torch.dtype, sc
     return model.eval()
 
 
-def save_random_model(shape: ModelShape, folder: Path, device: torch.device, quantized: bool = False) -> int:
+def save_random_model(
+    shape: ModelShape, folder: Path, device: torch.device, quantized: bool = False, head_bits: int = UNQUANTIZED
+) -> int:
     """Write one in bfloat16, without a tokenizer. Returns the size of its weights' files."""
-    model = random_model(shape, device, torch.bfloat16, W4A16 if quantized else None)
+    model, config = (
+        random_model(shape, device, torch.bfloat16, W4A16 if quantized else None),
+        stored_config(shape, quantized),
+    )
+    if head_bits != UNQUANTIZED:
+        config["quantization_config"] = _quantize_ends(model, shape, device, head_bits)
     folder.mkdir(parents=True)
-    write_json(folder / CONFIG, stored_config(shape, quantized))
+    write_json(folder / CONFIG, config)
     tensors = model.state_dict().items()
     return write_tensors(folder, (item for item in tensors if not shape.tied or item[0] != "lm_head.weight"))
 
@@ -89,3 +98,17 @@ def _quantize(model: Any, shape: ModelShape, device: torch.device, input_bits: i
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear) and name.endswith("_proj"):
             replace(model, name, copy.deepcopy(template(module.out_features, module.in_features)))
+
+
+def _quantize_ends(model: Any, shape: ModelShape, device: torch.device, bits: int) -> dict[str, Any]:
+    """As `--head-bits` does, which also changes the format. Returns the checkpoint's settings."""
+    ends, spec = find_ends(model), WeightSpec(_group_size(shape))
+    weight = QuantizedWeight.random(shape.vocabulary, shape.hidden, spec.group_size, device, bits=bits)
+    install(model, ends.stored, lambda name: weight, COMPRESSED)
+    install_ends(model, ends, ends.stored, ends.are_tied)
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            module.format = COMPRESSED
+    return COMPRESSED.write_config(
+        Recipe(spec, overrides=dict.fromkeys(ends.stored, WeightSpec(spec.group_size, bits)))
+    )

@@ -17,6 +17,7 @@ from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.tree import replace
 from awq.hf.weights import Weights
 from awq.modules.narrow import NarrowEmbedding, NarrowLinear
+from awq.modules.quant_linear import QuantLinear
 
 MAX_READ_CARRIED = 2**24  # bytes
 
@@ -37,11 +38,15 @@ def load_model(
     checkpoint.quant_config()  # a format or a model that awq doesn't know is refused before its weights are fetched
     if skeleton_options.get("config") is None:
         parse_config(checkpoint)
+    is_fastest = dtype == "fastest"
     if isinstance(dtype, str):
         stored = checkpoint.stored_dtype()
         dtype = stored if dtype == "stored" else running_dtype(stored, device, OVERFLOWS_FLOAT16 in checkpoint.config)
     model = build_skeleton(checkpoint, dtype, **skeleton_options)
     _fill(model, checkpoint, device_map, max_memory)
+    for layer in model.modules():
+        if isinstance(layer, QuantLinear):
+            layer.may_round_inputs = is_fastest
     return model
 
 

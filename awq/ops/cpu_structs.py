@@ -47,6 +47,7 @@ class CpuMatmul(NamedTuple):
     bits: Int64
     group_size: Int64
     dtype: Int64
+    rounds_inputs: Int64
 
 
 class CpuGather(NamedTuple):

@@ -60,7 +60,7 @@ AWQ_INLINE To bit_cast(From from) {
     return to;
 }
 
-AWQ_INLINE int32_t load_word(const int8_t* bytes) {
+AWQ_INLINE int32_t load_word(const void* bytes) {
     int32_t word;
     std::memcpy(&word, bytes, sizeof(word));
     return word;

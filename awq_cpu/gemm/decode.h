@@ -12,7 +12,9 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kDecodeTaskBytes = 512 << 10;  // long enough a stream that starting it cold doesn't show
+constexpr int kDecodeStreams = 4;  // distant panels at a time: a core fetches several runs of memory faster than one
+constexpr int64_t kDecodePrefetchBytes = 1024;    // how far ahead of its use each is asked for
+constexpr int64_t kDecodeTaskBytes = 1024 << 10;  // long enough that starting its streams cold doesn't show
 
 template <class Isa, int Bits>
 struct Decode {
@@ -67,11 +69,11 @@ struct Decode {
     template <int Digits>
     static AWQ_INLINE void add_term(const int32_t* panel, const Term& term, Floats (&sums)[kVectors]) {
         Words low[kVectors] = {}, high[kVectors] = {};
-        prefetch(panel + term.scales_at, kStreamPrefetchBytes);
+        prefetch(panel + term.scales_at, kDecodePrefetchBytes);
         for (int chunk = 0; chunk < term.chunks; ++chunk) {
             const int32_t* codes = panel + term.codes_at + chunk * Bits * kPanel;
             AWQ_UNROLL
-            for (int line = 0; line < Bits; ++line) prefetch(codes + line * kPanel, kStreamPrefetchBytes);
+            for (int line = 0; line < Bits; ++line) prefetch(codes + line * kPanel, kDecodePrefetchBytes);
             add_chunk<Digits>(codes, term.digits[chunk], low, high);
         }
         AWQ_UNROLL
@@ -88,18 +90,20 @@ struct Decode {
         }
     }
 
-    // One token times one panel, to `out` [kPanel].
-    static AWQ_NOINLINE void multiply(const int32_t* panel, const Term* term, const Term* end, float* out) {
-        Floats sums[kVectors] = {};
+    // One token times `count` panels that lie `stride` words apart, to `out` [kDecodeStreams, kPanel].
+    static AWQ_NOINLINE void multiply(const int32_t* panel, int64_t stride, int count, const Term* term,
+                                      const Term* end, float* out) {
+        Floats sums[kDecodeStreams][kVectors] = {};
         for (; term != end; ++term) {
-            if (term->digit_count == 2) {
-                add_term<2>(panel, *term, sums);
-            } else {
-                add_term<3>(panel, *term, sums);
+            for (int stream = 0; stream < count; ++stream) {
+                if (term->digit_count == 2) {
+                    add_term<2>(panel + stream * stride, *term, sums[stream]);
+                } else {
+                    add_term<3>(panel + stream * stride, *term, sums[stream]);
+                }
             }
         }
-        AWQ_UNROLL
-        for (int v = 0; v < kVectors; ++v) Isa::store(out + v * Isa::kLanes, sums[v]);
+        std::memcpy(out, sums, sizeof(sums));
     }
 };
 
@@ -120,7 +124,7 @@ bool decode(const Matmul& m, int threads) {
     Term* bounds[Isa::kDecodeTokens + 1] = {terms.data()};  // token t has those from bounds[t] to bounds[t + 1]
     for (int64_t token = 0; token < m.tokens; ++token) {
         read_floats(m.dtype, m.x, token * m.inputs, m.inputs, layout.padded_inputs, x.data());
-        bounds[token + 1] = split_into_terms(x.data(), m.dtype, layout, bounds[token]);
+        bounds[token + 1] = split_into_terms(x.data(), m, layout, bounds[token]);
         if (!bounds[token + 1]) return false;
     }
 
@@ -128,12 +132,17 @@ bool decode(const Matmul& m, int threads) {
         with_bits(m.bits, [](auto bits) { return &Decode<Isa, decltype(bits)::value>::multiply; });
     const int64_t tasks = count_decode_tasks(m, layout, threads);
     parallel_for(tasks, threads, [&](int64_t task, int) {
-        const int64_t end = layout.panels * (task + 1) / tasks;
-        for (int64_t panel = layout.panels * task / tasks; panel < end; ++panel) {
+        const int64_t first = layout.panels * task / tasks, end = layout.panels * (task + 1) / tasks;
+        const int64_t run = ceil_div(end - first, kDecodeStreams);  // panels in each stream
+        for (int64_t panel = first; panel < first + run; ++panel) {
+            const int count = static_cast<int>(ceil_div(end - panel, run));
             for (int64_t token = 0; token < m.tokens; ++token) {
-                float sums[kPanel];
-                multiply(m.weight + panel * layout.panel_words, bounds[token], bounds[token + 1], sums);
-                write_outputs<kPanel>(m, token, panel * kPanel, kPanel, sums);
+                float sums[kDecodeStreams][kPanel];
+                multiply(m.weight + panel * layout.panel_words, run * layout.panel_words, count, bounds[token],
+                         bounds[token + 1], sums[0]);
+                for (int stream = 0; stream < count; ++stream) {
+                    write_outputs<kPanel>(m, token, (panel + stream * run) * kPanel, kPanel, sums[stream]);
+                }
             }
         }
     });

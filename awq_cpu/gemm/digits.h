@@ -3,18 +3,18 @@
 // A block of up to 128 inputs becomes a term, x = scale * (d0 + 256 d1 + 65536 d2), where scale is a power of two that
 // suits the block's largest value. An outlier makes that scale too coarse for its neighbours. What rounding left over
 // then becomes a further term, and so on, until the scale is small against the token's typical value.
+// If the matmul may round its inputs, a block is one term of two digits, with the step of fixed_point.h.
 #pragma once
 
-#include "common/math.h"
-#include "gemm/layout.h"
+#include "gemm/fixed_point.h"
 
 namespace awq {
 namespace {
 
-constexpr int kBlockChunks = 4;
 constexpr int kDigitBits = 8;
 constexpr int kMaxDigits = 3;
 constexpr int kLeastExponent = 1;  // of a normal number; exponents here are biased, as fp32 stores them
+constexpr int kAnyExponent = kInfinity >> kMantissaBits;  // above that of every finite number
 
 // The finest scale for a block. Of the digits' bits, one is the sign and one is room to round up.
 constexpr int scale_exponent(int largest_exponent, int digit_count) {
@@ -58,10 +58,10 @@ inline int typical_exponent(const float* x, int64_t count) {
     return nonzero ? static_cast<int>(sum / nonzero) : kExponentBias;
 }
 
-// Rounds the block to multiples of the scale, writes those as digits, and leaves the exact remainders in `x`.
-inline void take_digits(float* __restrict x, int exponent, Term& __restrict term) {
-    const float scale = power_of_two(exponent);
-    const float inverse_scale = power_of_two(2 * kExponentBias - exponent);
+// Rounds the block to multiples of the scale, writes those as digits, and leaves the remainders in `x`. They are
+// exact if the scale is a power of two.
+inline void take_digits(float* __restrict x, float scale, Term& __restrict term) {
+    const float inverse_scale = 1 / scale;
     int32_t sum = 0, high_sum = 0;
     for (int chunk = 0, chunks = term.chunks; chunk < chunks; ++chunk, x += kChunk) {
         for (int i = 0; i < kChunk; ++i) {
@@ -83,18 +83,21 @@ inline void take_digits(float* __restrict x, int exponent, Term& __restrict term
 
 // Turns `x` [padded inputs], which it overwrites, into terms, and returns their end. Returns null for what digits
 // can't hold: an infinity, a NaN, values next to fp32's limits, or so wide a range that the terms don't fit.
-inline Term* split_into_terms(float* x, DType dtype, const Layout& layout, Term* terms) {
+inline Term* split_into_terms(float* x, const Matmul& m, const Layout& layout, Term* terms) {
     const Term* const limit = terms + term_capacity(layout);
-    const int fine_enough = typical_exponent(x, layout.padded_inputs) - precision_of(dtype);
+    const int fine_enough =
+        m.rounds_inputs ? kAnyExponent : typical_exponent(x, layout.padded_inputs) - precision_of(m.dtype);
     if (fine_enough < kLeastExponent) return nullptr;
+    const bool may_take_two = m.rounds_inputs || m.dtype != DType::kFloat32;
     for (int64_t group = 0; group < layout.groups; ++group) {
         for (int64_t chunk = 0; chunk < layout.group_chunks; chunk += kBlockChunks) {
             const int64_t chunks = lesser(kBlockChunks, layout.group_chunks - chunk);
             for (int exponent = fine_enough + 1; exponent > fine_enough;) {
-                const int largest = largest_magnitude_bits(x, chunks * kChunk) >> kMantissaBits;
+                const int32_t largest_bits = largest_magnitude_bits(x, chunks * kChunk);
+                const int largest = largest_bits >> kMantissaBits;
                 if (largest < kLeastExponent) break;
-                if (largest == kInfinity >> kMantissaBits || terms == limit) return nullptr;
-                const int digit_count = dtype != DType::kFloat32 && scale_exponent(largest, 2) <= fine_enough ? 2 : 3;
+                if (largest == kAnyExponent || terms == limit) return nullptr;
+                const int digit_count = may_take_two && scale_exponent(largest, 2) <= fine_enough ? 2 : 3;
                 exponent = scale_exponent(largest, digit_count);
 
                 Term& term = *terms++;
@@ -102,7 +105,7 @@ inline Term* split_into_terms(float* x, DType dtype, const Layout& layout, Term*
                 term.codes_at = layout.codes_at(group, chunk);
                 term.chunks = static_cast<int16_t>(chunks);
                 term.digit_count = static_cast<int16_t>(digit_count);
-                take_digits(x, exponent, term);
+                take_digits(x, m.rounds_inputs ? fixed_step(largest_bits) : power_of_two(exponent), term);
             }
             x += chunks * kChunk;
         }

@@ -11,6 +11,7 @@ constexpr int kIntegerBits = 4;
 constexpr int kMaxCode = (1 << kIntegerBits) - 1;
 constexpr int kChunkLines = kIntegerBits;
 constexpr int kLineInputs = kChunk / kChunkLines;
+constexpr int64_t kStreamPrefetchBytes = 4096;  // how far ahead of its use a panel is asked for
 
 template <class Isa>
 AWQ_INLINE typename Isa::Words load_code_bytes(const int32_t* line, int half) {

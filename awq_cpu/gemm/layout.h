@@ -33,8 +33,6 @@ constexpr int kLaneBits = 8;
 constexpr int32_t kEachByte = 0x01010101;
 constexpr int32_t kZeroPointMask = 0xFF;
 
-constexpr int64_t kStreamPrefetchBytes = 4096;  // how far ahead of its use a panel is asked for
-
 struct Layout {
     explicit Layout(const Matmul& m)
         : panels(ceil_div(m.outputs, kPanel)),

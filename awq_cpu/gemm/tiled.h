@@ -13,7 +13,6 @@ namespace awq {
 namespace {
 
 constexpr int64_t kTileFloats = kTileBytes / sizeof(float);
-constexpr int64_t kMinThreadedProducts = 1 << 17;  // fewer are done before a second thread has started
 
 template <class Isa>
 class Tiled {
@@ -37,8 +36,9 @@ private:
 
     int64_t scratch_floats() const { return kTileFloats + tiling_.block_tokens * (kDepth + tiling_.block_outputs); }
 
-    void run_task(int64_t task, float* scratch) const {
-        const auto [first_token, tokens, first_tile, tiles] = tiling_.task(task);
+    void run_task(int64_t number, float* scratch) const {
+        const Tiling::Task task = tiling_.task(number);
+        const int64_t tokens = task.tokens, tiles = task.tiles;
         float* const weights = scratch;           // [kDepth, kWidth]
         float* const x = weights + kTileFloats;   // [tokens, kDepth]
         float* const sums = x + tokens * kDepth;  // [tiles, tokens, kWidth]
@@ -47,54 +47,32 @@ private:
         for (int64_t input = 0; input < m_.inputs; input += kDepth) {
             const int64_t depth = lesser(kDepth, layout_.padded_inputs - input);
             for (int64_t token = 0; token < tokens; ++token) {
-                const int64_t offset = (first_token + token) * m_.inputs + input;
+                const int64_t offset = (task.first_token + token) * m_.inputs + input;
                 read_floats(m_.dtype, m_.x, offset, lesser(depth, m_.inputs - input), depth, x + token * kDepth);
             }
             for (int64_t tile = 0; tile < tiles; ++tile) {
                 with_bits(m_.bits, [&](auto bits) {
-                    this->template dequantize_tile<decltype(bits)::value>(first_tile + tile, input, depth, weights);
+                    this->template dequantize_tile<decltype(bits)::value>(task.first_tile + tile, input, depth,
+                                                                          weights);
                 });
-                multiply_tile(x, tokens, weights, depth, sums + tile * tokens * kWidth);
+                float* const tile_sums = sums + tile * tokens * kWidth;
+                in_passes<kRows>(tokens, [&](auto rows, int64_t token) {
+                    multiply<decltype(rows)::value>(x + token * kDepth, weights, depth, tile_sums + token * kWidth);
+                });
             }
         }
-
-        for (int64_t token = 0; token < tokens; ++token) {
-            float row[kMaxBlockOutputs];
-            for (int64_t tile = 0; tile < tiles; ++tile) {
-                std::memcpy(row + tile * kWidth, sums + (tile * tokens + token) * kWidth, kWidth * sizeof(float));
-            }
-            write_outputs<kMaxBlockOutputs>(m_, first_token + token, first_tile * kWidth, tiles * kWidth, row);
-        }
-    }
-
-    template <int Bits>
-    AWQ_NOINLINE void dequantize_tile(int64_t tile, int64_t input, int64_t depth, float* weights) const {
-        const int64_t next_tile_bytes = Isa::kTilePanels * layout_.panel_words * int64_t{sizeof(int32_t)};
-        for (int part = 0; part < Isa::kTilePanels; ++part) {
-            // A tile that reaches past the last panel repeats it, for sums that nobody reads.
-            const int64_t index = lesser(tile * Isa::kTilePanels + part, layout_.panels - 1);
-            const int32_t* panel = m_.weight + index * layout_.panel_words;
-            int64_t group = input / kChunk / layout_.group_chunks;
-            int64_t chunk = input / kChunk % layout_.group_chunks;
-            for (int64_t done = 0; done < depth; done += kChunk) {
-                dequantize_chunk<Bits>(panel + layout_.scales_at(group), panel + layout_.codes_at(group, chunk),
-                                       next_tile_bytes, weights + done * kWidth + part * kPanel);
-                if (++chunk == layout_.group_chunks) chunk = 0, ++group;
-            }
-        }
+        write_tiles<kWidth>(m_, task, sums);
     }
 
     // Exact: a code times a scale of at most 16 bits fits fp32.
     template <int Bits>
-    static AWQ_INLINE void dequantize_chunk(const int32_t* scales, const int32_t* codes, int64_t prefetch_bytes,
-                                            float* weights) {
-        prefetch(scales, prefetch_bytes);
-        for (int line = 0; line < Bits; ++line) prefetch(codes + line * kPanel, prefetch_bytes);
-        for (int lane = 0; lane < kPanel; lane += Isa::kLanes) {
-            const Floats scale = load_scales<Isa>(scales + lane);
-            const Floats offset = Isa::fnma(load_zero_points<Isa>(scales + lane), scale, Floats{});
-            dequantize_quads<Bits>(codes + lane, scale, offset, weights + lane);
-        }
+    AWQ_NOINLINE void dequantize_tile(int64_t tile, int64_t input, int64_t depth, float* weights) const {
+        const auto dequantize = [&](int64_t chunk, int output, const int32_t* scales, const int32_t* codes) {
+            const Floats scale = load_scales<Isa>(scales);
+            const Floats offset = Isa::fnma(load_zero_points<Isa>(scales), scale, Floats{});
+            dequantize_quads<Bits>(codes, scale, offset, weights + chunk * kChunk * kWidth + output);
+        };
+        for_each_chunk<Isa>(m_, layout_, tile, input, depth / kChunk, dequantize);
     }
 
     template <int Bits, int Quad = 0>
@@ -106,24 +84,6 @@ private:
             Isa::store(weights + (Quad * kQuad + i) * kWidth, Isa::fma(code, scale, offset));
         }
         if constexpr (Quad + 1 < kChunkQuads) dequantize_quads<Bits, Quad + 1>(codes, scale, offset, weights);
-    }
-
-    static void multiply_tile(const float* x, int64_t tokens, const float* weights, int64_t depth, float* sums) {
-        // Even shares, as a last pass with one or two tokens would wait on the FMA's latency.
-        for (int64_t passes = ceil_div(tokens, kRows); passes > 0; --passes) {
-            const int64_t rows = passes > 3 ? kRows : ceil_div(tokens, passes);
-            multiply_up_to<kRows>(rows, x, weights, depth, sums);
-            x += rows * kDepth;
-            sums += rows * kWidth;
-            tokens -= rows;
-        }
-    }
-
-    template <int Rows>
-    static AWQ_INLINE void multiply_up_to(int64_t rows, const float* x, const float* weights, int64_t depth,
-                                          float* sums) {
-        if (rows == Rows) return multiply<Rows>(x, weights, depth, sums);
-        if constexpr (Rows > 1) multiply_up_to<Rows - 1>(rows, x, weights, depth, sums);
     }
 
     // sums [Rows, kWidth] += x [Rows, depth] * weights [depth, kWidth]

@@ -1,13 +1,13 @@
 // Cuts a matmul into tasks that share nothing: each is a block of tokens by a block of outputs.
 #pragma once
 
-#include "common/compiler.h"
-#include "kernels.h"
+#include "gemm/layout.h"
 
 namespace awq {
 namespace {
 
 constexpr int64_t kMinThreadedBytes = 48 << 10;  // less weight is done before a second thread has started
+constexpr int64_t kMinThreadedProducts = 1 << 17;  // and so are fewer products
 constexpr int64_t kTileBytes = 16 << 10;         // of unpacked weights: half of a 32 KB L1
 constexpr int64_t kMaxBlockTokens = 192;
 constexpr int64_t kMaxBlockOutputs = 512;
@@ -46,6 +46,46 @@ struct Tiling {
     int64_t output_blocks;
     int64_t block_outputs;  // at most
 };
+
+template <int Rows, class Pass>
+AWQ_INLINE void pass_of(int64_t rows, int64_t token, const Pass& pass) {
+    if (rows == Rows) return pass(Width<Rows>{}, token);
+    if constexpr (Rows > 1) pass_of<Rows - 1>(rows, token, pass);
+}
+
+// Calls pass(Width<rows>, first token) for runs of up to `Rows` tokens. The last few get even shares, as a pass with
+// one or two tokens would wait on each instruction's latency.
+template <int Rows, class Pass>
+AWQ_INLINE void in_passes(int64_t tokens, const Pass& pass) {
+    for (int64_t token = 0, passes = ceil_div(tokens, Rows); passes > 0; --passes) {
+        const int64_t rows = passes > 3 ? Rows : ceil_div(tokens - token, passes);
+        pass_of<Rows>(rows, token, pass);
+        token += rows;
+    }
+}
+
+// Calls body(chunk, output, scales, codes) for each vector of a tile's outputs in each of so many chunks from `input`
+// on, and asks for the next tile's. Chunks and outputs count from the tile's first.
+template <class Isa, class Body>
+AWQ_INLINE void for_each_chunk(const Matmul& m, const Layout& layout, int64_t tile, int64_t input, int64_t chunks,
+                               const Body& body) {
+    const int64_t next_tile_bytes = Isa::kTilePanels * layout.panel_words * int64_t{sizeof(int32_t)};
+    for (int part = 0; part < Isa::kTilePanels; ++part) {
+        // A tile that reaches past the last panel repeats it, for sums that nobody reads.
+        const int32_t* panel =
+            m.weight + lesser(tile * Isa::kTilePanels + part, layout.panels - 1) * layout.panel_words;
+        int64_t group = input / kChunk / layout.group_chunks, place = input / kChunk % layout.group_chunks;
+        for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+            const int32_t *scales = panel + layout.scales_at(group), *codes = panel + layout.codes_at(group, place);
+            prefetch(scales, next_tile_bytes);
+            prefetch_run(codes, next_tile_bytes, m.bits * kCacheLine);
+            for (int lane = 0; lane < kPanel; lane += Isa::kLanes) {
+                body(chunk, part * kPanel + lane, scales + lane, codes + lane);
+            }
+            if (++place == layout.group_chunks) place = 0, ++group;
+        }
+    }
+}
 
 }  // namespace
 }  // namespace awq

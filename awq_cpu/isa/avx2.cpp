@@ -15,6 +15,7 @@ struct Avx2 {
     static constexpr int kTilePanels = 1;
     static constexpr int kDecodeTokens = 8;
     static constexpr bool kShortDots = true;
+    static constexpr bool kFastPairs = true;
 
     static AWQ_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
     static AWQ_INLINE void store(float* p, Floats a) { _mm256_storeu_ps(p, a); }
@@ -53,6 +54,13 @@ struct Avx2 {
     }
     static AWQ_INLINE Words add_dots(Words sums, Dots dots, int shift) {
         return _mm256_add_epi32(sums, _mm256_madd_epi16(dots, _mm256_set1_epi16(static_cast<int16_t>(1 << shift))));
+    }
+
+    static AWQ_INLINE Words splat_pair(const void* p) { return _mm256_set1_epi32(load_word(p)); }
+    static AWQ_INLINE Words twice(Words a) { return join(a, _mm256_slli_epi32(a, 16)); }
+    static AWQ_INLINE Words subtract_pairs(Words a, Words b) { return _mm256_sub_epi16(a, b); }
+    static AWQ_INLINE Words dot_pairs(Words sums, Words a, Words b) {
+        return _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
     }
 };
 

@@ -20,6 +20,7 @@ struct Avx512 {
     static constexpr int kTileTokens = 12;
     static constexpr int kTilePanels = 2;
     static constexpr int kDecodeTokens = 3;
+    static constexpr bool kFastPairs = false;
     static constexpr bool kShortDots = true;
 
     static AWQ_INLINE Floats load(const float* p) { return _mm512_loadu_ps(p); }

@@ -17,6 +17,9 @@
 //                               of 4-bit codes, and half as many for each further bit.
 //   kTileTokens, kTilePanels    the sums that the tiled kernel keeps in registers
 //   kDecodeTokens               up to how many tokens the decode kernel is the faster; may be 0
+//   kFastPairs                  whether pairs of int16 multiply faster than fp32. Only then are the rest needed.
+//   splat_pair(p), twice(a)     the two int16 at p in each word, and each word's low int16 in both of its halves
+//   subtract_pairs, dot_pairs   a - b on each int16, and sums + each word's two products
 #pragma once
 
 #include "attention/decode.h"

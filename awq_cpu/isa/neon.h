@@ -15,6 +15,7 @@ struct Neon {
     static constexpr int kTileTokens = 5;
     static constexpr int kTilePanels = 1;
     static constexpr int kDecodeTokens = 0;  // without a dot product, three digits cost more than floats do
+    static constexpr bool kFastPairs = false;
     static constexpr bool kShortDots = true;
 
     static AWQ_INLINE Floats load(const float* p) { return vld1q_f32(p); }

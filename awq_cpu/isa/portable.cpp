@@ -9,6 +9,7 @@ struct Portable {
     static constexpr int kTileTokens = 2;
     static constexpr int kTilePanels = 1;
     static constexpr int kDecodeTokens = 0;
+    static constexpr bool kFastPairs = false;
     static constexpr bool kShortDots = true;
 
     template <class T>

@@ -106,6 +106,7 @@ def test_llama_cpp_is_timed_beside_awq(rows):
     pytest.importorskip("gguf")
     found = rows("llama-cpp", "--model", "tiny", "--prompt", 8, "--new-tokens", 2, "--repeats", 1)
     assert [row["provider"] for row in found if row["decode_tokens_per_second"] > 0] == ["awq", "llama.cpp Q4_0"]
+    assert found[0]["megabytes"] < found[1]["megabytes"]
 
 
 @pytest.mark.parametrize(

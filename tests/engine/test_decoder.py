@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.checkpoints import relative_error
+from support.checkpoints import load, logits, relative_error
 from support.engines import (
     TOLERANCE,
     assert_greedy,
@@ -17,12 +17,14 @@ from support.engines import (
     sparse_blocks,
 )
 from support.every_plan import gpu_dtypes
+from support.foreign import twins
 from support.vision_models import needs_family
 
 from awq.engine.mirror.checks import UnsupportedError, family_of
 from awq.engine.mirror.families import FAMILIES
 from awq.engine.mirror.generate import MirroredEngine
 from awq.engine.request import Request
+from awq.ops import cpu_support
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -169,3 +171,12 @@ def test_dynamic_scaling_past_the_context_goes_to_transformers_and_leaves_no_tra
 def test_texts_on_both_sides_of_longropes_switch_share_a_batch(device):
     model, prompts = small_model(device, "phi3", **LONGROPE), prompts_of(40, 9)
     assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, device), max_new_tokens=6), 6)
+
+
+def test_a_cpu_rounds_inputs_to_16_bits_unless_a_dtype_is_given(tmp_path):
+    folder, prompt = twins(tmp_path)[0], prompts_of(40)[0]
+    exact, rounded = (MirroredEngine(load(folder, dtype=dtype).model).logits(prompt) for dtype in ("float32", None))
+    expected = logits(load(folder), torch.tensor([prompt]))[0]
+    assert relative_error(exact, expected) < 1e-5 and relative_error(rounded, expected) < 2**-11
+    if cpu_support.extension().instruction_set() in ("avx2", "avx512-vnni"):
+        assert not torch.equal(rounded, exact)

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from support.matmuls import normal
 from support.sweep_cases import check_sweep
+from torch.nn import functional
 
 from awq.formats.plain import QuantizedWeight
 from awq.ops import embedding, w4a16
@@ -55,14 +56,14 @@ def poisoned_outputs():
     return mock.patch.object(torch.Tensor, "new_empty", new_poisoned)
 
 
-def kernel_for(weight, dtype):
-    return cpu.kernel(torch.device("cpu"), dtype, weight.spec, weight.shape)
+def kernel_for(weight, dtype, rounds_inputs=False):
+    return cpu.kernel(torch.device("cpu"), dtype, weight.spec, weight.shape, rounds_inputs)
 
 
-def matmul(x, weight, bias=None, threads=1):
+def matmul(x, weight, bias=None, threads=1, rounds_inputs=False):
     packed = cpu.pack(weight)
     with torch_threads(threads):
-        return kernel_for(weight, x.dtype)(x, packed, bias)
+        return kernel_for(weight, x.dtype, rounds_inputs)(x, packed, bias)
 
 
 def assert_matches(x, weight, bias=None, threads=1):
@@ -221,3 +222,45 @@ def every_16_bit_value_converts_and_rounds_as_in_torch():
         for scale in (1.0, 1.5, 0.37):  # exact; with ties; down into the subnormals
             weight = uniform_weight(1, 1, 1, 0, scale)
             assert_same(matmul(x, weight), (x.float() * weight.dequantize()).to(dtype))
+
+
+def assert_rounds_finely(x, weight, bias=None, threads=1):
+    """An output is off by no more than if each input had moved by 2^-16 of the largest within 128 of it."""
+    actual, expected = matmul(x, weight, bias, threads, rounds_inputs=True), reference.linear(x, weight, bias)
+    peaks = functional.max_pool1d(x.double().abs()[None], 255, 1, 127)[0]
+    dense = weight.dequantize().double()
+    bound = peaks @ dense.abs().T * 1.01 * 2**-16 + expected.abs() * torch.finfo(x.dtype).eps
+    assert ((actual.double() - expected).abs() <= bound + 1e-7 * (x.dtype is torch.float16)).all()
+    if x.dtype is torch.float32 and x.diff().any():  # and the errors of different inputs don't add up
+        assert (actual.double() - expected).norm() <= (peaks.square() @ dense.square().T).sum().sqrt() * 2**-15
+
+
+@check
+def rounded_inputs_in_random_shapes():
+    rng = random.Random(1)
+    for seed in range(48):
+        group_size = rng.choice([32, 64, 96, 128, 192, 256, None])
+        inputs = group_size * rng.randint(1, 6) if group_size else rng.choice([7, 33, rng.randint(100, 900)])
+        weight = QuantizedWeight.random(rng.randint(1, 70), inputs, group_size or inputs, "cpu", seed, BITS[seed % 6])
+        x = normal(rng.choice([1, 2, rng.randint(3, 30)]), inputs, dtype=rng.choice([torch.float32, *cpu.DTYPES]))
+        x[:, rng.randrange(inputs)] *= rng.choice([0, 1, 1000])
+        assert_rounds_finely(x, weight, normal(weight.out_features, dtype=x.dtype) * 0.01, rng.randint(1, 2))
+    for tokens, outputs, inputs in [(401, 20, 288), (14, 1090, 288), (5, 20, 4096)]:
+        assert_rounds_finely(normal(tokens, inputs), QuantizedWeight.random(outputs, inputs, 32))
+
+
+@check
+def rounded_inputs_at_the_extremes():
+    weight = QuantizedWeight.random(300, 384, 64)
+    for tokens in TOKENS:
+        x = normal(tokens, 384)
+        assert_same(matmul(x, weight, None, 3, True), matmul(x, weight, None, 1, True))
+        assert not matmul(x * 0, weight, rounds_inputs=True).any()
+        for factor in (1e-28, 1e36):
+            assert_rounds_finely(x * factor, weight)
+        for code, zero in [(255, 0), (0, 255)]:
+            assert_rounds_finely(x[:, :1].expand(-1, 384).contiguous(), uniform_weight(16, 384, code, zero, bits=8))
+        for value in (math.inf, -math.nan):
+            x[-1, 40] = value
+            finite = matmul(x, weight, rounds_inputs=True).isfinite()
+            assert finite[:-1].all() and not finite[-1].any()

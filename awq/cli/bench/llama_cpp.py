@@ -5,6 +5,7 @@ import argparse
 from awq.bench.shapes import MODELS
 from awq.cli.arguments import at_least
 from awq.cli.bench.common import add_json, show
+from awq.quant.choices import BITS, UNQUANTIZED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--types", choices=("Q4_0", "Q4_1", "Q4_K_M", "IQ4_XS"), nargs="+", default=["Q4_0"], help="llama.cpp's formats"
     )
+    add("--head-bits", type=int, choices=(*BITS, UNQUANTIZED), default=6, help="of awq's head (default: %(default)s)")
     add("--prompt", metavar="N", type=at_least(1), default=256, help="tokens in the prompt")
     add("--new-tokens", metavar="N", type=at_least(1), default=32, help="tokens to decode after it")
     add("--repeats", metavar="N", type=at_least(1), default=3, help="timings of each provider, in turns")
@@ -25,5 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from awq.hf.devices import CPU
 
     return show(
-        llama_cpp.run(MODELS[args.model], args.types, args.prompt, args.new_tokens, args.repeats), CPU, args.json
+        llama_cpp.run(MODELS[args.model], args.types, args.head_bits, args.prompt, args.new_tokens, args.repeats),
+        CPU,
+        args.json,
     )

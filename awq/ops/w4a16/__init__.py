@@ -86,17 +86,20 @@ def repack(weight: PackedWeight, source: torch.device, target: torch.device) -> 
     return weight._replace(words=cuda.settle(stacked))
 
 
-def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
-    """Maps x [..., inputs] to [..., outputs] in the same dtype, or in autocast's, accumulating in fp32."""
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, rounds_inputs: bool = False) -> Tensor:
+    """Maps x [..., inputs] to [..., outputs] in the same dtype, or in autocast's, accumulating in fp32.
+
+    With `rounds_inputs`, a CPU may round x to 16-bit fixed point, which is faster and moves it less than fp16 may.
+    """
     x = autocast(x)
     if needs_gradient(x, bias) or needs_dispatcher(x):
         return torch.ops.awq.w4a16_linear(x, bias, *weight.flatten())
-    return _run(x, weight, bias)
+    return _run(x, weight, bias, rounds_inputs)
 
 
-def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+def _run(x: Tensor, weight: PackedWeight, bias: Tensor | None, rounds_inputs: bool = False) -> Tensor:
     device = x.device
-    kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size, weight.spec.bits)
+    kernel, size = _select(device, x.dtype, weight.shape, weight.spec.group_size, weight.spec.bits, rounds_inputs)
     return kernel(x.contiguous(), weight.words, checked_bias(x, device, weight, bias, size))
 
 
@@ -135,7 +138,9 @@ def group_padding(spec: WeightSpec, shape: Shape) -> int:
 
 
 @functools.cache
-def _select(device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int, bits: int) -> tuple[Kernel, int]:
+def _select(
+    device: torch.device, dtype: torch.dtype, shape: Shape, group_size: int, bits: int, rounds_inputs: bool
+) -> tuple[Kernel, int]:
     """The kernel for a kind of call and the size of its packed weight: all that needn't be decided per call.
 
     The key holds the spec's fields rather than the spec, whose hash would be computed in Python on each call.
@@ -144,8 +149,9 @@ def _select(device: torch.device, dtype: torch.dtype, shape: Shape, group_size: 
         raise InputError(f"A quantized layer takes floating-point inputs, not {dtype}.")
     spec, backend = kernel_spec(group_size, bits), _backend(device)
     size, padded = packed_size(device, spec, shape), _padded(spec, shape)
+    options = {"rounds_inputs": True} if rounds_inputs and backend is cpu else {}
     try:
-        kernel: Kernel = backend.kernel(device, dtype, *padded)
+        kernel: Kernel = backend.kernel(device, dtype, *padded, **options)
     except KernelError as error:
         reason = str(error)
 

@@ -59,7 +59,7 @@ def unpack(weight: PackedWeight) -> QuantizedWeight:
 
 
 def kernel(
-    device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape
+    device: torch.device, dtype: torch.dtype, spec: WeightSpec, shape: Shape, rounds_inputs: bool = False
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """The launcher for one shape of weight. It takes checked arguments, and a contiguous `x`."""
     (outputs, inputs), bits, group_size, number = shape, spec.bits, spec.group_size, dtype_number(dtype)
@@ -79,6 +79,7 @@ def kernel(
                 bits=bits,
                 group_size=group_size,
                 dtype=number,
+                rounds_inputs=rounds_inputs,
             )
         return y
 
