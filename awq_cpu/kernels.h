@@ -202,6 +202,7 @@ struct Experts {
     int64_t down_group;
     Activation::Kind activation;
     DType dtype;
+    int64_t rounds_inputs;  // of both matmuls
 };
 
 // y = routed + sigmoid(x gate') shared

@@ -42,7 +42,7 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
                    AWQ_FIELD(down), AWQ_FIELD(gate_up_bias), AWQ_FIELD(down_bias), AWQ_FIELD(y), AWQ_FIELD(tokens),
                    AWQ_FIELD(hidden), AWQ_FIELD(experts), AWQ_FIELD(top_k), AWQ_FIELD(intermediate),
                    AWQ_FIELD(gate_up_bits), AWQ_FIELD(gate_up_group), AWQ_FIELD(down_bits), AWQ_FIELD(down_group),
-                   AWQ_FIELD(activation), AWQ_FIELD(dtype)),
+                   AWQ_FIELD(activation), AWQ_FIELD(dtype), AWQ_FIELD(rounds_inputs)),
         AWQ_STRUCT("CpuSharedExpert", SharedExpert, AWQ_FIELD(x), AWQ_FIELD(gate), AWQ_FIELD(shared), AWQ_FIELD(routed),
                    AWQ_FIELD(y), AWQ_FIELD(tokens), AWQ_FIELD(hidden), AWQ_FIELD(dtype)),
         AWQ_STRUCT("CpuQueryKeyNorm", QueryKeyNorm, AWQ_FIELD(qkv), AWQ_FIELD(query_weight), AWQ_FIELD(key_weight),

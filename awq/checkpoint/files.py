@@ -80,9 +80,13 @@ def find_settings(config: dict[str, Any], folder: Path) -> object:
     if settings is None:
         return next((read_json(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()), None)
     if isinstance(settings, dict) and settings.get("quant_method") == GPTQ and (folder / GPTQ_SETTINGS).is_file():
-        # GPTQ's own tools read that file, and transformers drops some of its keys when it saves a config.
-        return read_json(folder / GPTQ_SETTINGS) | {key: value for key, value in settings.items() if value is not None}
+        return with_gptq_file(settings, read_json(folder / GPTQ_SETTINGS))
     return settings
+
+
+def with_gptq_file(settings: dict[str, Any], file: dict[str, Any]) -> dict[str, Any]:
+    """GPTQ's own tools read that file, and transformers drops some of its keys when it saves a config."""
+    return file | {key: value for key, value in settings.items() if value is not None}
 
 
 def older_weight_files(settings: object, folder: Path) -> list[str]:

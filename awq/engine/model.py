@@ -170,7 +170,7 @@ class Decoder:
 
     def _moe(self, x: Tensor, weights: MoEWeights, adapters: Tensor | None) -> Tensor:
         routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k, weights.router_bias)
-        routed = moe.experts(x, *routing, weights.experts, weights.activation)
+        routed = moe.experts(x, *routing, weights.experts, weights.activation, weights.rounds_inputs)
         if weights.shared_expert is None:
             return routed
         gate, mlp = weights.shared_expert

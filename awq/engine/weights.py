@@ -77,6 +77,7 @@ class MoEWeights:
     activation: str
     shared_expert: tuple[Tensor, MLPWeights] | None = None  # its gate [1, hidden], and its MLP
     router_bias: Tensor | None = None  # [experts]
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from awq.hf.skeleton import build_skeleton, parse_config
 from awq.hf.tree import replace
 from awq.hf.weights import Weights
 from awq.modules.narrow import NarrowEmbedding, NarrowLinear
-from awq.modules.quant_linear import QuantLinear
+from awq.modules.packed import PackedModule
 
 MAX_READ_CARRIED = 2**24  # bytes
 
@@ -45,7 +45,7 @@ def load_model(
     model = build_skeleton(checkpoint, dtype, **skeleton_options)
     _fill(model, checkpoint, device_map, max_memory)
     for layer in model.modules():
-        if isinstance(layer, QuantLinear):
+        if isinstance(layer, PackedModule):
             layer.may_round_inputs = is_fastest
     return model
 

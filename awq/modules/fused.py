@@ -1,7 +1,6 @@
 """Linear layers that share an input, run as one matmul."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -49,15 +48,15 @@ class _Matmul:
     def __init__(self, layers: Sequence[QuantLinear], bias: Tensor | None) -> None:
         first = layers[0]
         self._weight, self._bias, self._order = _join(layers), bias, first.input_order
-        self._linear: Callable[..., Tensor] = partial(w4a16.linear, rounds_inputs=first.may_round_inputs)
-        self._transform: tuple[Any, ...] = ()
+        self._op = w4a16 if first.rounding is None else integer
+        self._options: tuple[Any, ...] = (first.may_round_inputs,)
         if first.rounding is not None:
-            self._linear, self._transform = integer.linear, (first.factors, *first.rounding)
+            self._options = (first.factors, *first.rounding)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._order is not None:
             x = reorder_columns(x, self._order)
-        return self._linear(x, self._weight, self._bias, *self._transform)
+        return self._op.linear(x, self._weight, self._bias, *self._options)
 
 
 def _can_join(layers: Sequence[QuantLinear]) -> bool:

@@ -27,6 +27,7 @@ class PackedModule(nn.Module):
 
     format: Format
     scale_rest: Tensor | None  # what packing rounds off fp32 scales; see `split_scales`
+    may_round_inputs = False  # in the engine on a CPU, as `w4a16.linear` describes
 
     def _stored_layers(self) -> dict[str, Form]:
         """The layers in the state dict, by the prefix of their tensors' names within the module."""

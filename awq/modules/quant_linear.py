@@ -32,7 +32,6 @@ class QuantLinear(PackedModule):
     input_order: Tensor | None
     factors: Tensor | None  # of the weight's transform, packed alike on every device
     rounding: Rounding | None
-    may_round_inputs = False  # in the engine on a CPU, as `w4a16.linear` describes
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, format: Format | None = None) -> None:
         super().__init__()

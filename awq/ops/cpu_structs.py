@@ -177,6 +177,7 @@ class CpuExperts(NamedTuple):
     down_group: Int64
     activation: Int64
     dtype: Int64
+    rounds_inputs: Int64
 
 
 class CpuSharedExpert(NamedTuple):

@@ -15,8 +15,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override, is_layer_gptq_quantized
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from _awq_vllm import METHOD
+from awq.checkpoint.files import GPTQ_SETTINGS, with_gptq_file
 from awq.errors import InputError, KernelError
 from awq.formats import COMPRESSED, GEMM
 from awq.formats.base import Format
@@ -53,6 +55,8 @@ class OnKernels:
     """Goes before one of vLLM's configs in a class's bases."""
 
     format: Format
+    has_left_layers = False  # to vLLM's kernels
+    reads_tables = False  # of activation order
 
     def spec_of(self, layer: nn.Module, name: str) -> WeightSpec | None:
         """That of a linear layer, a head, an embedding or one expert's layer. None if it isn't quantized."""
@@ -64,15 +68,18 @@ class OnKernels:
         except (InputError, KernelError) as obstacle:
             last = prefix.rpartition(".")[2] or "the embedding"
             logger.warning_once("awq leaves %s to vLLM's own kernels. %s", last, str(obstacle))
-            method = None
+            method, self.has_left_layers = None, True
         if method is not None:
+            self.reads_tables |= getattr(method, "index", None) is not None
             logger.info_once("awq's kernels run the quantized layers.")
             return method
         method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
         return PlainHeadMethod() if method is None and isinstance(layer, ParallelLMHead) else method
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        """Later releases of vLLM drop the tables of activation order here, since their own kernels read none."""
+        """Later releases of vLLM drop the tables of activation order here. Their own layers have no place for them."""
+        if self.has_left_layers and not self.reads_tables:
+            return super().get_checkpoint_weight_mapper()  # type: ignore[misc]
         return WeightsMapper()
 
     def _own_method(self, layer: Any, prefix: str) -> Any:
@@ -112,6 +119,12 @@ class GptqOnKernels(OnKernels, AutoGPTQConfig):
             usual = {"bits": 4, "sym": True, "desc_act": False, "dynamic": None}
             stock = AutoGPTQConfig.from_config({**settings, **usual})
         self.__dict__.update(vars(stock), dynamic=settings.get("dynamic") or {})
+
+    def maybe_update_config(self, model_name: str, *args: Any, revision: str | None = None, **kwargs: Any) -> None:
+        """config.json may lack the keys that say how zero points are stored, which vLLM's kernels never read."""
+        super().maybe_update_config(model_name, *args, revision=revision, **kwargs)
+        self.settings = with_gptq_file(self.settings, get_hf_file_to_dict(GPTQ_SETTINGS, model_name, revision) or {})
+        self.format = GptqFormat.stated_by(self.settings)
 
     def spec_of(self, layer: nn.Module, name: str) -> WeightSpec | None:
         listed, rule = self.modules_in_block_to_quantize, get_dynamic_override(self, name)

@@ -33,9 +33,8 @@ class PackedLinearMethod(LinearMethodBase):
             layer.register_parameter(name, self._parameter(layer, name, data, weight_loader))
         for name, loader in shard.unneeded.items():
             layer.register_parameter(name, parameter.BasevLLMParameter(data=torch.empty(0), weight_loader=loader))
-        if self.index:  # a row for each of the joined layers; dummy weights leave it as it is
-            groups = torch.arange(shard.inputs, dtype=torch.int32) // shard.spec.inputs_per_group(shard.inputs)
-            table = groups.repeat(len(shard.parts), 1)
+        if self.index:  # a row for each of the joined layers; one that is never loaded is refused
+            table = torch.full((len(shard.parts), shard.inputs), -1, dtype=torch.int32)
             layer.register_parameter(self.index, parameter.BasevLLMParameter(data=table, weight_loader=_load_table))
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
@@ -45,7 +44,7 @@ class PackedLinearMethod(LinearMethodBase):
             table = getattr(layer, self.index).data
             if not (table == table[0]).all():
                 raise InputError(
-                    f"vLLM joins layers of different activation orders in {layer.prefix}. Use `awq serve`."
+                    f"The layers that vLLM joins as {layer.prefix} differ in their activation order. Use `awq serve`."
                 )
             tensors[self.index] = table[0]
         weight = self.shard.unpack(tensors)

@@ -71,9 +71,9 @@ private:
 // The experts' matrices of one kind, each cut into blocks of outputs, enough to give all threads as many tasks.
 class OutputBlocks {
 public:
-    OutputBlocks(const int32_t* stack, const void* biases, int64_t outputs, int64_t inputs, int64_t bits,
-                 int64_t group_size, DType dtype, int64_t tasks_per_block, int threads)
-        : whole_{nullptr, stack, biases, nullptr, 0, outputs, inputs, bits, group_size, dtype},
+    OutputBlocks(const Experts& e, const int32_t* stack, const void* biases, int64_t outputs, int64_t inputs,
+                 int64_t bits, int64_t group_size, int64_t tasks_per_block, int threads)
+        : whole_{nullptr, stack, biases, nullptr, 0, outputs, inputs, bits, group_size, e.dtype, e.rounds_inputs},
           layout_(whole_),
           units_(ceil_div(outputs, kUnit)) {
         const int64_t tasks = round_up(tasks_per_block * ceil_div(outputs, kMaxBlockOutputs), threads);
@@ -93,7 +93,10 @@ public:
         const int64_t outputs = width(output_block), first = block.expert * whole_.outputs + first_output(output_block);
         const char* bias = static_cast<const char*>(whole_.bias);
         if (bias) bias += first * size_of(whole_.dtype);
-        return {x, weight, bias, y, block.count, outputs, whole_.inputs, whole_.bits, whole_.group_size, whole_.dtype};
+        Matmul part = whole_;
+        part.x = x, part.weight = weight, part.bias = bias, part.y = y;
+        part.tokens = block.count, part.outputs = outputs;
+        return part;
     }
 
     int64_t count;
@@ -122,8 +125,8 @@ Status try_each(int64_t count, int threads, int64_t scratch_floats, const Body& 
 template <class Isa>
 Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, int threads) {
     const int64_t layers = e.activation == Activation::Kind::kRelu2 ? 1 : 2;
-    const OutputBlocks output_blocks(e.gate_up, e.gate_up_bias, layers * e.intermediate, e.hidden, e.gate_up_bits,
-                                     e.gate_up_group, e.dtype, sorted.block_count, threads);
+    const OutputBlocks output_blocks(e, e.gate_up, e.gate_up_bias, layers * e.intermediate, e.hidden, e.gate_up_bits,
+                                     e.gate_up_group, sorted.block_count, threads);
     const int64_t x_floats = sorted.longest_block * e.hidden, y_floats = sorted.longest_block * output_blocks.widest;
     const int64_t token_bytes = e.hidden * size_of(e.dtype);
     const int64_t tasks = sorted.block_count * output_blocks.count;
@@ -155,8 +158,8 @@ Status gate_and_up(const Experts& e, const SortedChoices& sorted, char* inner, i
 
 template <class Isa>
 Status down_and_sum(const Experts& e, const SortedChoices& sorted, const char* inner, int threads) {
-    const OutputBlocks output_blocks(e.down, e.down_bias, e.hidden, e.intermediate, e.down_bits, e.down_group, e.dtype,
-                                     1, threads);
+    const OutputBlocks output_blocks(e, e.down, e.down_bias, e.hidden, e.intermediate, e.down_bits, e.down_group, 1,
+                                     threads);
     const int64_t scratch_floats = (e.tokens + sorted.longest_block) * output_blocks.widest;
     return try_each(output_blocks.count, threads, scratch_floats, [&](int64_t output_block, float* sums) {
         const int64_t width = output_blocks.width(output_block);

@@ -173,8 +173,9 @@ def test_texts_on_both_sides_of_longropes_switch_share_a_batch(device):
     assert_greedy(model, prompts, MirroredEngine(model).generate(**left_padded(prompts, device), max_new_tokens=6), 6)
 
 
-def test_a_cpu_rounds_inputs_to_16_bits_unless_a_dtype_is_given(tmp_path):
-    folder, prompt = twins(tmp_path)[0], prompts_of(40)[0]
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_cpu_rounds_inputs_to_16_bits_unless_a_dtype_is_given(tmp_path, model_type):
+    folder, prompt = twins(tmp_path, model_type)[0], prompts_of(40)[0]
     exact, rounded = (MirroredEngine(load(folder, dtype=dtype).model).logits(prompt) for dtype in ("float32", None))
     expected = logits(load(folder), torch.tensor([prompt]))[0]
     assert relative_error(exact, expected) < 1e-5 and relative_error(rounded, expected) < 2**-11

@@ -101,3 +101,12 @@ def test_bad_arguments_never_reach_a_kernel():
     for message, call in calls.items():
         with pytest.raises(InputError, match=message):
             call()
+
+
+@each_kind
+def test_a_cpu_may_round_the_inputs_of_both_matmuls(kind):
+    mixture = Mixture(*kind, 4, 192, 320, 64)
+    for tokens in (1, 40):
+        inputs = mixture.inputs(tokens, 2, torch.float32)
+        found, expected = moe.experts(*inputs, mixture.stack, mixture.activation, True), mixture.expected(*inputs)
+        assert (found - expected).norm() < 2**-12 * expected.norm()

@@ -117,7 +117,7 @@ def test_another_dtype_is_refused():
 def test_the_extension_refuses_bad_arguments(change):
     launch, words = launcher(CpuMatmul), cpu.pack(QuantizedWeight.random(16, 64, 32))
     fields = {"x": torch.ones(64), "weight": words, "bias": None, "y": torch.empty(16)}
-    fields |= {"tokens": 1, "outputs": 16, "inputs": 64, "bits": 4, "group_size": 32, "dtype": 0}
+    fields |= {"tokens": 1, "outputs": 16, "inputs": 64, "bits": 4, "group_size": 32, "dtype": 0, "rounds_inputs": 0}
     launch(**fields)
     with pytest.raises(ValueError, match="doesn't take"):
         launch(**fields | change)
@@ -138,7 +138,17 @@ def test_running_out_of_memory_is_an_error(monkeypatch):
     x = torch.ones(1)  # never read: the working memory, over a petabyte, is asked for first
     with pytest.raises(MemoryError, match="working memory"):
         launcher(CpuMatmul)(
-            x=x, weight=x, bias=None, y=x, tokens=192, outputs=2**40, inputs=32, bits=4, group_size=32, dtype=0
+            x=x,
+            weight=x,
+            bias=None,
+            y=x,
+            tokens=192,
+            outputs=2**40,
+            inputs=32,
+            bits=4,
+            group_size=32,
+            dtype=0,
+            rounds_inputs=0,
         )
 
 

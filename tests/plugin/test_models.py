@@ -1,5 +1,6 @@
 """A real vLLM with the flag gives awq's own logits. Without a GPU, it runs on awq's CPU kernels."""
 
+import json
 import shutil
 
 import pytest
@@ -66,6 +67,23 @@ def test_other_tools_checkpoints(vllm, shared, tmp_path, name):
     others = shutil.ignore_patterns("expected.*")  # vLLM would load those too
     folder = shutil.copytree(shared / "checkpoints" / name, tmp_path / name, ignore=others)
     assert_agrees(*vllm(folder, PROMPTS, quantization=METHOD), load(folder))
+
+
+def test_gptqs_own_file_says_how_zero_points_are_stored(vllm, tmp_path):
+    folder = checkpoint(tmp_path, format="gptq", bits=3)
+    with editing_json(folder / "config.json") as config:
+        (folder / "quantize_config.json").write_text(json.dumps(config["quantization_config"]))
+        del config["quantization_config"]["format"], config["quantization_config"]["checkpoint_format"]
+    assert_agrees(*vllm(folder, PROMPTS, quantization=METHOD), load(folder))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["awq", "gptq", "compressed-tensors"])
+def test_experts_that_it_cant_take_run_on_vllms_kernels(vllm, tmp_path, format):
+    folder = checkpoint(tmp_path, "qwen3_moe", format=format)
+    found, log = vllm(folder, PROMPTS, quantization=METHOD, enable_lora=True)
+    assert_agrees(found, log, load(folder))
+    assert log.count("awq leaves experts to vLLM's own kernels") == 1
 
 
 def ordered(tmp_path):

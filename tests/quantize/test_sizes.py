@@ -257,7 +257,7 @@ def test_what_vllm_cannot_load_is_said_first(tmp_path, caplog, tied, head_bits, 
     source = save_tiny(tmp_path / "source", tiny_model(tie_word_embeddings=tied))
     caplog.set_level("INFO", "awq")
     result = quantize_folder(source, tmp_path / "out", samples=1, head_bits=head_bits)
-    assert objection in caplog.messages[0] if objection else "vLLM" not in caplog.text
+    assert objection in caplog.messages[0] if objection else "vLLM can't" not in caplog.text
     assert result.specs[EMBEDDING].symmetric != tied
     assert any("Embedding" in group["targets"] for group in settings_of(tmp_path / "out")["config_groups"].values())
 

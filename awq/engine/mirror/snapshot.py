@@ -131,7 +131,8 @@ class Snapshot:
             shared = block.shared_expert_gate.weight.detach(), self._mlp(block.shared_expert)
         normalizes = getattr(routing, "norm_topk_prob", True)
         bias = None if getattr(router, "bias", None) is None else router.bias.detach()
-        return MoEWeights(router.weight.detach(), routing.top_k, normalizes, experts, activation, shared, bias)
+        rounds = isinstance(block.experts, QuantExperts) and block.experts.may_round_inputs
+        return MoEWeights(router.weight.detach(), routing.top_k, normalizes, experts, activation, shared, bias, rounds)
 
     def _norm(self, module: Any) -> Tensor:
         return _widened(module.weight, self._norms)

@@ -47,7 +47,12 @@ def route(
 
 
 def experts(
-    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack | Sequence[Tensor], activation: str = "silu"
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    stack: Stack | Sequence[Tensor],
+    activation: str = "silu",
+    rounds_inputs: bool = False,
 ) -> Tensor:
     """Each token's sum over its experts of `weight * down(activation(gate(x)) * up(x))`.
 
@@ -59,7 +64,7 @@ def experts(
     activation "silu" or "gelu_tanh". Quantized experts may also have "clamped_swiglu", and those without a gate have
                "relu2": see `activation.activate`
 
-    With quantized weights it has a gradient for `x` and `weights`.
+    With quantized weights it has a gradient for `x` and `weights`, and takes `rounds_inputs` as `w4a16.linear` does.
     """
     if not isinstance(stack, Stack):
         if not isinstance(stack, tuple | list) or len(stack) != 2 or not all(isinstance(t, Tensor) for t in stack):
@@ -71,7 +76,7 @@ def experts(
     if needs_gradient(x, weights) or needs_dispatcher(x):
         flattened = *stack.gate_up.flatten(), *stack.down.flatten(), *biases
         return torch.ops.awq.quantized_experts(x, indices, weights, activation, *flattened)
-    return _run_quantized(x, indices, weights, stack, activation)
+    return _run_quantized(x, indices, weights, stack, activation, rounds_inputs)
 
 
 def require_kernel(device: torch.device, count: int, *sizes: int) -> None:
@@ -96,7 +101,9 @@ def _run_route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Ten
     return run_kernel(function, x.contiguous(), router.contiguous(), top_k, normalize, bias)
 
 
-def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+def _run_quantized(
+    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str, rounds_inputs: bool = False
+) -> Tensor:
     gate_up, down = stack.gate_up, stack.down
     if x.shape[-1:] != (gate_up.shape.inputs,):
         raise InputError(f"These experts take {gate_up.shape.inputs} inputs, and `x` has the shape {list(x.shape)}.")
@@ -118,7 +125,7 @@ def _run_quantized(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, ac
     if is_padded:
         warn_of_slow_path(f"The experts' kernels take groups that are multiples of {w4a16.GROUP_MULTIPLE}. Use one.")
         return reference.quantized_experts(*arguments)
-    return run_kernel(reference.quantized_experts, *arguments)
+    return run_kernel(reference.quantized_experts, *arguments, rounds_inputs)
 
 
 def _run_dense(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:

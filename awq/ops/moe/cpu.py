@@ -31,7 +31,9 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor |
     return indices, weights
 
 
-def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+def quantized_experts(
+    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str, rounds_inputs: bool = False
+) -> Tensor:
     (tokens, top_k), (gate_up, down, gate_up_bias, down_bias) = indices.shape, stack
     hidden, intermediate = down.shape
     y = x.new_empty(tokens, hidden)
@@ -55,5 +57,6 @@ def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack,
         down_group=down.spec.group_size,
         activation=ACTIVATIONS.index(activation),
         dtype=dtype_number(x.dtype),
+        rounds_inputs=rounds_inputs,
     )
     return y

@@ -44,7 +44,9 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor |
     return indices, weights
 
 
-def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+def quantized_experts(
+    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str, rounds_inputs: bool = False
+) -> Tensor:
     (tokens, top_k), (gate_up, down, gate_up_bias, down_bias) = indices.shape, stack
     hidden, intermediate = down.shape
     y, slots = x.new_empty(tokens, hidden), tokens * top_k

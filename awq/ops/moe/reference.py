@@ -26,7 +26,9 @@ def route(x: Tensor, router: Tensor, top_k: int, normalize: bool, bias: Tensor |
     return indices.int().contiguous(), weights / weights.sum(dim=1, keepdim=True) if normalize else weights
 
 
-def quantized_experts(x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str) -> Tensor:
+def quantized_experts(
+    x: Tensor, indices: Tensor, weights: Tensor, stack: Stack, activation: str, rounds_inputs: bool = False
+) -> Tensor:
     """The experts in fp32, rounded once."""
     matrices = functools.partial(dequantize, stack, dtype=torch.float32)
     biases = functools.partial(dense_biases, stack, dtype=torch.float32)
