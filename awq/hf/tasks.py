@@ -1,5 +1,6 @@
 """What a model is for, which decides how it is called and what its output is."""
 
+import inspect
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -95,10 +96,11 @@ def run(model: Any, task: Task, input_ids: Tensor, extra: Extra) -> Tensor:
     # looks for images, by settings that its config may lack.
     if extra or language_part(model) is model:
         inputs["attention_mask"] = torch.ones_like(input_ids)
-    if task is Task.GENERATION or hasattr(model.config, "use_cache"):
+    called = model.base_model if task is Task.EMBEDDING else model
+    if task is Task.GENERATION or "use_cache" in inspect.signature(called.forward).parameters:
         inputs["use_cache"] = False
     if task is Task.EMBEDDING:
-        return model.base_model(**inputs)[0]
+        return called(**inputs)[0]
     output = model(**inputs)
     return torch.stack([output.start_logits, output.end_logits], 1) if task is Task.ANSWERING else output.logits
 
