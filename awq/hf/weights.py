@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -56,6 +57,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         self._name = checkpoint.name
         self._config = checkpoint.quant_config()
+        self._writer = str(checkpoint.config.get("transformers_version"))
         self._files = checkpoint.tensors()
         self._model, self._dtype = model, model.dtype
         self.names = Names(model, self._files)
@@ -272,6 +274,11 @@ class Weights:
             kept += [key for _, key in extra if OTHER_HEADS.search(key)]
         names.carried = {key: self._files[key].shape for key in kept}
         unused = sorted({*names.repeated, *(key for _, key in extra if key not in names.carried)})
+        if missing and unused and self._writer.startswith("5.") and transformers.__version__.startswith("4."):
+            raise CheckpointError(
+                f"{self._name} holds {listing(unused)}, as transformers 5 names them and {transformers.__version__} "
+                "doesn't. Run `pip install -U transformers`."
+            )
         if missing and unused:
             raise self._error(f"lacks the tensor {listing(missing)}, and holds {listing(unused)} instead")
         if missing:

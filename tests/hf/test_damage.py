@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -221,3 +222,12 @@ def test_views_in_a_pickle_are_read_as_torch_reads_them(tmp_path, monkeypatch, i
     assert all((tensor.held is None) == is_located for tensor in stored.values())
     torch.testing.assert_close({key: tensor.read() for key, tensor in stored.items()}, tensors, rtol=0, atol=0)
     torch.testing.assert_close({key: tensor.mapped({}) for key, tensor in stored.items()}, tensors, rtol=0, atol=0)
+
+
+def test_the_names_of_a_later_transformers_are_no_damage(tmp_path, monkeypatch):
+    folder, _ = twins(tmp_path)
+    with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
+        tensors["model.final_norm.weight"], config["transformers_version"] = tensors.pop("model.norm.weight"), "5.3.0"
+    monkeypatch.setattr("awq.hf.weights.transformers", SimpleNamespace(__version__="4.57.1"))
+    with pytest.raises(CheckpointError, match="pip install -U transformers"):
+        load(folder)

@@ -191,3 +191,13 @@ def test_a_recording_gives_the_features_of_the_same_sound_at_the_models_rate(rat
     (tmp_path / "a.wav").write_bytes(b"RIFF")
     with pytest.raises(InputError, match=r"Can't read the recording .*a\.wav"):
         sound.clips(Checkpoint(tmp_path), model, [tmp_path / "a.wav"], 2)
+
+
+def test_a_use_that_doesnt_suit_the_model_names_its_class(arguments, tmp_path, capsys):
+    tasks.build("t5").save_pretrained(tmp_path / "source")
+    tasks.framing_tokenizer().save_pretrained(tmp_path / "source")
+    assert main(["quantize", *arguments(), "--effort", "fast"]) == 0
+    with pytest.raises(InputError, match=r"has no T5EncoderModel in it\. Load it with AutoModelForSeq2SeqLM"):
+        transformers.T5EncoderModel.from_pretrained(tmp_path / "out")
+    assert main(["generate", str(tmp_path / "out"), "--prompt", "a"]) == 1
+    assert "takes only causal language models" in capsys.readouterr().err
