@@ -55,10 +55,8 @@ def save_random_model(
     shape: ModelShape, folder: Path, device: torch.device, quantized: bool = False, head_bits: int = UNQUANTIZED
 ) -> int:
     """Write one in bfloat16, without a tokenizer. Returns the size of its weights' files."""
-    model, config = (
-        random_model(shape, device, torch.bfloat16, W4A16 if quantized else None),
-        stored_config(shape, quantized),
-    )
+    model = random_model(shape, device, torch.bfloat16, W4A16 if quantized else None)
+    config = stored_config(shape, quantized)
     if head_bits != UNQUANTIZED:
         config["quantization_config"] = _quantize_ends(model, shape, device, head_bits)
     folder.mkdir(parents=True)

@@ -20,7 +20,7 @@ SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 WEIGHT_FILES = (SAFETENSORS, "pytorch_model.bin")  # in order of preference; each may be an index of shards instead
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-TOKENIZER_FILES = (
+OWN_TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "merges.txt",
     "tokenizer_config.json",
@@ -29,10 +29,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TOKENIZER_FILES = (*OWN_TOKENIZER_FILES, *PROCESSOR_FILES)
 MODEL_FILES = (  # those that every new checkpoint writes afresh, or must not inherit
     CONFIG,
     *SETTINGS_FILES,

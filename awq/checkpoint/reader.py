@@ -94,6 +94,10 @@ class Checkpoint:
         return next((each for each in self.repositories[1:] if any(map(each.has, VOCABULARY_FILES))), self.files)
 
     @property
+    def has_pooling(self) -> bool:
+        return any(self.folder.glob(POOLING))
+
+    @property
     def is_quantized(self) -> bool:
         """A release in FP8 or MXFP4 doesn't count, since it is read as a dense model."""
         return (settings := find_settings(self.config, self.folder)) is not None and not is_scaled(settings)

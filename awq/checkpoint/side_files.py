@@ -15,6 +15,7 @@ from awq.checkpoint.files import (
     CONFIG,
     GENERATION_CONFIG,
     MODEL_FILES,
+    OWN_TOKENIZER_FILES,
     TOKENIZER_FILES,
     matches,
     read_json,
@@ -29,7 +30,6 @@ logger = get_logger(__name__)
 
 MAX_FILES = 10_000
 ADAPTER_CARD = "README.adapter.md"  # of one that lies apart, since the base model's has the licence
-_TOKENIZERS_OWN = [name for name in TOKENIZER_FILES if "processor" not in name]
 HIDDEN = (".*", "*/.*", "__pycache__/*", "*/__pycache__/*", "*.partial/*")  # they belong to git and other tools
 # The source's weights once more, for other programs. Beside new weights, they would be another model.
 OTHER_COPIES = (
@@ -64,10 +64,8 @@ class SideFiles:
             raise CheckpointError(f"{source.name} is gone, and its other files belong in the checkpoint. Put it back.")
         weights = {escape(tensor.path.name) for tensor in source.tensors().values()}
         merged = () if source.is_quantized else (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
-        replaced, hidden = (
-            (*MODEL_FILES, *weights, *merged, *HIDDEN),
-            {Path(os.path.realpath(path)) for path in private},
-        )
+        replaced = (*MODEL_FILES, *weights, *merged, *HIDDEN)
+        hidden = {Path(os.path.realpath(path)) for path in private}
         self.paths: dict[str, Path] = {}  # by their names in a checkpoint
         left_out: list[str] = []
         for files in source.repositories:
@@ -76,7 +74,7 @@ class SideFiles:
             files.fetch("*", without=(*replaced, *left))
             _check_cache(files, (*replaced, *left))
             if files is source.tokenizer_files:  # which replace all of the base model's
-                self.paths = {name: path for name, path in self.paths.items() if not matches(name, _TOKENIZERS_OWN)}
+                self.paths = {name: path for name, path in self.paths.items() if not matches(name, OWN_TOKENIZER_FILES)}
             for name in _walk(files, files.folder, replaced, left, hidden, left_out):
                 if len(self.paths) == MAX_FILES:
                     raise CheckpointError(

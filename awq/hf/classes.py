@@ -9,9 +9,8 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from awq.checkpoint.files import POOLING
 from awq.checkpoint.reader import Checkpoint
-from awq.hf.tasks import HEADS, language_part
+from awq.hf.tasks import HEADS, language_part, names_trunk
 
 _LANGUAGE_HEAD = re.compile(r"\b(lm_head|embed_out)\.")
 _OWN_CODE_CLASSES = (AutoModelForCausalLM.__name__, *(task.auto_class for task in HEADS.values()), AutoModel.__name__)
@@ -60,9 +59,9 @@ def _stock_class(checkpoint: Checkpoint, config: PretrainedConfig, keys: Collect
         return stated or usual
     if name.endswith(tuple(HEADS)) or (name.endswith("ForConditionalGeneration") and not sees_images):
         return stated or usual
-    is_trunk = stated is not None and name.endswith("Model") and not name.endswith("HeadModel")
+    is_trunk = stated is not None and names_trunk(name)
     is_tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
     has_head = is_tied or any(_LANGUAGE_HEAD.search(key) for key in keys)
-    if not has_head and (is_trunk or (keys and any(checkpoint.folder.glob(POOLING)))):
+    if not has_head and (is_trunk or (keys and checkpoint.has_pooling)):
         return stated if is_trunk else AutoModel
     return usual

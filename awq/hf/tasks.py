@@ -48,12 +48,17 @@ HEADS = {
 }
 
 
+def names_trunk(class_name: str) -> bool:
+    """Whether a class of transformers with this name has no head."""
+    return class_name.endswith("Model") and not class_name.endswith("HeadModel")
+
+
 def task_of(model: Any) -> Task:
     kind = type(model).__name__
     if task := next((task for ending, task in HEADS.items() if kind.endswith(ending)), None):
         return Task.SCORING if task is Task.CLASSIFICATION and model.config.num_labels == 1 else task
     if not model.can_generate():
-        return Task.EMBEDDING if kind.endswith("Model") and not kind.endswith("HeadModel") else Task.GENERATION
+        return Task.EMBEDDING if names_trunk(kind) else Task.GENERATION
     if model.config.is_encoder_decoder and not kind.endswith("ForCausalLM"):
         return Task.TEXT_TO_TEXT if model.main_input_name == "input_ids" else Task.TRANSCRIPTION
     return Task.GENERATION
@@ -108,7 +113,7 @@ def run(model: Any, task: Task, input_ids: Tensor, extra: Extra) -> Tensor:
 def judged_task(checkpoint: Checkpoint, model: Any) -> Task:
     """An embedder that has all of a language model's weights runs as one, but its embeddings are what counts."""
     task = task_of(model)
-    return Task.EMBEDDING if task is Task.GENERATION and any(checkpoint.folder.glob(POOLING)) else task
+    return Task.EMBEDDING if task is Task.GENERATION and checkpoint.has_pooling else task
 
 
 def pooled_token(checkpoint: Checkpoint, model: Any) -> int | None:

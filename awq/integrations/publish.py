@@ -11,7 +11,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers import PreTrainedTokenizerBase
 
 from awq.checkpoint.card import read_card, restated, sealed
-from awq.checkpoint.files import CARD, INDEX_SUFFIX, SAFETENSORS, TOKENIZER_FILES, VOCABULARY_FILES, matches
+from awq.checkpoint.files import CARD, INDEX_SUFFIX, OWN_TOKENIZER_FILES, SAFETENSORS, VOCABULARY_FILES, matches
 from awq.checkpoint.reader import Checkpoint
 from awq.checkpoint.side_files import SideFiles, copy_file
 from awq.errors import CheckpointError
@@ -55,8 +55,7 @@ def complete(folder: Path, provenance: Provenance) -> None:
         has_tokenizer = any((folder / name).is_file() for name in VOCABULARY_FILES)
         for path in filter(Path.is_file, staged.rglob("*")):
             name = path.relative_to(staged).as_posix()
-            is_tokenizers = matches(name, TOKENIZER_FILES) and "processor" not in name
-            if not (folder / name).exists() and not (has_tokenizer and is_tokenizers):
+            if not (folder / name).exists() and not (has_tokenizer and matches(name, OWN_TOKENIZER_FILES)):
                 copy_file(path, name, folder)
 
 

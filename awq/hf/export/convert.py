@@ -129,7 +129,8 @@ def _dense(model: PreTrainedModel, weights: Weights) -> Tensors:
         return dense
 
     fused = [] if names.splits_experts else [name for name in names.fused if witness_layer(name) in weights.layers]
-    for key in (key for key, module in names.stacked.items() if module in fused and key not in _biases(weights)):
+    biases = _biases(weights)
+    for key in (key for key, module in names.stacked.items() if module in fused and key not in biases):
         stacked = torch.empty_like(names.get_parameter(key), dtype=model.dtype, device="cpu")
         for layer, view in names.unstacked(key, stacked).items():
             view.copy_(dequantized(layer.removesuffix(".weight")))

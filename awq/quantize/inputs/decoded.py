@@ -33,10 +33,8 @@ def with_answers(writer: Any, inputs: Sequence[Extra]) -> list[Batch]:
         chosen = torch.multinomial(logits.softmax(-1).cpu(), 1, generator=generator)
         return torch.zeros_like(logits).scatter_(1, chosen.to(logits.device), 1.0)
 
-    device, longest = (
-        writer.get_input_embeddings().weight.device,
-        min(MAX_TOKENS, context_length(writer.config) or MAX_TOKENS),
-    )
+    device = writer.get_input_embeddings().weight.device
+    longest = min(MAX_TOKENS, context_length(writer.config) or MAX_TOKENS)
     with progress("Writing the decoder's text", len(inputs), "batch") as bar:
         for extra in inputs:
             (given,) = extra.values()
