@@ -1,4 +1,4 @@
-"""A layer of experts. awq does all of it, from the router on; a peer is timed on its two matmuls alone."""
+"""A layer of experts. awq does all of it, from the router on; most peers are timed on two matmuls alone."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from awq.bench.shapes import MODELS, ModelShape
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload
+from awq.bench.vllm_kernels import MarlinExperts
 from awq.bench.w4a16 import checkpoint_tensors, humming_choice, humming_layer, stored_bytes
 from awq.formats.plain import QuantizedWeight
 from awq.ops import moe
@@ -54,6 +55,10 @@ class _RoutedLayer:
             torch.stack([weight.dequantize(self.settings.dtype) for weight in weights]).mT
             for weights in zip(*self.experts, strict=True)
         ]
+
+    @functools.cached_property
+    def marlin(self) -> MarlinExperts:
+        return MarlinExperts(self.experts, self.settings.dtype)
 
     @functools.cached_property
     def humming(self) -> list[Any]:
@@ -125,8 +130,15 @@ def _humming_indexed(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
     return lambda x: both(x).unflatten(0, indices.shape)
 
 
+def _marlin(layer: _RoutedLayer, x: Tensor, indices: Tensor) -> Call:
+    gate_up, down = layer.marlin.matmuls(indices)
+    both = _two_matmuls(gate_up, down, x)
+    return lambda x: both(x).unflatten(0, indices.shape)
+
+
 PEERS: dict[str, Callable[[_RoutedLayer, Tensor, Tensor], Call]] = {
     "grouped-mm": _grouped_mm,
+    "marlin": _marlin,
     "humming": _humming_indexed,
     "humming-tma": _humming_sorted,
 }
@@ -154,6 +166,7 @@ def _point(layer: _RoutedLayer, tokens: int) -> Point:
 
     providers: dict[str, Provider] = {OURS: functools.partial(_ours, layer, routers)}
     providers |= {name: peer(make) for name, make in PEERS.items()}
+    providers["marlin-layer"] = lambda: [functools.partial(layer.marlin.layer, each, layer.top_k) for each in routers]
     in_use = sum(len(chosen.unique()) for chosen, _ in routes) / ROUTERS
     moved = int(in_use * sum(map(stored_bytes, layer.experts[0]))) + 2 * x.nbytes
     return Point(x, expected, 6 * indices.numel() * layer.hidden * layer.intermediate, moved, providers, summed)

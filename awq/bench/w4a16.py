@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from awq.bench import vllm_kernels
 from awq.bench.spec import OURS, SLACK, Call, Op, Point, Provider, Settings, Unavailable, Workload, random_tokens
 from awq.bench.timing import copies_past_cache
 from awq.errors import InputError
@@ -105,6 +106,16 @@ def _humming(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     return [functools.partial(call, layer) for layer in each]
 
 
+def _marlin(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
+    operands = vllm_kernels.marlin_operands(weight, dtype)
+    return [vllm_kernels.marlin(weight, copy.deepcopy(operands)) for _ in copies(weight, weight.bits)]
+
+
+def _machete(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
+    operands = vllm_kernels.machete_operands(weight, dtype)
+    return [vllm_kernels.machete(weight, copy.deepcopy(operands)) for _ in copies(weight, weight.bits)]
+
+
 def _ours_from_checkpoint(weight: QuantizedWeight, dtype: torch.dtype) -> list[Call]:
     tensors = checkpoint_tensors(weight)
     return [lambda x: QuantLinear(output_format(weight.spec).unpack(tensors, weight.spec))(x)]
@@ -136,11 +147,12 @@ def point(weight: QuantizedWeight, dtype: torch.dtype, providers: Mapping[str, P
     return Point(x, reference.linear(x, weight), 2 * tokens * weight.q.numel(), moved, providers)
 
 
+PEERS = {"dense": dense, "marlin": _marlin, "machete": _machete, "humming": _humming, "torch-int4": _torch_int4}
 OPS = {
     "w4a16": Op(
         "the matmul",
         "device",
-        functools.partial(_workloads, {OURS: layers, "dense": dense, "humming": _humming, "torch-int4": _torch_int4}),
+        functools.partial(_workloads, {OURS: layers} | PEERS),
         {"cpu": (1, 8, 64, 512), "cuda": (1, 8, 16, 32, 64, 128, 256, 512, 2048)},
     ),
     "w4a16-call": Op(
