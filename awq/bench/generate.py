@@ -18,15 +18,16 @@ from typing import Any
 import torch
 
 from _awq_vllm import METHOD
-from awq.bench.random_model import random_model, stored_config
+from awq.bench.random_model import quantize_ends, random_model, stored_config
 from awq.bench.report import Report
 from awq.bench.shapes import ModelShape
+from awq.bench.timing import Roofline
 from awq.checkpoint.files import CONFIG
 from awq.checkpoint.writer import write_json
 from awq.engine.mirror.generate import MirroredEngine
 from awq.errors import AWQError, InputError
 from awq.hf.devices import running_dtype
-from awq.quant.choices import W4A16
+from awq.quant.choices import UNQUANTIZED, W4A16
 
 SAMPLING = {"temperature": 0.6, "top_k": 50, "top_p": 0.9}
 TRANSFORMERS_TOKENS = 16  # its loop is too slow to wait for more
@@ -51,13 +52,19 @@ class Traffic:
     sample: bool
 
 
-def run(traffic: Traffic, device: torch.device, schemes: Sequence[str], peers: Sequence[str]) -> Iterator[Report]:
+def run(
+    traffic: Traffic, device: torch.device, schemes: Sequence[str], peers: Sequence[str], head_bits: int = UNQUANTIZED
+) -> Iterator[Report]:
     if traffic.shape.experts and set(schemes) != {W4A16}:
         raise InputError(f"A mixture of experts takes only the scheme {W4A16}.")
     if VLLM_KERNELS.keys() & set(peers) and not (device.type == "cuda" and find_spec("vllm")):
         raise InputError("The peer vllm needs a GPU and `pip install vllm`.")
+    if head_bits != UNQUANTIZED and (peers or set(schemes) != {W4A16}):
+        raise InputError(
+            f"A quantized head is timed with the scheme {W4A16} alone. Leave out the others and the peers."
+        )
     for scheme in schemes:
-        yield {"provider": f"awq {scheme}"} | _time_awq(traffic, device, scheme)
+        yield {"provider": f"awq {scheme}"} | _time_awq(traffic, device, scheme, head_bits)
     for peer in peers:
         gc.collect()
         torch.cuda.empty_cache()
@@ -102,10 +109,19 @@ def _calling(generate: Callable[..., Any], traffic: Traffic, device: torch.devic
     return call
 
 
-def _time_awq(traffic: Traffic, device: torch.device, scheme: str) -> Report:
-    engine = MirroredEngine(random_model(traffic.shape, device, running_dtype(torch.bfloat16, device), scheme))
-    generate = partial(engine.generate, prompt_lookup_num_tokens=0)  # random weights repeat themselves
-    return _measure(_calling(generate, traffic, device), traffic, traffic.new_tokens)
+def _time_awq(traffic: Traffic, device: torch.device, scheme: str, head_bits: int) -> Report:
+    dtype = running_dtype(torch.bfloat16, device)
+    model = random_model(traffic.shape, device, dtype, scheme)
+    if head_bits != UNQUANTIZED:
+        quantize_ends(model, traffic.shape, device, head_bits)
+    generate = partial(MirroredEngine(model).generate, prompt_lookup_num_tokens=0)  # random weights repeat themselves
+    figures = _measure(_calling(generate, traffic, device), traffic, traffic.new_tokens)
+    if scheme == W4A16 and device.type == "cuda":
+        bus = Roofline.measure(device, dtype).bytes_per_second
+        for batch in traffic.batches:
+            moved = traffic.shape.step_bytes(batch, traffic.context + traffic.new_tokens // 2, head_bits)
+            figures[f"bus_share_at_{batch}"] = moved * figures[f"tokens_per_second_at_{batch}"] / batch / bus
+    return figures
 
 
 def _time_vllm(traffic: Traffic, peer: str) -> Report:

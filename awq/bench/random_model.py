@@ -58,7 +58,7 @@ def save_random_model(
     model = random_model(shape, device, torch.bfloat16, W4A16 if quantized else None)
     config = stored_config(shape, quantized)
     if head_bits != UNQUANTIZED:
-        config["quantization_config"] = _quantize_ends(model, shape, device, head_bits)
+        config["quantization_config"] = quantize_ends(model, shape, device, head_bits)
     folder.mkdir(parents=True)
     write_json(folder / CONFIG, config)
     tensors = model.state_dict().items()
@@ -98,7 +98,7 @@ def _quantize(model: Any, shape: ModelShape, device: torch.device, input_bits: i
             replace(model, name, copy.deepcopy(template(module.out_features, module.in_features)))
 
 
-def _quantize_ends(model: Any, shape: ModelShape, device: torch.device, bits: int) -> dict[str, Any]:
+def quantize_ends(model: Any, shape: ModelShape, device: torch.device, bits: int) -> dict[str, Any]:
     """As `--head-bits` does, which also changes the format. Returns the checkpoint's settings."""
     ends, spec = find_ends(model), WeightSpec(_group_size(shape))
     weight = QuantizedWeight.random(shape.vocabulary, shape.hidden, spec.group_size, device, bits=bits)

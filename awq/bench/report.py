@@ -11,6 +11,7 @@ from awq.bench.spec import OURS, Settings
 from awq.bench.timing import Roofline
 from awq.errors import KernelError
 from awq.ops.cpu_support import extension
+from awq.ops.cuda_support import device_code
 from awq.ops.diagnose import cpu_name
 from awq.support.version import version
 
@@ -19,11 +20,10 @@ Report = dict[str, Any]
 
 def machine(device: torch.device) -> Report:
     """What a figure was measured with."""
+    found = {"awq": version(), "torch": torch.__version__}
     if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{cpu_name()}, {_instruction_set()}, {torch.get_num_threads()} threads"
-    return {"awq": version(), "torch": torch.__version__, "device": name}
+        return found | {"device": torch.cuda.get_device_name(device), "card": _card(device)}
+    return found | {"device": f"{cpu_name()}, {_instruction_set()}, {torch.get_num_threads()} threads"}
 
 
 def build(settings: Settings, roofline: Roofline, results: Mapping[str, list[Row]]) -> Report:
@@ -44,7 +44,7 @@ def sums(report: Report, op: str) -> list[dict[str, Any]]:
 
 def table(report: Report) -> Iterator[str]:
     roofline = report["roofline"]
-    yield f"{report['device']}; {report['dtype']}, group {report['group_size']}; torch {report['torch']}"
+    yield f"{_heading(report)}; {report['dtype']}, group {report['group_size']}"
     yield f"Roofline: {roofline['bytes_per_second'] / 1e9:.0f} GB/s, {roofline['flops_per_second'] / 1e12:.3g} TFLOP/s"
     for op in report["ops"]:
         labels = dict.fromkeys(row["workload"] for row in report["ops"][op] if row["workload"] != SUM)
@@ -58,7 +58,7 @@ def table(report: Report) -> Iterator[str]:
 
 def lines(report: Report) -> Iterator[str]:
     """The report of a whole-model benchmark, whose `rows` have named values."""
-    yield f"{report['device']}; torch {report['torch']}"
+    yield _heading(report)
     yield from map(line, report["rows"])
 
 
@@ -66,6 +66,21 @@ def line(row: Report) -> str:
     return ", ".join(
         f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items()
     )
+
+
+def _heading(report: Report) -> str:
+    """All that a reader needs to know of the machine, if the report is pasted into an issue."""
+    card = f" ({report['card']})" if "card" in report else ""
+    return f"{report['device']}{card}; awq {report['awq']}, torch {report['torch']}"
+
+
+def _card(device: torch.device) -> str:
+    card = torch.cuda.get_device_properties(device)
+    try:
+        code = f"code for {device_code(torch.device('cuda', device.index or 0))}"
+    except KernelError:  # the slow path was timed, and has warned
+        code = "no kernels"
+    return f"compute capability {card.major}.{card.minor}, {card.multi_processor_count} SMs, {code}"
 
 
 def _instruction_set() -> str:

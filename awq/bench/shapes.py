@@ -11,6 +11,7 @@ Shapes = tuple[tuple[int, int], ...]  # (inputs, outputs)
 
 SPECIAL_TOKENS = ("<unk>", "<s>", "</s>")
 FIRST_WORD = len(SPECIAL_TOKENS)
+GRID_BITS = 32 / 128  # for each weight: its share of a scale and a zero point
 
 
 class ExpertShape(NamedTuple):
@@ -34,6 +35,17 @@ class ModelShape:
 
     def matmuls(self) -> Shapes:
         return _of_block(self.hidden, self.intermediate, self.heads, self.key_heads, self.head_size)
+
+    def step_bytes(self, batch: int, keys: int, head_bits: int) -> float:
+        """What a decode step reads, at 4 bits in groups of 128, if tokens choose experts at random."""
+        qkv, out, gate_up, down = (inputs * outputs for inputs, outputs in self.matmuls())
+        mlp: float = gate_up + down
+        if self.experts:
+            total, top_k, intermediate = self.experts
+            mlp = total * (1 - (1 - top_k / total) ** batch) * 3 * self.hidden * intermediate
+        cache_bits = 2 * batch * keys * self.key_heads * self.head_size * 16
+        head = self.vocabulary * self.hidden * (16 if head_bits == 16 else head_bits + GRID_BITS)
+        return (self.layers * ((qkv + out + mlp) * (4 + GRID_BITS) + cache_bits) + head) / 8
 
     def words(self) -> list[str]:
         """A vocabulary, for a server that needs one."""

@@ -39,7 +39,20 @@ def test_generate_times_each_provider_on_each_batch(rows, device):
         "generate", *SHORT, "--scheme", "w4a16", "w4a8", "--peers", "transformers", "--sample", "--device", device
     )
     assert [row.pop("provider") for row in found] == ["awq w4a16", "awq w4a8", "transformers"]
-    assert all(list(row) == ["prefill_ms", "tokens_per_second_at_1", "tokens_per_second_at_16"] for row in found)
+    assert all(list(row)[:3] == ["prefill_ms", "tokens_per_second_at_1", "tokens_per_second_at_16"] for row in found)
+    assert ["bus_share_at_16" in row for row in found] == [device == "cuda", False, False]
+
+
+def test_generate_times_a_quantized_head(rows, device):
+    (row,) = rows("generate", *SHORT, "--head-bits", 6, "--device", device)
+    assert row["provider"] == "awq w4a16"
+
+
+def test_a_step_reads_the_weights_that_it_uses_the_head_and_the_cache():
+    llama, qwen = MODELS["llama-3-8b"], MODELS["qwen3-30b-a3b"]
+    assert llama.step_bytes(1, 0, 16) == 6_979_321_856 * 4.25 / 8 + 2 * 128256 * 4096
+    assert llama.step_bytes(16, 100, 4) - llama.step_bytes(1, 0, 4) == 16 * 100 * 2**17
+    assert qwen.step_bytes(1, 0, 16) == pytest.approx(2.07e9, rel=0.01)
 
 
 def test_serve_times_each_crowd_and_a_chat(rows):
@@ -113,6 +126,7 @@ def test_llama_cpp_is_timed_beside_awq(rows):
     ("arguments", "message"),
     [
         (["generate", "--model", "mixtral-8x7b", "--scheme", "w4a8"], "only the scheme w4a16"),
+        (["generate", "--head-bits", "4", "--peers", "transformers"], "w4a16 alone"),
         (["generate", "--peers", "vllm", "--device", "cpu"], "needs a GPU"),
         (["llama-cpp"], "on the PATH"),
     ],

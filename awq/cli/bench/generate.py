@@ -5,7 +5,7 @@ import argparse
 from awq.bench.shapes import DEFAULT, MODELS
 from awq.cli.arguments import at_least
 from awq.cli.bench.common import add_device, add_json, show
-from awq.quant.choices import SCHEMES, W4A16
+from awq.quant.choices import BITS, SCHEMES, UNQUANTIZED, W4A16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="(default: none)",
     )
+    add("--head-bits", type=int, choices=(*BITS, UNQUANTIZED), default=UNQUANTIZED, help="(default: %(default)s)")
     add("--batch", metavar="N", type=at_least(1), nargs="+", default=[1, 16], help="sequences to decode at once")
     add("--context", metavar="N", type=at_least(1), default=512, help="tokens in each prompt, when decoding")
     add("--new-tokens", metavar="N", type=at_least(2), default=256, help="tokens to decode")
@@ -35,4 +36,4 @@ def run(args: argparse.Namespace) -> int:
 
     device, lengths = resolve_device(args.device), (args.context, args.new_tokens, args.prefill)
     traffic = generate.Traffic(MODELS[args.model], args.batch, *lengths, args.repeats, args.sample)
-    return show(generate.run(traffic, device, args.scheme, args.peers), device, args.json)
+    return show(generate.run(traffic, device, args.scheme, args.peers, args.head_bits), device, args.json)
