@@ -39,8 +39,9 @@ def environment(tmp_path_factory):
 def usual_options(environment):
     """On a GPU, vLLM compiles the model and captures graphs, as it does for users."""
     options = {"dtype": "float16", "max_model_len": 64, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**26}
+    options["gpu_memory_utilization"] = 0.02  # what must be free at the start, so that tests can share a card
     if not torch.cuda.is_available():
-        options |= {"enforce_eager": True, "gpu_memory_utilization": 0.1, "max_num_batched_tokens": 64}
+        options |= {"enforce_eager": True, "max_num_batched_tokens": 64}
         options["compilation_config"] = {"custom_ops": ["none"]}
     return options
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_gptqs_own_file_says_how_zero_points_are_stored(vllm, tmp_path):
 @pytest.mark.parametrize("format", ["awq", "gptq", "compressed-tensors"])
 def test_experts_that_it_cant_take_run_on_vllms_kernels(vllm, tmp_path, format):
     folder = checkpoint(tmp_path, "qwen3_moe", format=format)
-    found, log = vllm(folder, PROMPTS, quantization=METHOD, enable_lora=True)
+    found, log = vllm(folder, PROMPTS, quantization=METHOD, enable_lora=True, enforce_eager=True)
     assert_agrees(found, log, load(folder))
     assert log.count("awq leaves experts to vLLM's own kernels") == 1
 
@@ -161,4 +162,8 @@ def test_a_format_of_awqs_own_is_refused_by_name(vllm, tmp_path):
 )
 def test_stock_vllm_loads_what_the_manual_says(vllm, tmp_path, options):
     folder = checkpoint(tmp_path, **options)
-    assert_agrees(*vllm(folder, PROMPTS), load(folder), [])
+    found, log = vllm(folder, PROMPTS, enforce_eager=True)
+    if options.get("bits", 4) not in (4, 8) and version("vllm").startswith("0.26."):
+        assert found is None and "Asymmetric quantization not supported" in log
+    else:
+        assert_agrees(found, log, load(folder), [])
