@@ -13,6 +13,7 @@ awq_add_extension(_cuda
   gemm/gemm_sm80.cu
   gemm/gemm_sm90.cu
   gemm/plan.cpp
+  gemm/plan_sm80.cpp
   integer/integer_gemm_sm80.cu
   integer/integer_gemm_sm90.cu
   integer/plan.cpp

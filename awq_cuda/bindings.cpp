@@ -8,6 +8,7 @@
 
 #include "attention/attention.h"
 #include "elementwise/elementwise.h"
+#include "gemm/fused.h"
 #include "gemm/gather.h"
 #include "gemm/w4a16.h"
 #include "integer/integer.h"
@@ -50,8 +51,17 @@ bool are_caches(const Caches&... caches) {
 }
 
 bool is_valid(const gemm::Problem& p) {
-  return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
-         is_width(p.inputs, "inputs", gemm::kMaxFeatures) && is_packing(p.bits, p.group);
+  return is_width(p.outputs, "outputs", gemm::kMaxFeatures) && is_width(p.inputs, "inputs", gemm::kMaxFeatures) &&
+         is_count(p.tokens, "tokens", int(std::min<int64_t>(gemm::kMaxTokens, gemm::kMaxResults / p.outputs))) &&
+         is_packing(p.bits, p.group);
+}
+
+bool is_valid(const gemm::FusedProblem& p) {
+  const auto is_even = [](int count, const char* name) {
+    return in_range(count, name, gemm::kFusedMultiple, gemm::kMaxFeatures, gemm::kFusedMultiple);
+  };
+  return is_valid(static_cast<const gemm::Problem&>(p)) && is_count(p.tokens, "tokens", gemm::kMaxFusedTokens) &&
+         (!p.x_squares || is_even(p.inputs, "inputs")) && (!(p.gated || p.residual) || is_even(p.outputs, "outputs"));
 }
 
 bool is_valid(const gemm::Gather& p) {
@@ -60,7 +70,7 @@ bool is_valid(const gemm::Gather& p) {
 }
 
 bool is_valid(const integer::Problem& p) {
-  return is_count(p.tokens, "tokens", gemm::kMaxTokens) && is_width(p.outputs, "outputs", gemm::kMaxFeatures) &&
+  return is_valid(static_cast<const gemm::Problem&>(p)) &&
          in_range(p.inputs, "inputs", integer::kInputsMultiple, integer::kMaxInputs, integer::kInputsMultiple) &&
          in_range(p.bits, "bits", integer::kWeightBits, integer::kWeightBits) &&
          in_range(p.group, "inputs a group", integer::kGroup, integer::kGroup);
@@ -210,59 +220,47 @@ PyObject* launch_problem(Arguments& arguments) {
                           [&](const Device& device, cudaStream_t stream) { return launch(problem, device, stream); });
 }
 
-template <typename Item, typename Name>
-PyObject* names_of(const std::vector<Item>& items, Name name_of) {
-  PyObject* names = PyTuple_New(Py_ssize_t(items.size()));
-  for (size_t i = 0; names && i < items.size(); ++i) {
-    PyObject* name = name_of(items[i]);
+// Launches a matmul by the index of a plan, or by -1 for the fastest. If the plan needs scratch and the problem has
+// none, it launches nothing and returns the number of bytes.
+template <typename Problem>
+PyObject* launch_matmul(Arguments& a) {
+  const Problem problem = a.problem<Problem>();
+  const int64_t index = a.number();
+  int missing_bytes = 0;
+  const auto run = [&](const Device& device, cudaStream_t stream) {
+    const auto start = [&](const auto& plan) {
+      missing_bytes = problem.scratch ? 0 : plan.scratch_bytes();
+      return missing_bytes ? cudaSuccess : plan.kernel->launch(problem, plan, device, stream);
+    };
+    if (index < 0) return start(choose_plan(problem, device));
+    const auto plans = all_plans(problem, device);
+    return index < int64_t(plans.size()) ? start(plans[index]) : cudaErrorInvalidValue;
+  };
+  return on_stream(a, run) ? PyLong_FromLong(missing_bytes) : nullptr;
+}
+
+PyObject* name_of(const gemm::Plan& plan) {
+  return PyUnicode_FromFormat("%s %dx%d, %d clusters of %d, %d sharers, %d an SM, %d stages%s", plan.kernel->family,
+                              plan.rows, plan.kernel->tokens, plan.clusters, plan.splits, plan.work.sharers,
+                              plan.blocks_per_sm, plan.stages, plan.staged_output ? ", staged output" : "");
+}
+
+PyObject* name_of(const integer::Plan& plan) {
+  return PyUnicode_FromFormat("%s %dx%d, %d blocks, %d sharers", plan.kernel->family, plan.kernel->rows,
+                              plan.kernel->tokens, plan.blocks, plan.work.sharers);
+}
+
+template <typename Problem>
+PyObject* name_plans(Arguments& a) {
+  const Problem problem = a.problem<Problem>();
+  decltype(all_plans(problem, Device{})) plans;
+  const auto list = [&](const Device& device, cudaStream_t) { return plans = all_plans(problem, device), cudaSuccess; };
+  PyObject* names = on_stream(a, list) ? PyTuple_New(Py_ssize_t(plans.size())) : nullptr;
+  for (size_t i = 0; names && i < plans.size(); ++i) {
+    PyObject* name = name_of(plans[i]);
     if (!name || PyTuple_SetItem(names, Py_ssize_t(i), name) != 0) Py_CLEAR(names);
   }
   return names;
-}
-
-PyObject* w4a16(Arguments& a) {
-  const gemm::Problem problem = a.problem<gemm::Problem>();
-  const int64_t index = a.number();
-  return launch_on_stream(a, [&](const Device& device, cudaStream_t stream) {
-    const auto start = [&](const gemm::Plan& plan) { return plan.kernel->launch(problem, plan, device, stream); };
-    if (index < 0) return start(gemm::choose_plan(problem, device));
-    const std::vector<gemm::Plan> plans = gemm::all_plans(problem, device);
-    return index < int64_t(plans.size()) ? start(plans[index]) : cudaErrorInvalidValue;
-  });
-}
-
-PyObject* w4a16_plans(Arguments& a) {
-  const gemm::Problem problem = a.problem<gemm::Problem>();
-  std::vector<gemm::Plan> plans;
-  const auto list = [&](const Device& device, cudaStream_t) {
-    return plans = gemm::all_plans(problem, device), cudaSuccess;
-  };
-  if (!on_stream(a, list)) return nullptr;
-  return names_of(plans, [](const gemm::Plan& plan) {
-    return PyUnicode_FromFormat("%s %dx%d, %d clusters of %d, %d stages%s", plan.kernel->family, plan.kernel->rows,
-                                plan.kernel->tokens, plan.clusters, plan.splits, plan.stages,
-                                plan.staged_output ? ", staged output" : "");
-  });
-}
-
-PyObject* integer_matmul(Arguments& a) {
-  const integer::Problem problem = a.problem<integer::Problem>();
-  const int64_t index = a.number();
-  return launch_on_stream(a, [&](const Device& device, cudaStream_t stream) {
-    if (problem.nibbles && !integer::has_int4_tensor_cores(device.code_architecture)) return cudaErrorInvalidValue;
-    if (index < 0) return integer::choose_kernel(problem, device).launch(problem, device, stream);
-    const std::vector<integer::Kernel> kernels = integer::all_kernels(device);
-    return index < int64_t(kernels.size()) ? kernels[index].launch(problem, device, stream) : cudaErrorInvalidValue;
-  });
-}
-
-PyObject* integer_plans(Arguments& a) {
-  std::vector<integer::Kernel> kernels;
-  if (!on_device(a, [&](const Device& device) { return kernels = integer::all_kernels(device), cudaSuccess; }))
-    return nullptr;
-  return names_of(kernels, [](const integer::Kernel& kernel) {
-    return PyUnicode_FromFormat("%s %dx%d", kernel.family, kernel.rows, kernel.tokens);
-  });
 }
 
 PyObject* attention_splits(Arguments& a) {
@@ -298,11 +296,14 @@ PyMethodDef method(const char* name, const char* purpose) {
 }
 
 PyMethodDef methods[] = {
-    method<w4a16>("w4a16", "Launches the matmul, by an index into w4a16_plans, or by -1 for the fastest plan."),
-    method<w4a16_plans>("w4a16_plans", "Names every way to run a matmul."),
+    method<launch_matmul<gemm::Problem>>(
+        "w4a16", "Launches the matmul, by an index into w4a16_plans, or by -1 for the fastest plan."),
+    method<name_plans<gemm::Problem>>("w4a16_plans", "Names every way to run a matmul."),
+    method<launch_problem<gemm::FusedProblem>>("fused_w4a16", "Launches the decode matmul with a gate or a norm."),
     method<launch_problem<gemm::Gather>>("gather", "Launches the lookup of rows in a quantized weight."),
-    method<integer_matmul>("integer_matmul", "Launches the integer matmul, by an index into integer_plans or by -1."),
-    method<integer_plans>("integer_plans", "Names every way to run an integer matmul."),
+    method<launch_matmul<integer::Problem>>("integer_matmul",
+                                            "Launches the integer matmul, by an index into integer_plans or by -1."),
+    method<name_plans<integer::Problem>>("integer_plans", "Names every way to run an integer matmul."),
     method<launch_problem<transform::Problem>>("kronecker",
                                                "Launches the Kronecker transform, with or without rounding."),
     method<launch_problem<elementwise::Norm>>("rms_norm", "Launches RMSNorm."),

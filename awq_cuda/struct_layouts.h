@@ -5,6 +5,7 @@
 #include "attention/attention.h"
 #include "common/cache.h"
 #include "elementwise/elementwise.h"
+#include "gemm/fused.h"
 #include "gemm/gather.h"
 #include "gemm/w4a16.h"
 #include "integer/integer.h"
@@ -20,12 +21,16 @@ inline PyObject* struct_layouts(PyObject*, PyObject*) {
       AWQ_STRUCT("CudaCache", Cache, AWQ_FIELD(data), AWQ_FIELD(slot_stride), AWQ_FIELD(head_stride)),
       AWQ_STRUCT("CudaMatmul", gemm::Problem, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
                  AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group),
-                 AWQ_FIELD(bfloat16)),
+                 AWQ_FIELD(bfloat16), AWQ_FIELD(scratch)),
+      AWQ_STRUCT("CudaFusedMatmul", gemm::FusedProblem, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
+                 AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group),
+                 AWQ_FIELD(bfloat16), AWQ_FIELD(scratch), AWQ_FIELD(x_squares), AWQ_FIELD(residual), AWQ_FIELD(norm),
+                 AWQ_FIELD(y_squares), AWQ_FIELD(eps), AWQ_FIELD(activation), AWQ_FIELD(gated)),
       AWQ_STRUCT("CudaGather", gemm::Gather, AWQ_FIELD(rows), AWQ_FIELD(weight), AWQ_FIELD(y), AWQ_FIELD(tokens),
                  AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group), AWQ_FIELD(bfloat16)),
       AWQ_STRUCT("CudaIntegerMatmul", integer::Problem, AWQ_FIELD(x), AWQ_FIELD(weight), AWQ_FIELD(bias), AWQ_FIELD(y),
                  AWQ_FIELD(tokens), AWQ_FIELD(outputs), AWQ_FIELD(inputs), AWQ_FIELD(bits), AWQ_FIELD(group),
-                 AWQ_FIELD(bfloat16), AWQ_FIELD(token_scales), AWQ_FIELD(nibbles)),
+                 AWQ_FIELD(bfloat16), AWQ_FIELD(scratch), AWQ_FIELD(token_scales), AWQ_FIELD(nibbles)),
       AWQ_STRUCT("CudaTransform", transform::Problem, AWQ_FIELD(x), AWQ_FIELD(factors), AWQ_FIELD(y),
                  AWQ_FIELD(token_scales), AWQ_FIELD(tokens), AWQ_FIELD(rows), AWQ_FIELD(columns), AWQ_FIELD(result),
                  AWQ_FIELD(scale), AWQ_FIELD(highest_code), AWQ_FIELD(bfloat16)),

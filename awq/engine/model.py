@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,10 +20,12 @@ from awq.ops.norm import add_rms_norm, rms_norm
 from awq.ops.qk_norm import norm_queries_and_keys
 from awq.ops.rotary import rotate_and_cache
 from awq.ops.shared_expert import add_shared_expert
+from awq.ops.w4a16 import PackedWeight, fused
 
 MAX_CPU_HEAD_ROWS = 16  # a plain matmul is faster for more
 
 Observer = Callable[[LayerWeights, Tensor, Tensor], None]  # sees a layer's queries, and its keys in a plain cache
+Normed = Tensor | fused.DeferredNorm  # a norm is deferred only for a reader that can finish it
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,19 @@ class ForwardBatch:
     pages: Tensor
     max_queries: int
     adapters: Tensor | None = None  # [T], each token's, or -1
+
+
+class _Join(NamedTuple):
+    """How a block's output joins the residual, and what reads the sum."""
+
+    residual: Tensor
+    output_norm: Tensor | None  # before the addition
+    norm: Tensor  # after it
+    reader: FusedLinear | None  # if one matmul is the only one
+
+
+def _first_matmul(mlp: MLPWeights | MoEWeights) -> FusedLinear | None:
+    return mlp.gate_up if isinstance(mlp, MLPWeights) else None
 
 
 class Decoder:
@@ -77,24 +93,26 @@ class Decoder:
     ) -> Tensor:
         """Maps embeddings [T, hidden], which it overwrites, to the head's input for `output_rows` or for all rows."""
         eps, layers, final_norm = self.architecture.norm_eps, self.weights.layers, self.weights.final_norm
-        x, adapters = rms_norm(residual, layers[0].attention_norm, eps), batch.adapters
+        adapters = batch.adapters
+        x: Normed = rms_norm(residual, layers[0].attention_norm, eps)
         for index, layer in enumerate(layers):
-            is_last = index == len(layers) - 1
-            x = self._attend(index, x, batch, cache, observer)
-            if is_last and output_rows is not None:  # the other rows were needed only for their keys and values
-                x, residual = x.index_select(0, output_rows), residual.index_select(0, output_rows)
+            following = layers[index + 1] if index + 1 < len(layers) else None
+            mixed = self._attend(index, x, batch, cache, observer)
+            if following is None and output_rows is not None:  # the other rows gave only their keys and values
+                mixed, residual = mixed.index_select(0, output_rows), residual.index_select(0, output_rows)
                 adapters = None if adapters is None else adapters.index_select(0, output_rows)
                 if len(output_rows) == 0:
                     return residual
-            x = self._linear(layer.out, x, adapters)
-            if layer.attention_output_norm is not None:
-                x = rms_norm(x, layer.attention_output_norm, eps)
-            x = add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = self._mlp(x, layer.mlp, adapters)
-            if layer.mlp_output_norm is not None:
-                x = rms_norm(x, layer.mlp_output_norm, eps)
-            x = add_rms_norm(x, residual, final_norm if is_last else layers[index + 1].attention_norm, eps)
-        return x
+            mlp = layer.mlp
+            join = _Join(residual, layer.attention_output_norm, layer.mlp_norm, _first_matmul(mlp))
+            x = self._linear_and_join(layer.out, mixed, join, adapters)
+            norm, reader = (following.attention_norm, following.qkv) if following else (final_norm, None)
+            join = _Join(residual, layer.mlp_output_norm, norm, reader)
+            if isinstance(mlp, MoEWeights):
+                x = self._join(self._moe(cast(Tensor, x), mlp, adapters), join)
+            else:
+                x = self._linear_and_join(mlp.down, self._gate_up(x, mlp, adapters), join, adapters)
+        return cast(Tensor, x)
 
     def logits(self, hidden: Tensor, top: int = 0) -> Tensor:
         """The head's output. With `top`, only that many of each row's largest are exact; the rest may be too low."""
@@ -107,7 +125,7 @@ class Decoder:
             logits.mul_(scale)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _attend(self, index: int, x: Tensor, batch: ForwardBatch, cache: KVCache, observer: Observer | None) -> Tensor:
+    def _attend(self, index: int, x: Normed, batch: ForwardBatch, cache: KVCache, observer: Observer | None) -> Tensor:
         architecture, layer, stored = self.architecture, self.weights.layers[index], cache.layers[index]
         params = AttentionParams(
             *(batch.query_starts, batch.key_starts, batch.key_lengths, batch.max_queries),
@@ -120,7 +138,7 @@ class Decoder:
         )
         qkv = self._linear(layer.qkv, x, batch.adapters)
         if cache.balances:
-            k, v = x.new_empty(2, len(x), architecture.key_heads, architecture.head_size).unbind()
+            k, v = qkv.new_empty(2, len(qkv), architecture.key_heads, architecture.head_size).unbind()
             q = self._rotate(layer, qkv, batch.positions, batch.rows, cache.rotary_tables, k, v)
             parts = (stored[0], stored[1], stored[2], stored[3])
             q = quantize_and_cache(q, k, v, batch.slots, *cache.balances[index], *parts)
@@ -153,20 +171,43 @@ class Decoder:
             rotate_and_cache(qkv, positions, slots, tables[layer.rotary_table], *rest)
         return q
 
-    def _linear(self, linear: FusedLinear, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def _fusable(
+        self, linear: FusedLinear | None, tokens: int, adapters: Tensor | None
+    ) -> tuple[PackedWeight, Tensor | None] | None:
+        """The matmul's weight and bias, if it can take the small ops on either side into its own kernel."""
+        if linear is None or (adapters is not None and linear in self.weights.loras):
+            return None
+        operands = linear.plain_operands()
+        return operands if operands and fused.takes(operands[0], tokens, self.dtype) else None
+
+    def _linear(self, linear: FusedLinear, x: Normed, adapters: Tensor | None) -> Tensor:
+        if not isinstance(x, Tensor):
+            operands = linear.plain_operands()
+            assert operands is not None
+            return fused.linear(x, *operands)
         if adapters is None or (lora := self.weights.loras.get(linear)) is None:
             return linear(x)
         low_rank = (x @ lora.down.T).masked_fill_(lora.owners != adapters[:, None], 0)
         return linear(x).addmm_(low_rank, lora.up.T)
 
-    def _mlp(self, x: Tensor, weights: MLPWeights | MoEWeights, adapters: Tensor | None) -> Tensor:
-        if isinstance(weights, MoEWeights):
-            return self._moe(x, weights, adapters)
-        gate_up = self._linear(weights.gate_up, x, adapters)
-        if isinstance(weights.activation, str):
-            return self._linear(weights.down, gated_activation(gate_up, weights.activation), adapters)
-        gate, up = gate_up.chunk(2, dim=1)
-        return self._linear(weights.down, weights.activation(gate) * up, adapters)
+    def _linear_and_join(self, linear: FusedLinear, x: Tensor, join: _Join, adapters: Tensor | None) -> Normed:
+        operands = self._fusable(linear, len(x), adapters)
+        if operands and join.output_norm is None and self._fusable(join.reader, len(x), adapters):
+            return fused.linear_add_norm(x, *operands, join.residual, join.norm, self.architecture.norm_eps)
+        return self._join(self._linear(linear, x, adapters), join)
+
+    def _join(self, x: Tensor, join: _Join) -> Tensor:
+        eps = self.architecture.norm_eps
+        x = x if join.output_norm is None else rms_norm(x, join.output_norm, eps)
+        return add_rms_norm(x, join.residual, join.norm, eps)
+
+    def _gate_up(self, x: Normed, weights: MLPWeights, adapters: Tensor | None) -> Tensor:
+        if not isinstance(weights.activation, str):
+            gate, up = self._linear(weights.gate_up, x, adapters).chunk(2, dim=1)
+            return weights.activation(gate) * up
+        if operands := self._fusable(weights.gate_up, len(x if isinstance(x, Tensor) else x.values), adapters):
+            return fused.linear(x, *operands, gate=weights.activation)
+        return gated_activation(self._linear(weights.gate_up, x, adapters), weights.activation)
 
     def _moe(self, x: Tensor, weights: MoEWeights, adapters: Tensor | None) -> Tensor:
         routing = moe.route(x, weights.router, weights.top_k, weights.normalizes_top_k, weights.router_bias)
@@ -174,4 +215,4 @@ class Decoder:
         if weights.shared_expert is None:
             return routed
         gate, mlp = weights.shared_expert
-        return add_shared_expert(x, gate, self._mlp(x, mlp, adapters), routed)
+        return add_shared_expert(x, gate, self._linear(mlp.down, self._gate_up(x, mlp, adapters), adapters), routed)

@@ -41,6 +41,11 @@ class FusedLinear:
         first, *others = (part(x) for part in self._parts)
         return join_columns(first, others)
 
+    def plain_operands(self) -> tuple[PackedWeight, Tensor | None] | None:
+        """The weight and the bias, if a call is one W4A16 matmul and nothing else."""
+        first, *others = self._parts
+        return first.plain_operands() if isinstance(first, _Matmul) and not others else None
+
 
 class _Matmul:
     """Quantized layers that `_can_join`."""
@@ -57,6 +62,9 @@ class _Matmul:
         if self._order is not None:
             x = reorder_columns(x, self._order)
         return self._op.linear(x, self._weight, self._bias, *self._options)
+
+    def plain_operands(self) -> tuple[PackedWeight, Tensor | None] | None:
+        return (self._weight, self._bias) if self._op is w4a16 and self._order is None else None
 
 
 def _can_join(layers: Sequence[QuantLinear]) -> bool:

@@ -28,6 +28,30 @@ class CudaMatmul(NamedTuple):
     bits: Int32
     group: Int32
     bfloat16: bool
+    scratch: Tensor | None
+
+
+class CudaFusedMatmul(NamedTuple):
+    """`gemm::FusedProblem` in gemm/fused.h."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    y: Tensor
+    tokens: Int32
+    outputs: Int32
+    inputs: Int32
+    bits: Int32
+    group: Int32
+    bfloat16: bool
+    scratch: Tensor | None
+    x_squares: Tensor | None
+    residual: Tensor | None
+    norm: Tensor | None
+    y_squares: Tensor | None
+    eps: Float32
+    activation: Int32
+    gated: bool
 
 
 class CudaGather(NamedTuple):
@@ -57,6 +81,7 @@ class CudaIntegerMatmul(NamedTuple):
     bits: Int32
     group: Int32
     bfloat16: bool
+    scratch: Tensor | None
     token_scales: Tensor
     nibbles: bool
 

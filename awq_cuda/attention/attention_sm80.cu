@@ -9,7 +9,6 @@
 namespace awq::attention {
 namespace {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kMinStages = 2;
 
 // What one warp has found for one row.
@@ -19,8 +18,9 @@ struct alignas(kVectorBytes) Finding {
 };
 
 // `kHeadSize` is the next size up from the problem's; the difference is filled with zeros.
-template <int kHeadSize_, int kBits_, bool kDecode_>
+template <int kHeadSize_, int kBits_, bool kDecode_, int kWarps_ = 4>
 struct Shape {
+  static constexpr int kWarps = kWarps_, kThreads = kWarps * kWarpSize;
   static constexpr int kHeadSize = kHeadSize_, kBits = kBits_;
   static constexpr bool kDecode = kDecode_;
   static constexpr int kWarpTiles = kDecode || kHeadSize > 128 ? 1 : 2;
@@ -33,7 +33,7 @@ struct Shape {
 
   // These depend on how much shared memory the code may count on.
   static constexpr AWQ_HOST_DEVICE int piece_keys(int limit) {
-    if (kDecode) return kWarps * (kGridOffset > 128 ? 1 : 2) * kStepDepth;
+    if (kDecode) return kWarps * (kGridOffset > 128 || kWarps > 4 ? 1 : 2) * kStepDepth;
     const int fitting = (limit - kStagesOffset) / kKeyBytes / kMinStages;
     return fitting >= 64 ? 64 : fitting >= 32 ? 32 : 16;
   }
@@ -115,6 +115,7 @@ class Block {
   }
 
  private:
+  static constexpr int kWarps = S::kWarps, kThreads = S::kThreads;
   static constexpr int kPieceKeys = S::piece_keys(kSharedLimit), kStages = S::stages(kSharedLimit);
   static constexpr int kPieceBytes = kPieceKeys * S::kKeyBytes;
   static constexpr int kWarpKeys = S::kDecode ? kPieceKeys / kWarps : kPieceKeys,
@@ -347,7 +348,7 @@ class Block {
 };
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant__ Problem problem, LaunchGrid grid) {
+__global__ void __launch_bounds__(S::kThreads, 2) mma_attend(const __grid_constant__ Problem problem, LaunchGrid grid) {
 #ifdef __CUDA_ARCH__
   constexpr int kSharedLimit = sure_shared_bytes(__CUDA_ARCH__ / 10);
   if constexpr (kHasTensorCores<T> && S::fits(kSharedLimit)) {
@@ -375,7 +376,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_attend(const __grid_constant_
 template <typename S>
 cudaError_t launch(const Problem& problem, const LaunchGrid& grid, const Device& device, cudaStream_t stream) {
   const int shared_bytes = S::shared_bytes(sure_shared_bytes(device.code_architecture));
-  const Launch launch(device, grid.blocks, kThreads, shared_bytes, stream);
+  const Launch launch(device, grid.blocks, S::kThreads, shared_bytes, stream);
   return with_type(problem.bfloat16,
                    [&](auto type) { return launch.run<mma_attend<decltype(type), S>>(problem, grid); });
 }
@@ -386,6 +387,12 @@ Kernel kernel_for(const Problem& problem, const Device& device) {
   using Prefill = Shape<kHeadSize, kBits, false>;
   static_assert(Prefill::fits(kTuringSharedBytes));
   const int limit = sure_shared_bytes(device.code_architecture);
+  if constexpr (kBits == 4 && kHeadSize == 128) {  // dequantizing sets the time, and more warps hide its latency
+    using Crowded = Shape<kHeadSize, kBits, true, 8>;
+    if (has_few_rows(problem) && Crowded::fits(limit)) {
+      return {Crowded::kRows, Crowded::piece_keys(limit), 2, true, false, launch<Crowded>};
+    }
+  }
   if (has_few_rows(problem) && Decode::fits(limit)) {
     constexpr int kBlocksPerSm = kBits < 16 ? 2 : 1;  // dequantizing needs the warps
     return {Decode::kRows, Decode::piece_keys(limit), kBlocksPerSm, true, false, launch<Decode>};

@@ -134,14 +134,14 @@ class Block {
   __device__ __forceinline__ int first_key(int piece) const { return keys_.needed.first + piece / 2 * kPieceKeys; }
   __device__ __forceinline__ const TensorMap& map(int piece) const { return piece % 2 ? maps_.values : maps_.keys; }
 
-  // By the last warp, which in decode has no rows. The next kernel is let in as this one's reads end, so that its first
-  // reads fill the gap between them.
+  // By the last warp, which in decode has no rows. A prefill lets the next kernel in as its own reads end, so that its
+  // first reads fill the gap between them.
   __device__ __forceinline__ void fill(int piece) const {
     if (warp_ == kWarpgroupWarps - 1 && (piece < pieces_ || leads_in_) && elect_one()) {
       const bool is_next = piece >= pieces_;
       pipeline_.fill(first_piece_ + piece, map(piece), sequence_.key_head() + is_next,
                      sequence_.slot_of(first_key(is_next ? piece - pieces_ : piece)));
-      if (!leads_in_ && piece == pieces_ - 1) let_next_kernel_start();
+      if (!S::kDecode && !leads_in_ && piece == pieces_ - 1) let_next_kernel_start();
     }
   }
 
@@ -264,6 +264,7 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     const Block<T, S> block(problem, maps, guess, 0, pipeline, 0);
     block.prefetch_keys();
     wait_for_previous_kernel();
+    let_next_kernel_start();  // the next matmul reads its weights meanwhile
     block.fetch_first_page();
   } else {
     wait_for_previous_kernel();

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "common/warp.cuh"
 
 namespace awq::attention {
 
@@ -76,7 +77,7 @@ class Sequence {
   // Brings a key's entry of the page table to L1. On a guess, that runs beside the reads that will confirm it.
   __device__ __forceinline__ void fetch_page_of(int key) const {
     if (!problem_.pages || key >= keys_) return;
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem_.pages + (first_slot_ + key) / kPageSlots) : "memory");
+    prefetch_to_l1(problem_.pages + (first_slot_ + key) / kPageSlots);
   }
 
  private:

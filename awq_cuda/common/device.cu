@@ -1,5 +1,6 @@
 #include "common/device.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "common/launch.cuh"
@@ -55,11 +56,28 @@ cudaError_t count_clusters(Device& device) {
   return cudaSuccess;
 }
 
+cudaError_t read_rates(Device& device) {
+  const auto read = [&](int& value, cudaDeviceAttr name) { return cudaDeviceGetAttribute(&value, name, device.index); };
+  int sm_kilohertz, memory_kilohertz, bus_bits, major, minor;
+  AWQ_TRY(read(sm_kilohertz, cudaDevAttrClockRate));
+  AWQ_TRY(read(memory_kilohertz, cudaDevAttrMemoryClockRate));
+  AWQ_TRY(read(bus_bits, cudaDevAttrGlobalMemoryBusWidth));
+  AWQ_TRY(read(major, cudaDevAttrComputeCapabilityMajor));
+  AWQ_TRY(read(minor, cudaDevAttrComputeCapabilityMinor));
+  constexpr double kTransfersPerClock = 2, kUsualBytesPerSm = 4;  // where memory is the host's, a rate may read as 0
+  const double bytes_per_clock = kTransfersPerClock * memory_kilohertz * (bus_bits / 8) / std::max(sm_kilohertz, 1);
+  device.bytes_per_clock =
+      sm_kilohertz > 0 && bytes_per_clock > 0 ? bytes_per_clock : kUsualBytesPerSm * device.sm_count;
+  device.mma_clocks = mma_clocks_of(major, minor);
+  return cudaSuccess;
+}
+
 cudaError_t inspect(Device& device) {
   const auto read = [&](int& value, cudaDeviceAttr name) { return cudaDeviceGetAttribute(&value, name, device.index); };
   AWQ_TRY(read(device.sm_count, cudaDevAttrMultiProcessorCount));
   AWQ_TRY(read(device.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin));
   AWQ_TRY(read(device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+  AWQ_TRY(read_rates(device));
   cudaFuncAttributes code;
   AWQ_TRY(cudaFuncGetAttributes(&code, probe));
   device.code_architecture = code.ptxVersion;

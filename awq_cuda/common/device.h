@@ -21,12 +21,20 @@ AWQ_HOST_DEVICE constexpr int sure_shared_bytes(int architecture) {
   return architecture < 80 ? kTuringSharedBytes : 99 * 1024;
 }
 
+// By compute capability. The A100, H100 and B200 have wide tensor cores. GeForce cards and the L40 have a quarter of
+// their rate, and no attribute tells those from the workstation cards that have half.
+constexpr double mma_clocks_of(int major, int minor) {
+  return (major == 8 && minor == 0) || major == 9 || major == 10 ? 8 : 32;
+}
+
 struct Device {
   int index;
   int code_architecture;  // what the code that it runs was compiled for: 80 for compute_80, even on a later card
   bool has_wgmma;         // whether that code is sm_90a
   bool overlaps_kernels;  // whether a kernel may start before the one ahead of it has ended
   int sm_count;
+  double bytes_per_clock;  // the memory's bandwidth, by the SMs' clock
+  double mma_clocks;       // that one of an SM's four tensor cores takes over a 16 x 8 x 16 mma with fp32 sums
   int shared_bytes_per_block;
   int shared_bytes_per_sm;
   // Clusters of each size that fit at one block an SM. A cluster can't span GPCs, so some SMs are left over.

@@ -35,6 +35,16 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+
+  // Whether `wait` would pass at once.
+  __device__ __forceinline__ bool has_passed(uint32_t parity) const {
+    uint32_t passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return passed;
+  }
 };
 
 __device__ __forceinline__ void fence_barrier_init() {
@@ -112,10 +122,11 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The same without making writes visible, so it doesn't wait for stores in flight.
-__device__ __forceinline__ void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// The same in two steps, and without making writes visible, so it doesn't wait for stores in flight.
+__device__ __forceinline__ void arrive_at_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+__device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ SharedAddress in_block(SharedAddress address, int rank) {

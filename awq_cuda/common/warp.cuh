@@ -98,7 +98,20 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from, b
 #endif
 }
 
-// The same for 4 bytes.
+// The same if `wanted`, with no branch.
+__device__ __forceinline__ void copy_async_if(bool wanted, SharedAddress to, const void* from, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred p, zeros; setp.ne.u32 p, %2, 0; setp.eq.u32 zeros, %3, 0;\n"
+      "@p cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(to),
+      "l"(from), "r"(int(wanted)), "r"(int(valid))
+      : "memory");
+#else
+  if (wanted) copy_async(to, from, valid);
+#endif
+}
+
+// As `copy_async`, for 4 bytes.
 __device__ __forceinline__ void copy_word_async(SharedAddress to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0) : "memory");
@@ -133,6 +146,10 @@ __device__ __forceinline__ uint4 load_if(bool wanted, const uint4* address) {
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
 }
 
 // Whole vectors, as far as L2. Cards before Hopper ignore it.

@@ -70,6 +70,8 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_NAMES_160 AWQ_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define AWQ_NAMES_176 AWQ_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define AWQ_NAMES_192 AWQ_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define AWQ_NAMES_224 AWQ_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define AWQ_NAMES_256 AWQ_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define AWQ_BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define AWQ_BLOCKS_2(i) AWQ_BLOCK(i), AWQ_BLOCK(i + 1)
@@ -85,6 +87,7 @@ __device__ __forceinline__ uint64_t advance_operand(uint64_t operand, int bytes)
 #define AWQ_SUMS_160 AWQ_SUMS_144, AWQ_BLOCKS_2(18)
 #define AWQ_SUMS_176 AWQ_SUMS_160, AWQ_BLOCKS_2(20)
 #define AWQ_SUMS_192 AWQ_SUMS_176, AWQ_BLOCKS_2(22)
+#define AWQ_SUMS_256 AWQ_SUMS_192, AWQ_BLOCKS_2(24), AWQ_BLOCKS_2(26), AWQ_BLOCKS_2(28), AWQ_BLOCKS_2(30)
 
 // INPUTS are a, b, whether to add to d, the signs of a and b, and whether they are transposed.
 #define AWQ_WGMMA_INSTRUCTION(N, TYPE, INPUTS, ...)                                                     \
@@ -118,6 +121,7 @@ AWQ_DEFINE_WGMMA(144, "{%72,%73,%74,%75}, %76, %77, 1, 1, %78")
 AWQ_DEFINE_WGMMA(160, "{%80,%81,%82,%83}, %84, %85, 1, 1, %86")
 AWQ_DEFINE_WGMMA(176, "{%88,%89,%90,%91}, %92, %93, 1, 1, %94")
 AWQ_DEFINE_WGMMA(192, "{%96,%97,%98,%99}, %100, %101, 1, 1, %102")
+AWQ_DEFINE_WGMMA(256, "{%128,%129,%130,%131}, %132, %133, 1, 1, %134")
 
 // The same with a in shared memory, laid out as an untransposed b is.
 AWQ_DEFINE_ANY_WGMMA(64, uint64_t a, "%32, %33, %34, 1, 1, 0, %35", "l"(a))

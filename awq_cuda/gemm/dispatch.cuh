@@ -53,11 +53,13 @@ cudaError_t with_type_and_bits(const Problem& problem, Function function) {
   });
 }
 
-// It knows only whether the bits are 4.
+// It knows only whether the bits are 4, and if so whether the group is a K tile.
 template <typename Function>
-cudaError_t with_type_and_usual_bits(const Problem& problem, Function function) {
+cudaError_t with_type_and_usual_packing(const Problem& problem, Function function) {
   return with_type(problem.bfloat16, [&](auto type) {
-    return problem.bits == 4 ? function(type, KnownPacking<4, kAny>{}) : function(type, KnownPacking<kAny, kAny>{});
+    if (problem.bits != 4) return function(type, KnownPacking<kAny, kAny>{});
+    if (problem.group != kTileInputs) return function(type, KnownPacking<4, kAny>{});
+    return function(type, KnownPacking<4, kTileInputs>{});
   });
 }
 

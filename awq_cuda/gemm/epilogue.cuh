@@ -34,6 +34,12 @@ class Epilogue {
     }
   }
 
+  template <int kBlocks>
+  __device__ __forceinline__ void store(const float (&sums)[kBlocks][4]) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) store(block, sums[block]);
+  }
+
  private:
   T* y_;
   int stride_, tokens_left_;

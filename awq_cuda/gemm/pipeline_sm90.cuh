@@ -11,6 +11,9 @@
 namespace awq::gemm {
 
 constexpr int kProducerWarps = 2;
+constexpr int kMostPrefetchedBytes = 48 * 1024;  // by one block; the whole grid's must stay in L2
+constexpr int kNotesOffset =
+    (kMaxPipelineStages + 1) * 2 * Barrier::kBytes;  // the rest of `kBarrierBytes` is the kernel's
 
 // One thread's position in the pipeline. Shared memory holds the barriers, `spare_bytes` for the kernel's own use, the
 // stages' activations, then their weights. All but the weights come in multiples of 1024 bytes, as the swizzle needs.
@@ -23,7 +26,7 @@ class Pipeline {
 
   // All threads call this, and then meet at a barrier.
   __device__ __forceinline__ void init_barriers(int consumer_warps) const {
-    static_assert((kMaxPipelineStages + 1) * 2 * Barrier::kBytes <= kBarrierBytes);
+    static_assert(kNotesOffset <= kBarrierBytes);
     if (threadIdx.x < stages_) {
       barrier(threadIdx.x, 0).init(kProducerWarps);
       barrier(threadIdx.x, 1).init(consumer_warps * kWarpSize);
@@ -33,6 +36,7 @@ class Pipeline {
 
   __device__ __forceinline__ Barrier full_barrier() const { return barrier(stage_, 0); }
   __device__ __forceinline__ Barrier spare_barrier() const { return barrier(kMaxPipelineStages, 0); }
+  __device__ __forceinline__ Barrier start_barrier() const { return barrier(kMaxPipelineStages, 1); }
   __device__ __forceinline__ void consumer_wait() const { full_barrier().wait(phase_); }
 
   // A producer waits for the stage to be free, and announces what it will copy there.
@@ -66,6 +70,34 @@ class Pipeline {
   uint32_t phase_ = 0;  // the parity of the barriers, which flips on each pass through the stages
 };
 
+// Spaces out the reads that a block makes while the previous kernel runs. Memory serves requests in order, so a burst
+// would hold up the few reads of a small kernel for microseconds.
+class Pacer {
+ public:
+  // The clocks that a kilobyte takes, at one SM's share of the bus.
+  static int fair_share(const Device& device) { return int(1024 * device.sm_count / device.bytes_per_clock); }
+
+  // `started` ends its first phase when the previous kernel has ended.
+  __device__ __forceinline__ Pacer(Barrier started, int clocks_per_kilobyte)
+      : started_(started), clocks_per_kilobyte_(clocks_per_kilobyte), next_(now()) {}
+
+  // Waits for the turn of so many bytes. Once the previous kernel has ended, it returns false at once.
+  __device__ __forceinline__ bool admits(int bytes) {
+    do {
+      if (started_.has_passed(0)) return false;
+    } while (int(now() - next_) < 0);
+    next_ += bytes * clocks_per_kilobyte_ / 1024;
+    return true;
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t now() { return uint32_t(clock()); }
+
+  const Barrier started_;
+  const int clocks_per_kilobyte_;
+  uint32_t next_;
+};
+
 // Loads `k_tiles` of each panel into the current stage, as [panel][stage_k_tiles]. `from` is the first panel's first.
 template <int kMostPanels>
 __device__ __forceinline__ void fill_weights(const Pipeline& pipeline, const char* from, int panel_bytes,
@@ -93,8 +125,11 @@ __device__ __forceinline__ void fill_activations(const Pipeline& pipeline, const
 
 // The K tiles that fall to this block, where the blocks of a cluster split K. The grid is (splits, clusters).
 struct SplitK {
-  __device__ __forceinline__ explicit SplitK(const Problem& problem)
-      : first_k_tile(problem.k_tiles() * index() / count()), end_k_tile(problem.k_tiles() * (index() + 1) / count()) {}
+  __device__ __forceinline__ SplitK(int first, int end) : first_k_tile(first), end_k_tile(end) {
+    if (count() == 1) return;
+    first_k_tile = first + (end - first) * index() / count();
+    end_k_tile = first + (end - first) * (index() + 1) / count();
+  }
 
   static __device__ __forceinline__ int index() { return blockIdx.x; }
   static __device__ __forceinline__ int count() { return gridDim.x; }

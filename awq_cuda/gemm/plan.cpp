@@ -4,45 +4,24 @@
 #include <limits>
 #include <tuple>
 
-#include "gemm/w4a16.h"
+#include "gemm/fused.h"
 
 namespace awq::gemm {
 namespace {
 
 constexpr int kEnoughStages = 3;  // one being read, one about to be, and one on its way
 
-int64_t cta_tiles(const Problem& problem, const Kernel& kernel) {
-  return int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
-}
-
-Plan mma_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
-  const int blocks = int(cta_tiles(problem, kernel));
-  const int budget = device.shared_budget(blocks > device.sm_count ? kernel.blocks_per_sm : 1);
-  const int stage_bytes = kernel.stage_k_tiles * problem.k_tile_bytes(kernel.rows, kernel.tokens);
-  const int stages = std::clamp(budget / stage_bytes, kMinStages, kMaxMmaStages);
-  return {&kernel, blocks, 1, stages, kernel.stage_k_tiles, std::max(stages * stage_bytes, kernel.sum_bytes), false};
-}
-
-bool fits(const Plan& plan, const Device& device) { return plan.shared_bytes <= device.shared_bytes_per_block; }
-
-// The largest CTA tile that fits, is not mostly padding and still gives most SMs one, or else the smallest.
-Plan choose_mma_plan(const Problem& problem, const Device& device) {
-  constexpr double kBusyShare = 0.7;
-  for (const Kernel& kernel : mma_kernels()) {
-    const bool snug = kernel.tokens < 2 * problem.tokens || kernel.tokens == kBlockTokens;
-    const Plan plan = mma_plan(problem, device, kernel);
-    if (snug && fits(plan, device) && plan.clusters >= kBusyShare * device.sm_count) return plan;
-  }
-  return mma_plan(problem, device, mma_kernels().back());
+int cta_tiles(const Problem& problem, const Kernel& kernel) {
+  return ceil_div(problem.outputs, kernel.rows) * ceil_div(problem.tokens, kernel.tokens);
 }
 
 // The grid covers the card exactly, with blocks of half an SM. It does so once, which leaves the other halves to
 // the next kernel, if the warps can still divide the inputs; or else an even number of times.
-Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel) {
+Plan decode_plan(const Problem& problem, const Device& device, const Kernel& kernel, int panel_multiple = 1) {
   const int cover = device.cluster_capacity[kDecodeSplits], most_panels = kernel.consumer_warps;
   const int covers =
       2 * problem.panels() <= cover * most_panels ? 1 : 2 * ceil_div(problem.panels(), 2 * cover * most_panels);
-  const int panels = ceil_div(problem.panels(), covers * cover);
+  const int panels = round_up(ceil_div(problem.panels(), covers * cover), panel_multiple);
   const int budget = device.shared_budget(kernel.blocks_per_sm) - kRoomForSmallKernels;
   const auto stages = [&](int stage_k_tiles) {
     const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * panels * stage_k_tiles;
@@ -51,27 +30,36 @@ Plan decode_plan(const Problem& problem, const Device& device, const Kernel& ker
   };
   int stage_k_tiles = std::min(kernel.stage_k_tiles, most_panels / panels);
   while (stage_k_tiles > 1 && stages(stage_k_tiles) < kEnoughStages) stage_k_tiles /= 2;
-  return {&kernel, covers * cover, kDecodeSplits, stages(stage_k_tiles), stage_k_tiles, budget, false};
+  return {&kernel,
+          panels * kPanelRows,
+          {},
+          covers * cover,
+          kDecodeSplits,
+          kernel.blocks_per_sm,
+          stages(stage_k_tiles),
+          stage_k_tiles,
+          budget};
 }
 
-// Calls `visit(plan, blocks_per_sm)` for each way to run a wgmma kernel.
+// Calls `visit(plan)` for each way to run a wgmma kernel.
 template <typename Visit>
 void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
   constexpr int kMinSplitKTiles = 2;
-  const int64_t all_cta_tiles = cta_tiles(problem, kernel);
+  const int tiles = cta_tiles(problem, kernel), k_tiles = problem.k_tiles();
   const int stage_bytes = problem.k_tile_bytes(kernel.rows, kernel.tokens);
   const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
   for (int blocks_per_sm = 1; blocks_per_sm <= kernel.blocks_per_sm; ++blocks_per_sm) {
     const int budget = device.shared_budget(blocks_per_sm), pipeline_bytes = budget - kBarrierBytes;
-    for (int splits = 1; splits <= kMaxClusterSize; ++splits) {
-      const int clusters = int(std::min<int64_t>(all_cta_tiles, device.cluster_capacity[splits] * blocks_per_sm));
-      const bool persistent = clusters < all_cta_tiles;
-      if (splits > 1 &&
-          (persistent || problem.k_tiles() < kMinSplitKTiles * splits || kernel.sum_bytes > pipeline_bytes))
-        break;
-      const bool staged = persistent && pipeline_bytes - output_bytes >= kEnoughStages * stage_bytes;
+    const auto offer = [&](const StreamK& work, int clusters, int splits = 1) {
+      const bool staged = clusters < work.whole_tiles() && pipeline_bytes - output_bytes >= kEnoughStages * stage_bytes;
       const int stages = std::min((pipeline_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxPipelineStages);
-      visit(Plan{&kernel, clusters, splits, stages, 1, budget, staged}, blocks_per_sm);
+      if (stages < kEnoughStages) return;
+      visit(Plan{&kernel, kernel.rows, work, clusters, splits, blocks_per_sm, stages, 1, budget, staged});
+    };
+    for_each_stream_k(tiles, k_tiles, device.sm_count * blocks_per_sm, offer);
+    for (int splits = 2; splits <= kMaxClusterSize && kernel.sum_bytes <= pipeline_bytes; ++splits) {
+      if (tiles > device.cluster_capacity[splits] * blocks_per_sm || k_tiles < kMinSplitKTiles * splits) break;
+      offer({tiles, k_tiles}, tiles, splits);
     }
   }
 }
@@ -82,43 +70,48 @@ double dequantizing_cost(const Problem& problem) {
   return problem.bits == 3 || problem.bits == 5 || problem.bits == 6 ? 1.15 : 1;
 }
 
-// The time of a wgmma plan in microseconds. The constants are a fit to timings of all plans on an H200; only the
-// order of the results matters.
-double estimate(const Problem& problem, const Device& device, const Plan& plan, int blocks_per_sm) {
-  constexpr double kStart = 1.51, kOverlappedStart = 1.36;
+// The clocks of a wgmma plan. The constants are a fit to timings of all plans on an H100 and an H200; only the order of
+// the results matters.
+double estimate(const Problem& problem, const Device& device, const Plan& plan) {
+  constexpr double kStart = 4220, kOverlappedStart = 3210, kSegment = 1490;
   // One wgmma, on the tensor cores; and to dequantize and issue it, with a latency that more warps hide.
-  constexpr double kTensorPerToken = 0.285e-3, kIssue = 12.9e-3, kIssuePerToken = 0.16e-3, kLatencyByWarps = 30e-3;
-  constexpr double kCtaTile = 0.24, kStorePerSum = 0.049e-3, kStagePerSum = 0.01e-3;
-  constexpr double kSplit = 0.88, kSplitPerSum = 0.083e-3;
-  constexpr double kShallowPipelineSlowdown = 1.03;
-  constexpr double kFirstReadPerByte = 0.092e-6, kCopyPerByte = 0.048e-6;
+  constexpr double kTensor = 10.8, kTensorPerToken = 0.528, kIssue = 30.5, kIssuePerToken = 0.229,
+                   kLatencyByWarps = 118;
+  constexpr double kThreeWarpgroupsSlowdown = 1.02;
+  constexpr double kCluster = 1300, kClusterPerSplit = 55, kClusterPerSum = 0.227;
+  constexpr double kHandover = 2900, kHandoverPerSum = 0.123;
+  constexpr double kFirstReadShare = 0.203, kCopyPerByte = 0.0193;
   constexpr double kWgmmaRows = 64;
 
   const Kernel& kernel = *plan.kernel;
-  const int64_t all_cta_tiles = cta_tiles(problem, kernel);
-  const double per_sm = double(ceil_div<int64_t>(all_cta_tiles, device.cluster_capacity[plan.splits]));
-  const double at_once = std::min<double>(per_sm, blocks_per_sm), sums = kernel.rows * kernel.tokens;
+  const StreamK& work = plan.work;
+  const int capacity = device.cluster_capacity[plan.splits], resident = ceil_div(plan.clusters, capacity);
+  const double sums = kernel.rows * kernel.tokens * resident;
 
-  const double wgmmas = kernel.rows / kWgmmaRows * ceil_div(problem.k_tiles(), plan.splits) * kTileSteps;
+  const double sm_rounds = work.sharers ? resident * work.most_rounds(plan.clusters)
+                                        : double(ceil_div(work.tiles, capacity)) * ceil_div(work.rounds, plan.splits);
   const double issue = kIssue * dequantizing_cost(problem) + kIssuePerToken * kernel.tokens +
-                       kLatencyByWarps / (kernel.consumer_warps * at_once);
-  const double slowdown = plan.stages <= kEnoughStages ? kShallowPipelineSlowdown : 1;
-  const double cta_tile = wgmmas * std::max(kTensorPerToken * kernel.tokens, issue) * slowdown + kCtaTile / at_once;
-  const double stores = sums * (kStorePerSum + (per_sm - 1) * (plan.staged_output ? kStagePerSum : kStorePerSum));
-  const double compute = per_sm * cta_tile + stores + (plan.splits > 1 ? kSplit + kSplitPerSum * sums * per_sm : 0);
+                       kLatencyByWarps / (kernel.consumer_warps * resident);
+  const double slowdown = kernel.rows > 2 * kWgmmaRows ? kThreeWarpgroupsSlowdown : 1;
+  const double round =
+      kernel.rows / kWgmmaRows * kTileSteps * std::max(kTensor + kTensorPerToken * kernel.tokens, issue) * slowdown;
+  const double joining = plan.splits > 1 ? kCluster + kClusterPerSplit * plan.splits + kClusterPerSum * sums
+                         : work.sharers  ? kHandover + kHandoverPerSum * (1 + work.most_senders()) * sums
+                                         : 0;
+  const double compute = sm_rounds * round + work.most_segments(plan.clusters) * kSegment + joining;
 
-  const double copied_bytes =
-      double(all_cta_tiles) * problem.k_tiles() * problem.k_tile_bytes(kernel.rows, kernel.tokens);
-  const double memory = kFirstReadPerByte * double(problem.weight_bytes()) + kCopyPerByte * copied_bytes;
-  return (blocks_per_sm > 1 ? kOverlappedStart : kStart) + std::hypot(compute, memory);
+  const double copied_bytes = double(work.tiles) * work.rounds * problem.k_tile_bytes(kernel.rows, kernel.tokens);
+  const double memory = kFirstReadShare * double(problem.weight_bytes()) / device.bytes_per_clock +
+                        kCopyPerByte * copied_bytes / device.sm_count;
+  return (plan.blocks_per_sm > 1 ? kOverlappedStart : kStart) + overlapped(compute, memory);
 }
 
 Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
   Plan best = {};
   double least = std::numeric_limits<double>::infinity();
   for (const Kernel& kernel : wgmma_kernels()) {
-    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan, int blocks_per_sm) {
-      const double time = estimate(problem, device, plan, blocks_per_sm);
+    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan) {
+      const double time = estimate(problem, device, plan);
       if (time < least) best = plan, least = time;
     });
   }
@@ -126,7 +119,7 @@ Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
 }
 
 // The search costs about as much as a launch, and a model repeats a handful of shapes.
-Plan remembered_wgmma_plan(const Problem& problem, const Device& device) {
+Plan remembered_plan(const Problem& problem, const Device& device) {
   constexpr int kRemembered = 16;
   using Key = std::tuple<int, int, int, int, int, bool, int>;
   thread_local std::pair<Key, Plan> recent[kRemembered];
@@ -138,31 +131,32 @@ Plan remembered_wgmma_plan(const Problem& problem, const Device& device) {
     if (known == key) return plan;
   }
   oldest = (oldest + 1) % kRemembered;
-  recent[oldest] = {key, choose_wgmma_plan(problem, device)};
+  recent[oldest] = {key, (device.has_wgmma ? choose_wgmma_plan : choose_mma_plan)(problem, device)};
   return recent[oldest].second;
 }
 
 }  // namespace
 
 Plan choose_plan(const Problem& problem, const Device& device) {
-  if (!device.has_wgmma) return choose_mma_plan(problem, device);
+  if (!device.has_wgmma) return remembered_plan(problem, device);
   for (const Kernel& kernel : decode_kernels()) {
     if (problem.tokens <= kernel.tokens) return decode_plan(problem, device, kernel);
   }
-  return remembered_wgmma_plan(problem, device);
+  return remembered_plan(problem, device);
+}
+
+Plan fused_plan(const FusedProblem& problem, const Device& device) {
+  return decode_plan(problem, device, decode_kernels()[problem.tokens > kBlockTokens], problem.gated ? 2 : 1);
 }
 
 std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
+  if (!device.has_wgmma) return mma_plans(problem, device);
   std::vector<Plan> plans;
-  for (const Kernel& kernel : mma_kernels()) {
-    if (const Plan plan = mma_plan(problem, device, kernel); fits(plan, device)) plans.push_back(plan);
-  }
-  if (!device.has_wgmma) return plans;
   for (const Kernel& kernel : decode_kernels()) {
     if (problem.tokens <= kernel.tokens) plans.push_back(decode_plan(problem, device, kernel));
   }
   for (const Kernel& kernel : wgmma_kernels()) {
-    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan, int) { plans.push_back(plan); });
+    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan) { plans.push_back(plan); });
   }
   return plans;
 }

@@ -1,8 +1,10 @@
-// The persistent tile scheduler of the matmuls on wgmma. A CTA tile is the part of y that one block computes at a time.
+// The persistent tile scheduler of the matmuls on wgmma.
 #pragma once
 
 #include "common/launch.cuh"
+#include "gemm/handover.cuh"
 #include "gemm/mainloop_sm90.cuh"
+#include "gemm/raster.cuh"
 
 namespace awq::gemm {
 
@@ -16,45 +18,44 @@ struct CtaTileShape {
   static_assert(kConsumerWarps % kWarpgroupWarps == 0);
 };
 
-// Calls `visit(row_tile, token_tile)` for this block's CTA tiles, which the grid's y deals out. The raster goes through
-// all rows for one run of tokens at a time, so that those tokens stay in L2.
-template <int kCtaTokens, typename Visit>
-__device__ __forceinline__ void rasterize(int row_tiles, int token_tiles, Visit visit) {
-  constexpr int kRunTokens = 1024, kRunTiles = kRunTokens / kCtaTokens;
-  for (int index = blockIdx.y; index < row_tiles * token_tiles; index += gridDim.y) {
-    const int run_start = index / (kRunTiles * row_tiles) * kRunTiles;
-    const int run_length = min(kRunTiles, token_tiles - run_start), in_run = index - run_start * row_tiles;
-    visit(in_run / run_length, run_start + in_run % run_length);
-  }
-}
-
-// This block's CTA tiles, and its share of their K.
+// This block's segments of CTA tiles. A round is one K tile. The grid is (splits, clusters), and the blocks of a
+// cluster split each segment once more.
 template <typename S>
-struct TileScheduler : SplitK {
+struct TileScheduler {
   struct CtaTile {
-    int first_panel, first_token;
+    int first_panel, first_token, first_k_tile, end_k_tile;
+    Segment segment;
   };
 
-  __device__ __forceinline__ explicit TileScheduler(const Problem& problem)
-      : SplitK(problem), row_tiles(ceil_div(problem.outputs, S::kRows)),
-        token_tiles(ceil_div(problem.tokens, S::kTokens)) {}
+  static __device__ __forceinline__ int cluster() { return blockIdx.y; }
 
   template <typename Visit>
   __device__ __forceinline__ void for_each_cta_tile(Visit visit) const {
-    rasterize<S::kTokens>(row_tiles, token_tiles, [&](int row_tile, int token_tile) {
-      visit(CtaTile{row_tile * S::kPanels, token_tile * S::kTokens});
+    work.for_each_segment(cluster(), gridDim.y, [&](const Segment& segment) {
+      const auto [row_tile, token_tile] = raster.place<S::kTokens>(segment.tile);
+      const SplitK split(segment.first_round, segment.end_round);
+      visit(CtaTile{row_tile * S::kPanels, token_tile * S::kTokens, split.first_k_tile, split.end_k_tile, segment});
     });
   }
 
-  int row_tiles, token_tiles;
+  // Returns whether a consumer warp's sums are now its CTA tile's totals.
+  template <typename Sum>
+  static __device__ __forceinline__ bool complete(Sum (&sums)[S::kBlocks][4], const CtaTile& cta_tile, void* scratch,
+                                                  int warp) {
+    return Handover<Sum, 1, S::kBlocks>(scratch, cluster(), warp, S::kConsumerWarps)
+        .complete(reinterpret_cast<Sum(&)[1][S::kBlocks][4]>(sums), cta_tile.segment);
+  }
+
+  StreamK work;
+  Raster raster;
 };
 
 template <typename S, typename P>
 __device__ __forceinline__ void produce_weights(const Problem& problem, const TileScheduler<S>& scheduler,
                                                 Pipeline pipeline) {
-  const uint64_t policy = cache_policy(scheduler.token_tiles == 1);
+  const uint64_t policy = cache_policy(scheduler.raster.token_tiles == 1);
   scheduler.for_each_cta_tile([&](auto cta_tile) {
-    stream_weights<P, S::kPanels>(pipeline, problem, cta_tile.first_panel, scheduler.first_k_tile, scheduler.end_k_tile,
+    stream_weights<P, S::kPanels>(pipeline, problem, cta_tile.first_panel, cta_tile.first_k_tile, cta_tile.end_k_tile,
                                   policy);
   });
 }

@@ -1,16 +1,19 @@
 // y = x * w' + bias, for weights of 2 to 8 bits and fp16 or bf16 activations.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "common/device.h"
 #include "gemm/layout.h"
+#include "gemm/stream_k.h"
 
 namespace awq::gemm {
 
 // Within these limits, only offsets into x, y and the weight need 64 bits.
 constexpr int kMaxFeatures = 1 << 22;
 constexpr int kMaxTokens = 1 << 30;
+constexpr int64_t kMaxResults = int64_t(1) << 37;  // tokens x outputs, so that CTA tiles are counted by an int
 
 struct Problem {
   const void* x;       // [tokens][inputs], 16-byte aligned
@@ -22,6 +25,7 @@ struct Problem {
   int inputs;       // a multiple of 8
   int bits, group;  // see Packing
   bool bfloat16;
+  void* scratch = nullptr;  // as many bytes as the plan needs, with anything in them
 
   AWQ_HOST_DEVICE Packing packing() const { return {bits, group}; }
   AWQ_HOST_DEVICE int k_tiles() const { return ceil_div(inputs, kTileInputs); }
@@ -35,17 +39,7 @@ struct Problem {
   }
 };
 
-struct Kernel;
-
-struct Plan {
-  const Kernel* kernel;
-  int clusters;
-  int splits;  // blocks in a cluster, which split K
-  int stages;  // depth of the pipeline through shared memory
-  int stage_k_tiles;
-  int shared_bytes;
-  bool staged_output;  // whether TMA stores y from shared memory, while the next CTA tile is computed
-};
+struct Plan;
 
 // A compiled kernel. Its blocks compute CTA tiles of y, of up to `rows` outputs by `tokens` tokens.
 struct Kernel {
@@ -53,14 +47,28 @@ struct Kernel {
   int rows;
   int tokens;
   int consumer_warps;
-  int stage_k_tiles;  // the most that a stage may hold
-  int sum_bytes;      // shared memory for adding up partial sums
-  int blocks_per_sm;  // as its registers allow
+  int stage_k_tiles;    // the most that a stage may hold
+  int sum_bytes;        // shared memory for adding up partial sums
+  int warp_sum_blocks;  // that one warp hands over
+  int blocks_per_sm;    // as its registers allow
   cudaError_t (*launch)(const Problem&, const Plan&, const Device&, cudaStream_t);
 };
 
-constexpr int kMinStages = 2;
-constexpr int kMaxMmaStages = 4;
+struct Plan {
+  const Kernel* kernel;
+  int rows;  // of a CTA tile
+  StreamK work;
+  int clusters;
+  int splits;  // blocks in a cluster, which split K
+  int blocks_per_sm;
+  int stages;  // depth of the pipeline through shared memory
+  int stage_k_tiles;
+  int shared_bytes;
+  bool staged_output = false;  // whether TMA stores y from shared memory, while the next CTA tile is computed
+
+  int scratch_bytes() const { return work.scratch_bytes(kernel->consumer_warps, kernel->warp_sum_blocks); }
+};
+
 constexpr int kMaxPipelineStages = 32;
 constexpr int kBarrierBytes = 1024;  // at the start of a Hopper kernel's shared memory
 constexpr int kDecodeSplits = 2;
@@ -68,7 +76,18 @@ constexpr int kRoomForSmallKernels = 3 * 1024;  // shared memory for the likes o
 
 const std::vector<Kernel>& decode_kernels();  // Hopper, few tokens; by rising tokens
 const std::vector<Kernel>& wgmma_kernels();   // Hopper, the rest
-const std::vector<Kernel>& mma_kernels();     // every card; by falling tokens, then rows
+const std::vector<Kernel>& mma_kernels();     // other cards; by rising tokens
+cudaError_t launch_mma(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream);
+
+// For cost models: the time of two kinds of work that overlap, though not perfectly.
+inline double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
+
+// One round of one block on mma.sync, with `resident` blocks on its SM. See shape_sm80.h.
+double mma_round_clocks(const Device& device, int tokens, int stage_k_tiles, int resident);
+std::vector<Plan> mma_plans(const Problem& problem, const Device& device);
+Plan choose_mma_plan(const Problem& problem, const Device& device);
+// For `runs` matmuls of this shape in one launch, which read so many different weights.
+Plan choose_grouped_mma_plan(const Problem& problem, const Device& device, const Kernel& kernel, int runs, int weights);
 
 // The plan that should be fastest. It depends on the shape and the card alone, so results repeat.
 Plan choose_plan(const Problem& problem, const Device& device);

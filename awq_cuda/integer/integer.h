@@ -25,21 +25,37 @@ struct Problem : gemm::Problem {
   bool nibbles;              // only for code that has int4 tensor cores
 };
 
+struct Plan;
+
 // A compiled kernel. Its blocks compute CTA tiles of y, of up to `rows` outputs by `tokens` tokens.
 struct Kernel {
   const char* family;
   int rows;
   int tokens;
-  cudaError_t (*launch)(const Problem&, const Device&, cudaStream_t);
+  int consumer_warps;
+  int blocks_per_sm;
+  cudaError_t (*launch)(const Problem&, const Plan&, const Device&, cudaStream_t);
+};
+
+// Persistent blocks divide the CTA tiles as gemm/stream_k.h says. A round is one K tile.
+struct Plan {
+  const Kernel* kernel;
+  gemm::StreamK work;
+  int blocks;
+
+  int scratch_bytes() const {
+    const int sum_blocks = kernel->rows / gemm::kSubpanelRows * kernel->tokens / gemm::kBlockTokens;
+    return work.scratch_bytes(kernel->consumer_warps, sum_blocks / kernel->consumer_warps);
+  }
 };
 
 const std::vector<Kernel>& wgmma_kernels();  // Hopper
 const Kernel& mma_kernel();                  // every card
 
 // The one that should be fastest. All give the same bits.
-const Kernel& choose_kernel(const Problem& problem, const Device& device);
+Plan choose_plan(const Problem& problem, const Device& device);
 
-// Every kernel that this card can run, for tests and tuning.
-std::vector<Kernel> all_kernels(const Device& device);
+// Every plan that this card can run the problem with, for tests and tuning.
+std::vector<Plan> all_plans(const Problem& problem, const Device& device);
 
 }  // namespace awq::integer

@@ -1,7 +1,9 @@
-// The integer matmul on mma.sync, for every card from Turing on. A block computes one CTA tile, and each of its four
-// warps a quarter of that, from a cp.async pipeline with one K tile a stage.
+// The integer matmul on mma.sync, for every card from Turing on. Each of a block's four warps computes a quarter of
+// a CTA tile, from a cp.async pipeline with one K tile a stage.
 #include "common/launch.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/handover.cuh"
+#include "gemm/raster.cuh"
 #include "integer/operands.cuh"
 
 namespace awq::integer {
@@ -36,22 +38,23 @@ struct Stage {
 template <typename T, typename Format, int kStages>
 class Block {
  public:
-  __device__ __forceinline__ Block(const Problem& problem, SharedAddress shared)
-      : problem_(problem), shared_(shared), first_panel_(blockIdx.x / ceil_div(problem.tokens, kTokens) * kPanels),
-        first_token_(blockIdx.x % ceil_div(problem.tokens, kTokens) * kTokens) {}
+  __device__ __forceinline__ Block(const Problem& problem, SharedAddress shared, Raster::Place place,
+                                   const Segment& segment)
+      : problem_(problem), segment_(segment), shared_(shared), first_panel_(place.row_tile * kPanels),
+        first_token_(place.token_tile * kTokens) {}
 
   __device__ __forceinline__ void run() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    for (int k_tile = 0; k_tile < kStages - 1; ++k_tile) copy(k_tile);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(segment_.first_round + ahead);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < problem_.k_tiles(); ++k_tile) {
+    for (int k_tile = segment_.first_round; k_tile < segment_.end_round; ++k_tile) {
       wait_for_copies<kStages - 2>();
       __syncthreads();
       copy(k_tile + kStages - 1);
       multiply(stage(k_tile));
     }
-    store();
+    __syncthreads();  // the stages are free for another segment
+    const Handover<int, kWarpSubpanels, kWarpBlocks> handover(problem_.scratch, blockIdx.x, warp(), kWarps);
+    if (handover.complete(sums_, segment_)) store();
   }
 
  private:
@@ -67,7 +70,7 @@ class Block {
 
   // Panels and tokens past the last are left as they are, and so are inputs: their weights' codes are zero.
   __device__ __forceinline__ void copy(int k_tile) const {
-    if (k_tile < problem_.k_tiles()) {
+    if (k_tile < segment_.end_round) {
       copy_weights(k_tile);
       copy_tokens(k_tile);
     }
@@ -141,45 +144,55 @@ class Block {
       const Epilogue<T> epilogue(problem_, first_row, first_token, lane());
       float values[kWarpBlocks][4];
       row_scales.apply(values, sums_[s], static_cast<const TokenScale*>(problem_.token_scales) + first_token, lane());
-#pragma unroll
-      for (int block = 0; block < kWarpBlocks; ++block) epilogue.store(block, values[block]);
+      epilogue.store(values);
     }
   }
 
   const Problem& problem_;
+  const Segment& segment_;
   const SharedAddress shared_;
   const int first_panel_, first_token_;
   int sums_[kWarpSubpanels][kWarpBlocks][4] = {};
 };
 
 template <typename T, typename Format>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) mma_matmul(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    mma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ StreamK work,
+               const __grid_constant__ Raster raster) {
 #ifdef __CUDA_ARCH__
   extern __shared__ __align__(128) char integer_mma_shared[];
   constexpr int kArchitecture = __CUDA_ARCH__ / 10;
   if constexpr (kHasTensorCores<T> && (Format::kBits == 8 || has_int4_tensor_cores(kArchitecture))) {
-    Block<T, Format, stages_for(kArchitecture)>(problem, shared_address(integer_mma_shared)).run();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    work.for_each_segment(blockIdx.x, gridDim.x, [&](const Segment& segment) {
+      Block<T, Format, stages_for(kArchitecture)>(problem, shared_address(integer_mma_shared),
+                                                  raster.place<kTokens>(segment.tile), segment)
+          .run();
+    });
   }
 #endif
 }
 
 template <typename Format>
-cudaError_t launch_with(const Problem& problem, const Device& device, cudaStream_t stream) {
-  const int64_t cta_tiles = int64_t(ceil_div(problem.outputs, kRows)) * ceil_div(problem.tokens, kTokens);
+cudaError_t launch_with(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
+  const Raster raster = Raster::of(problem, kRows, kTokens);
   const int shared_bytes = stages_for(device.code_architecture) * Stage<Format>::kBytes;
-  const Launch launch(device, line_of(cta_tiles), kThreads, shared_bytes, stream);
-  return with_type(problem.bfloat16,
-                   [&](auto type) { return launch.run<mma_matmul<decltype(type), Format>>(problem); });
+  const Launch launch(device, dim3(plan.blocks), kThreads, shared_bytes, stream);
+  return with_type(problem.bfloat16, [&](auto type) {
+    return launch.run<mma_matmul<decltype(type), Format>>(problem, plan.work, raster);
+  });
 }
 
-cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
-  return (problem.nibbles ? launch_with<Nibbles> : launch_with<Bytes>)(problem, device, stream);
+cudaError_t launch(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
+  if (problem.nibbles && !has_int4_tensor_cores(device.code_architecture)) return cudaErrorInvalidValue;
+  return (problem.nibbles ? launch_with<Nibbles> : launch_with<Bytes>)(problem, plan, device, stream);
 }
 
 }  // namespace
 
 const Kernel& mma_kernel() {
-  static const Kernel kernel = {"mma", kRows, kTokens, launch};
+  static const Kernel kernel = {"mma", kRows, kTokens, kWarps, kBlocksPerSm, launch};
   return kernel;
 }
 

@@ -39,7 +39,7 @@ __device__ __forceinline__ void produce_tokens(const TensorMap& x, const TileSch
   wait_for_previous_kernel();
   scheduler.for_each_cta_tile([&](auto cta_tile) {
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < scheduler.end_k_tile; ++k_tile, pipeline.advance()) {
+    for (int k_tile = cta_tile.first_k_tile; k_tile < cta_tile.end_k_tile; ++k_tile, pipeline.advance()) {
       pipeline.producer_acquire(S::kXTileBytes);
       tma_load(pipeline.activations(), x, cta_tile.first_token, k_tile * kSwizzleBytes / kValueBytes,
                pipeline.full_barrier());
@@ -104,10 +104,11 @@ __device__ __forceinline__ void consume(const Problem& problem, const TensorMap&
     }
     commit_copies();
     int sums[S::kBlocks][4] = {};
-    multiply(sums, pipeline, scheduler.end_k_tile, warp, lane);
+    multiply(sums, pipeline, cta_tile.end_k_tile - cta_tile.first_k_tile, warp, lane);
+    wait_for_copies<0>();
+    if (!scheduler.complete(sums, cta_tile, problem.scratch, warp)) return;
 
     float values[S::kBlocks][4];
-    wait_for_copies<0>();
     tma_epilogue.wait_until_free();
     row_scales.apply(values, sums, token_scales, lane);
     tma_epilogue.send(values, epilogue, y, cta_tile.first_token, first_row);
@@ -120,14 +121,13 @@ __device__ __forceinline__ void consume(const Problem& problem, const TensorMap&
 template <typename T, typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     wgmma_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x,
-                 const __grid_constant__ TensorMap y, int stages) {
+                 const __grid_constant__ TensorMap y, const __grid_constant__ TileScheduler<S> scheduler, int stages) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char integer_wgmma_shared[];
   const Pipeline pipeline(shared_address(integer_wgmma_shared), S::kSpareBytes, stages, S::kXTileBytes,
                           S::kWeightBytes);
   pipeline.init_barriers(S::kConsumerWarps);
   __syncthreads();
-  const TileScheduler<S> scheduler(problem);
 
   const int warp = uniform_warp_index();
   if (warp < S::kConsumerWarps) {
@@ -144,21 +144,23 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 }
 
 template <typename S>
-cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t stream) {
+cudaError_t launch(const Problem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
+  if (problem.nibbles) return cudaErrorInvalidValue;
   TensorMap x, y;
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs / kValueBytes, S::kTokens));  // as byte pairs
   AWQ_TRY(make_tensor_map(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
-  const int64_t cta_tiles = int64_t(ceil_div(problem.outputs, S::kRows)) * ceil_div(problem.tokens, S::kTokens);
-  const int blocks = int(std::min<int64_t>(cta_tiles, device.sm_count)), shared_bytes = device.shared_budget(1);
+  const TileScheduler<S> scheduler = {plan.work, Raster::of(problem, S::kRows, S::kTokens)};
+  const int shared_bytes = device.shared_budget(1);
   const int stages = std::min((shared_bytes - kBarrierBytes - S::kSpareBytes) / S::kStageBytes, kMaxPipelineStages);
-  const Launch launch(device, dim3(1, blocks), S::kThreads, shared_bytes, stream);
-  return with_type(problem.bfloat16,
-                   [&](auto type) { return launch.run<wgmma_matmul<decltype(type), S>>(problem, x, y, stages); });
+  const Launch launch(device, dim3(1, plan.blocks), S::kThreads, shared_bytes, stream);
+  return with_type(problem.bfloat16, [&](auto type) {
+    return launch.run<wgmma_matmul<decltype(type), S>>(problem, x, y, scheduler, stages);
+  });
 }
 
 template <int kRows, int kTokens>
 Kernel kernel() {
-  return {"wgmma", kRows, kTokens, launch<Shape<kRows, kTokens>>};
+  return {"wgmma", kRows, kTokens, kRows / kSubpanelRows, 1, launch<Shape<kRows, kTokens>>};
 }
 
 }  // namespace

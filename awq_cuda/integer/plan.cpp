@@ -6,29 +6,49 @@
 namespace awq::integer {
 namespace {
 
-// The clocks that the busiest SM spends on each K tile of inputs: on the tensor cores, or waiting for L2.
-double estimate(const Problem& problem, const Device& device, const Kernel& kernel) {
-  constexpr double kProductsPerClock = 4096, kBytesPerClock = 47;  // of one SM, as measured on an H100
-  const int64_t cta_tiles = int64_t(ceil_div(problem.outputs, kernel.rows)) * ceil_div(problem.tokens, kernel.tokens);
-  const double products = double(kernel.rows) * kernel.tokens * gemm::kTileInputs;
+void add_plans(std::vector<Plan>& plans, const Problem& problem, const Device& device, const Kernel& kernel) {
+  const int tiles = ceil_div(problem.outputs, kernel.rows) * ceil_div(problem.tokens, kernel.tokens);
+  gemm::for_each_stream_k(tiles, problem.k_tiles(), device.sm_count * kernel.blocks_per_sm,
+                          [&](const gemm::StreamK& work, int blocks) { plans.push_back({&kernel, work, blocks}); });
+}
+
+// The clocks of the busiest SM. In each round it waits for the tensor cores or for L2. The constants are a fit to
+// timings of all plans on an H200.
+double estimate(const Device& device, const Plan& plan) {
+  constexpr double kWgmmaProductsPerClock = 3530, kProductsPerMma = 16 * 8 * 32, kTensorCores = 4;
+  constexpr double kBytesPerClock = 54, kRound = 138, kSegment = 1980, kSegmentPerSum = 0.037;
+  constexpr double kHandover = 2230, kHandoverPerSum = 0.124;
+  const Kernel& kernel = *plan.kernel;
+  const gemm::StreamK& work = plan.work;
+  const double sums = kernel.rows * kernel.tokens, resident = ceil_div(plan.blocks, device.sm_count);
+  const double products_per_clock =
+      device.has_wgmma ? kWgmmaProductsPerClock : kTensorCores * kProductsPerMma / device.mma_clocks;
   const double bytes = kernel.rows / gemm::kPanelRows * kPanelBytes + kernel.tokens * gemm::kTileInputs;
-  const double rounds = double(ceil_div<int64_t>(cta_tiles, device.sm_count));
-  return rounds * std::max(products / kProductsPerClock, bytes / kBytesPerClock);
+  const double round = std::max(sums * gemm::kTileInputs / products_per_clock, kRound + bytes / kBytesPerClock);
+  return resident * work.most_rounds(plan.blocks) * round +
+         work.most_segments(plan.blocks) * (kSegment + kSegmentPerSum * sums) +
+         (work.sharers ? kHandover + kHandoverPerSum * (1 + work.most_senders()) * sums : 0);
 }
 
 }  // namespace
 
-const Kernel& choose_kernel(const Problem& problem, const Device& device) {
-  if (!device.has_wgmma) return mma_kernel();
-  return *std::min_element(wgmma_kernels().begin(), wgmma_kernels().end(), [&](const Kernel& a, const Kernel& b) {
-    return estimate(problem, device, a) < estimate(problem, device, b);
-  });
+Plan choose_plan(const Problem& problem, const Device& device) {
+  std::vector<Plan> plans;
+  if (!device.has_wgmma) add_plans(plans, problem, device, mma_kernel());
+  for (const Kernel& kernel : wgmma_kernels()) {
+    if (device.has_wgmma) add_plans(plans, problem, device, kernel);
+  }
+  return *std::min_element(plans.begin(), plans.end(),
+                           [&](const Plan& a, const Plan& b) { return estimate(device, a) < estimate(device, b); });
 }
 
-std::vector<Kernel> all_kernels(const Device& device) {
-  std::vector<Kernel> kernels = device.has_wgmma ? wgmma_kernels() : std::vector<Kernel>{};
-  kernels.push_back(mma_kernel());
-  return kernels;
+std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
+  std::vector<Plan> plans;
+  add_plans(plans, problem, device, mma_kernel());
+  for (const Kernel& kernel : wgmma_kernels()) {
+    if (device.has_wgmma) add_plans(plans, problem, device, kernel);
+  }
+  return plans;
 }
 
 }  // namespace awq::integer

@@ -94,13 +94,10 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void store(int block, const float (&sums)[4]) const {
-    with_finish([&](auto finish) { store_as<decltype(finish)::value>(block, sums); });
-  }
-
-  // Stops after the blocks that hold the run.
+  // Stops after the blocks that hold so many tokens.
   template <int kBlocks>
-  __device__ __forceinline__ void store(const float (&sums)[kBlocks][4], int tokens) const {
+  __device__ __forceinline__ void store(const float (&sums)[kBlocks][4],
+                                        int tokens = kBlocks * gemm::kBlockTokens) const {
     with_finish([&](auto finish) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
@@ -166,7 +163,7 @@ constexpr int kFewTokensEach = 5;
 
 Kernel decode_kernel();
 Kernel wgmma_kernel(int tokens_each);
-Kernel mma_kernel(int tokens_each, const Layer& layer, const Device& device);
+Kernel mma_kernel(const Layer& layer, const Device& device);
 
 // Fills the order, and copies each slot's token to its place in `outer`.
 cudaError_t sort(const Layer& layer, Cut cut, const Device& device, cudaStream_t stream);

@@ -63,6 +63,20 @@ __device__ __forceinline__ void produce_weights(const Matmul& matmul, Pipeline p
   });
 }
 
+// A lone token's second matmul gets no room on the card until the first has ended. So the first, as its own reads end,
+// brings those weights as far as L2.
+__device__ __forceinline__ void prefetch_second_weights(const Matmul& matmul) {
+  const Layer& layer = matmul.layer;
+  const int blocks_each = gridDim.x / layer.chosen, slot = blockIdx.x / max(blocks_each, 1);
+  if (!matmul.is_first() || matmul.order.sorted || blocks_each == 0 || slot >= layer.chosen) return;
+  const int64_t all = int64_t(ceil_div(layer.hidden, kPanelRows)) * ceil_div(layer.intermediate, kTileInputs) *
+                      Packing{layer.down_bits, layer.down_group}.panel_bytes();
+  const int64_t share = all / kVectorBytes / blocks_each * kVectorBytes;
+  const Run run = matmul.run(slot);
+  if (run.tokens == 0 || share == 0 || share > kMostPrefetchedBytes) return;
+  prefetch_bulk(static_cast<const char*>(layer.down) + run.expert * all + blockIdx.x % blocks_each * share, int(share));
+}
+
 __device__ __forceinline__ void produce_activations(const Matmul& matmul, const TensorMap& x, Pipeline pipeline) {
   const int k_tiles = matmul.all.k_tiles();
   for_each_pass(matmul, [&](const Pass& pass) {
@@ -113,7 +127,7 @@ __device__ __forceinline__ void consume(const Matmul& matmul, Pipeline pipeline,
 #pragma unroll
     for (int s = 0; s < kSubpanelsPerPanel; ++s) {
       moe::Epilogue<T>(matmul, pass.run, (pass.first_panel + panel) * kPanelRows + s * kSubpanelRows, lane)
-          .store(0, sums[s][0]);
+          .store(sums[s]);
     }
   });
   wait_for_previous_kernel();  // even with nothing to do, so that this grid can't end before that one
@@ -136,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (warp < kConsumerWarps) {
     consume<T, P>(matmul, pipeline, warp);
   } else if (warp == kConsumerWarps) {
-    if (elect_one()) produce_weights<P>(matmul, pipeline);
+    if (elect_one()) produce_weights<P>(matmul, pipeline), prefetch_second_weights(matmul);
   } else {
     matmul.wait_for_runs();
     let_next_kernel_start();

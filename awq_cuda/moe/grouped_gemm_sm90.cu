@@ -37,12 +37,14 @@ struct Maps {
 
 constexpr int kProducerRegisters = 32;
 
-// Calls `visit(run, first_band)`.
+// Calls `visit(run, first_panel)`.
 template <typename S, typename Visit>
 __device__ __forceinline__ void for_each_cta_tile(const Matmul& matmul, Visit visit) {
-  const int row_tiles = ceil_div(matmul.all.outputs, S::kRows);
-  rasterize<S::kMostTokens>(row_tiles, matmul.run_count(),
-                            [&](int row_tile, int index) { visit(matmul.run(index), row_tile * S::kPanels); });
+  const Raster raster = {ceil_div(matmul.all.outputs, S::kRows), matmul.run_count()};
+  for (int tile = blockIdx.y; tile < raster.row_tiles * raster.token_tiles; tile += gridDim.y) {
+    const auto [row_tile, index] = raster.place<S::kMostTokens>(tile);
+    visit(matmul.run(index), row_tile * S::kPanels);
+  }
 }
 
 template <typename S, typename P>
@@ -129,12 +131,9 @@ cudaError_t launch(const Matmul& matmul, Cut cut, const Device& device, cudaStre
   const int budget = device.shared_budget(1),
             stages = (budget - kBarrierBytes) / all.k_tile_bytes(S::kRows, cut.most_tokens);
   const Launch launch(device, dim3(1, device.sm_count), S::kThreads, budget, stream);
-  const auto run = [&](auto type, auto packing) {
+  return with_type_and_usual_packing(all, [&](auto type, auto packing) {
     return launch.run<wgmma_experts<decltype(type), S, decltype(packing)>>(matmul, maps, stages, cut.most_tokens);
-  };
-  // A mainloop with every width of wgmma is slow to compile, so only the commonest packing has one to itself.
-  if (all.bits != 4 || all.group != kTileInputs) return with_type_and_usual_bits(all, run);
-  return with_type(all.bfloat16, [&](auto type) { return run(type, KnownPacking<4, kTileInputs>{}); });
+  });
 }
 
 // Square CTA tiles are the quicker, unless they leave more SMs idle in the last round.

@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kSumThreads) weighted_sum(const __grid_constan
 
 // From the sizes alone, so that a CUDA graph holds whatever the routing.
 Kernel choose_kernel(const Layer& layer, const Device& device) {
+  if (!device.has_wgmma) return mma_kernel(layer, device);
   const int tokens_each = ceil_div(layer.slots(), layer.experts);
-  if (!device.has_wgmma) return mma_kernel(tokens_each, layer, device);
   const bool few = tokens_each <= kFewTokensEach || layer.tokens <= gemm::kBlockTokens;
   return few ? decode_kernel() : wgmma_kernel(tokens_each);
 }

@@ -68,8 +68,9 @@ def test_every_plan(tokens, group_size, dtype):
     ran = check_plans(tokens, 328, 2048 + group_size, group_size, dtype)
     families = {"mma"}
     if cuda_support.device_code(gpu()) == "90a":
-        families |= {"wgmma", "decode"} if tokens <= 16 else {"wgmma"}
+        families = {"wgmma", "decode"} if tokens <= 16 else {"wgmma"}
     assert {name.split()[0] for name in ran} == families | {"fastest"}
+    assert {name.split()[0] for name in ran if "sharers" in name and " 0 sharers" not in name} == families - {"decode"}
 
 
 @pytest.mark.gpu

@@ -3,29 +3,48 @@
 import sys
 
 import torch
-from support import experts, integer_cases, kv_cases, sampling_cases, step_cases
+from support import experts, fused_cases, integer_cases, kv_cases, sampling_cases, step_cases
 from support.every_plan import check_plans, gpu, gpu_dtypes
 from support.expert_kinds import Mixture
 from support.sink_cases import check_sinks
 
 from awq.formats.plain import QuantizedWeight
-from awq.ops import kronecker, w4a16
+from awq.ops import cuda_support, kronecker, w4a16
 from awq.ops.embedding import gather
+
+
+def tile_of(name):
+    """The family, rows and tokens of a plan."""
+    return tuple(name.partition(",")[0].replace("x", " ").split())
+
+
+def one_of_each(kind_of):
+    seen = set()
+    return lambda name: not (kind_of(name) in seen or seen.add(kind_of(name)))
 
 
 def main():
     half, last = torch.float16, gpu_dtypes()[-1]
-    # Alone and in clusters; wrapping the pipeline; working through several CTA tiles.
-    check_plans(5, 72, 1696, 32, half, lambda name: " of 1," in name or " of 3," in name or "decode" in name)
+    # Alone, sharing and in clusters; wrapping the pipeline; working through several CTA tiles.
+    check_plans(
+        5, 72, 1696, 32, half, one_of_each(lambda name: (*tile_of(name), " 0 sharers" in name, " of 1," in name))
+    )
+    check_plans(3, 34000, 640, 128, last, one_of_each(lambda name: (name.split()[0], " 0 sharers" in name)))
     check_plans(13, 40, 8256, 64, last, lambda name: name.startswith(("decode", "wgmma 64x32, 1 clusters of 1")))
     check_plans(129, 17288, 136, 136, last, lambda name: "staged" in name and "x128" in name)
+    check_plans(300, 136, 640, 128, half, lambda name: "x256" in name)
     for bits in (3, 8):
-        check_plans(9, 40, 416, 32, last, lambda name: name.startswith(("mma", "decode", "wgmma 64x32, 1 cl")), bits)
+        check_plans(9, 40, 416, 32, last, one_of_each(lambda name: tile_of(name)[::2]), bits)
         gather(
             torch.tensor([39, 40, -1], device=gpu()),
             w4a16.pack(QuantizedWeight.random(40, 96, 32, gpu(), 0, bits)),
             last,
         )
+
+    if cuda_support.device_code(gpu()) == "90a":
+        for tokens in (3, 13):
+            fused_cases.check_gate(tokens, 192, 1088, 64, 4, True, "silu", half)
+            fused_cases.check_norm(tokens, 192, 1088, 64, 4, True, half)
 
     integer_cases.check_transform(kronecker.transform, 2500, 17, 16, half, gpu())  # with a second stage
     integer_cases.check_rounding(kronecker.quantize, 420, 70, 64, 8, half, gpu())  # the same, with idle warps
@@ -40,7 +59,7 @@ def main():
         step_cases.check_rotary(head_size, 30, False, True, half, gpu())
         for lengths in ([(70, 300), (1, 2)], [(1, 450)], [(1, 450)] + [(1, 1)] * 70):
             step_cases.check_attention(step_cases.attention_case(lengths, 3, 1, head_size, half, gpu()))
-    for bits, head_size in ((4, 96), (8, 64)):
+    for bits, head_size in ((4, 96), (4, 64), (8, 64)):
         kv_cases.check_append(kv_cases.append_case(3, 2, 1, head_size, half, gpu()), bits)
         for lengths in ([(70, 300), (1, 2)], [(1, 900)]):
             kv_cases.check_attention(kv_cases.quantized_case(lengths, 3, 1, head_size, bits, half, gpu()))

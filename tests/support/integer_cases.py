@@ -73,7 +73,7 @@ def check_gpu_plans(tokens, outputs, rows, columns, bits, dtype, device):
         kronecker_cuda.packed_tokens(x, factors, columns, 0.8, bits, bits == 4).unpack().codes, plain.codes
     )
     expected = integer_reference.multiply(plain, weight, bias).to(dtype)
-    for plan, name in [(w4a16_cuda.FASTEST, "fastest"), *enumerate(integer_cuda.plans(device))]:
+    for plan, name in [(w4a16_cuda.FASTEST, "fastest"), *enumerate(integer_cuda.plans(rounded, packed))]:
         torch.full_like(expected, torch.nan)  # freed at once, so the output gets this memory
         y = integer_cuda.multiply(rounded, packed, bias, dtype, plan)
         assert torch.equal(y, expected), f"{name}: {tokens} x {inputs} x {outputs}, {bits} bits, {dtype}"

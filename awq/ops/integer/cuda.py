@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,29 +47,43 @@ def multiply(
         bias = None if bias is None else functional.pad(bias, (0, padding))
         padded = weight._replace(shape=Shape(outputs + padding, inputs))
         return multiply(tokens, padded, bias, dtype, plan)[:, :outputs].contiguous()
+    y = tokens.codes.new_empty(len(tokens.codes), outputs, dtype=dtype)
+    if missing_bytes := _call("integer_matmul", tokens, weight, bias, y, None, plan):
+        _call("integer_matmul", tokens, weight, bias, y, y.new_empty(missing_bytes, dtype=torch.uint8), plan)
+    return y
+
+
+def plans(tokens: kronecker.PackedTokens, weight: PackedWeight) -> tuple[str, ...]:
+    """Names every way that the card can multiply these. Tests and tuning pass an index into them as `plan`."""
+    outputs = weight.shape.outputs + -weight.shape.outputs % VECTOR_VALUES
+    return _call("integer_plans", tokens, weight, None, tokens.codes.new_empty(0, outputs, dtype=torch.float16), None)
+
+
+def _call(
+    name: str,
+    tokens: kronecker.PackedTokens,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    y: Tensor,
+    scratch: Tensor | None,
+    *options: int,
+) -> Any:
     codes, scales, nibbles = tokens
-    count = codes.shape[0]
-    y = codes.new_empty(count, outputs, dtype=dtype)
-    cuda_support.launcher("integer_matmul", CudaIntegerMatmul, codes.device, dtype, plan)(
+    return cuda_support.launcher(name, CudaIntegerMatmul, y.device, y.dtype, *options)(
         x=codes,
         weight=weight.words,
         bias=bias,
         y=y,
-        tokens=count,
-        outputs=outputs,
-        inputs=inputs,
+        tokens=len(codes),
+        outputs=y.shape[1],
+        inputs=weight.shape.inputs,
         bits=CODE_BITS,
         group=w4a16.TILE_INPUTS,
-        bfloat16=dtype is torch.bfloat16,
+        bfloat16=y.dtype is torch.bfloat16,
+        scratch=scratch,
         token_scales=scales,
         nibbles=nibbles,
     )
-    return y
-
-
-def plans(device: torch.device) -> tuple[str, ...]:
-    """Names every way that the card can multiply. Tests and tuning pass an index into these as `plan`."""
-    return cuda_support.extension(device, torch.float16).integer_plans(device.index)
 
 
 @functools.cache

@@ -101,8 +101,9 @@ def kernel(
         if x.data_ptr() % VECTOR_BYTES:
             x = x.clone()
         y, tokens = new_outputs(x, outputs)
-        if tokens:
-            launch(
+        scratch = None
+        while tokens and (
+            missing_bytes := launch(
                 x=x,
                 weight=words,
                 bias=bias,
@@ -113,7 +114,10 @@ def kernel(
                 bits=bits,
                 group=group,
                 bfloat16=bfloat16,
+                scratch=scratch,
             )
+        ):
+            scratch = x.new_empty(missing_bytes, dtype=torch.uint8)
         return y
 
     def run_padded(x: Tensor, words: Tensor, bias: Tensor | None) -> Tensor:
@@ -137,6 +141,7 @@ def plans(device: torch.device, tokens: int, spec: WeightSpec, shape: Shape) -> 
         bits=spec.bits,
         group=tile_group(spec, shape),
         bfloat16=False,
+        scratch=None,
     )
 
 
