@@ -84,6 +84,7 @@ MODELS = {
     "llama-3-70b": ModelShape("llama", 80, 8192, 28672, 64, 8, 128, 128256),
     "qwen2.5-0.5b": ModelShape("qwen2", 24, 896, 4864, 14, 2, 64, 151936, tied=True),
     "qwen2.5-7b": ModelShape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064),
+    "qwen2.5-14b": ModelShape("qwen2", 48, 5120, 13824, 40, 8, 128, 152064),
     "mixtral-8x7b": ModelShape("mixtral", 32, 4096, 14336, 32, 8, 128, 32000, experts=ExpertShape(8, 2, 14336)),
     "qwen3-30b-a3b": ModelShape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, experts=ExpertShape(128, 8, 768)),
 }

@@ -53,7 +53,7 @@ def test_json_has_a_row_for_everything(device, capsys):
     report = json.loads(capsys.readouterr().out)
     assert list(report["ops"]) == ops
     rows = report["ops"]["w4a16"]
-    assert len(rows) == 3 * 2 * 4
+    assert len(rows) == 3 * 2 * 6
     assert all(row["p50"] and row["error"] < 2e-3 for row in rows if row["provider"] in ("awq", "dense"))
     assert all(row["note"] for row in rows if row["provider"] == "humming")
 
