@@ -30,6 +30,7 @@ _MEASURED = "quality HuggingFaceTB/SmolLM2-135M --text wikitext2-test.txt"
 _QUALITY = f"{_MEASURED} --chat-model HuggingFaceTB/SmolLM2-135M-Instruct"
 _CALIBRATED = f"{_QUALITY} --calib wikitext2-valid.txt"
 _ATTENTION = "decode-attention batch-decode-attention kv8-attention kv4-attention prefill-attention mixed-attention"
+_EXPERTS = "qwen3-experts mixtral-experts --dtype bfloat16"
 _WIDTHS = "w4a16 --bits 2 3 4 5 6 8"
 _SHORT_REQUESTS = "--requests 2 --prompt 64 --new-tokens 64 --chat 0"
 PROVIDERS = {"vllm": "vLLM with Machete", "vllm-marlin": "vLLM with Marlin", "llama.cpp": "`llama-server`, Q4_0"}
@@ -47,10 +48,14 @@ GGUF_SIZES: dict[str, dict[str, float]] = {  # the megabytes of llama.cpp's own 
 RUNS = {  # the arguments of `awq bench`
     "widths-decode": f"{_WIDTHS} --tokens 1 16 --providers awq dense humming",
     "widths-prefill": f"{_WIDTHS} --tokens 512 2048 --providers awq dense",
-    "matmul": "w4a16 --tokens 1 16 32 64 128 256 512 2048 8192",
+    "matmul": "w4a16 --tokens 1 16 32 64 128 256 512 2048 --providers awq dense humming",
+    # These two need a build for compute_80.
+    "mma": "w4a16 --tokens 1 16 32 64 128 256 1024 2048 --providers awq marlin --dtype bfloat16",
+    "mma-experts": f"{_EXPERTS} --tokens 1 16 64 256 2048 --providers awq marlin marlin-layer",
     "experts": "mixtral-experts qwen3-experts --tokens 1 256 2048 --dtype bfloat16",
     "attention": f"{_ATTENTION} --tokens 8192 --dtype bfloat16",
-    "generate": "generate --scheme w4a16 w4a8 --batch 1 16 64",
+    "generate": "generate --batch 1 16 64 256 --repeats 1",
+    "generate-w4a8": "generate --scheme w4a16 w4a8 --batch 1 16 64",
     "generate-qwen3": "generate --model qwen3-30b-a3b --batch 1",
     "serve": "serve --peers vllm vllm-marlin",
     "cpu-serve": f"serve --model llama-3.2-1b --peers llama.cpp --clients 1 8 {_SHORT_REQUESTS}",
@@ -145,10 +150,10 @@ def table(head: Sequence[object], rows: Iterable[Sequence[object]], *runs: str) 
     return "\n".join(lines) + (f"\n\n{sources}\n" if sources else "\n")
 
 
-def times(name: str, op: str | None = None) -> dict[int, dict[str, float]]:
+def times(name: str, **wanted: object) -> dict[int, dict[str, float]]:
     """The median microseconds of a kernel run, by tokens and provider."""
     found: dict[int, dict[str, float]] = {}
-    for row in rows_of(name, **({"op": op} if op else {})):
+    for row in rows_of(name, **wanted):
         if row["p50"]:
             found.setdefault(row["tokens"], {})[row["provider"]] = row["p50"]
     return found
@@ -175,7 +180,7 @@ def separate(name: str) -> str:
 
 
 def by_width(name: str) -> dict[int, dict[int, dict[str, float]]]:
-    return {bits: times(name, "w4a16" if bits == 4 else f"w4a16, {bits} bits") for bits in (2, 3, 4, 5, 6, 8)}
+    return {bits: times(name, op="w4a16" if bits == 4 else f"w4a16, {bits} bits") for bits in (2, 3, 4, 5, 6, 8)}
 
 
 def widths() -> str:
@@ -200,19 +205,47 @@ def other_kernels() -> str:
     def rows() -> Iterator[list[str]]:
         for name in ("experts", "attention"):
             for op in dict.fromkeys(row["op"] for row in rows_of(name)):
-                for tokens, each in times(name, op).items():
+                for tokens, each in times(name, op=op).items():
                     time, peer = fastest_peer(each)
                     yield [f"`{op}`", f"{tokens:,}", number(each["awq"]), f"{number(time)}, {peer}"]
 
     return table(["Op", "Tokens", "awq", "The fastest peer"], rows(), "experts", "attention")
 
 
+def ratios(found: dict[int, dict[str, float]], peer: str | None = None) -> dict[int, str]:
+    """awq's time over a peer's, or over the fastest one's."""
+    return {
+        tokens: f"{each['awq'] / (each[peer] if peer else fastest_peer(each)[0]):.2f}" for tokens, each in found.items()
+    }
+
+
+def mma() -> str:
+    found = {"Llama-3-8B's four matmuls": ratios(times("mma"))}
+    for op, model in (("qwen3-experts", "Qwen3-30B-A3B"), ("mixtral-experts", "Mixtral-8x7B")):
+        found[f"{model}'s layer of experts"] = ratios(times("mma-experts", op=op), "marlin-layer")
+        found[f"{model}, beside Marlin's two matmuls alone"] = ratios(times("mma-experts", op=op), "marlin")
+    rows = ([label, *(each.get(tokens, "") for tokens in times("mma"))] for label, each in found.items())
+    return table(["Tokens", *(f"{tokens:,}" for tokens in times("mma"))], rows, "mma", "mma-experts")
+
+
 def generation() -> str:
-    found = [(f"Llama-3-8B, {row['provider'].split()[1].upper()}", row) for row in rows_of("generate")]
-    found += [("Qwen3-30B-A3B", row) for row in rows_of("generate-qwen3")]
-    keys = [*(f"tokens_per_second_at_{batch}" for batch in (1, 16, 64)), "prefill_ms"]
-    rows = ([label, *(number(row.get(key)) for key in keys)] for label, row in found)
-    return table(["Shape", "Batch 1", "Batch 16", "Batch 64", "Prefill, ms"], rows, "generate", "generate-qwen3")
+    runs = {
+        "generate": "Llama-3-8B",
+        "generate-w4a8": "Llama-3-8B, W4A8",
+        "generate-qwen3": "Qwen3-30B-A3B",
+    }
+
+    def cell(row: Row, batch: int) -> str:
+        share = row.get(f"bus_share_at_{batch}")
+        return number(row.get(f"tokens_per_second_at_{batch}")) + (f" / {share:.0%}" if share else "")
+
+    batches = (1, 16, 64, 256)
+    rows = (
+        [label, read(name)["device"].split()[1], *(cell(row, batch) for batch in batches), number(row["prefill_ms"])]
+        for name, label in runs.items()
+        for row in rows_of(name)[-1:]
+    )
+    return table(["Shape", "Card", *(f"Batch {batch}" for batch in batches), "Prefill, ms"], rows, *runs)
 
 
 def cpu_generation() -> str:
@@ -254,14 +287,14 @@ def drafts() -> str:
 
 
 def headline_speed() -> str:
-    gpu, cpu = read("separate")["vllm"], rows_of("cpu-1b")
+    vllm, (gpu,), cpu = read("separate")["vllm"], rows_of("generate"), rows_of("cpu-1b")
 
-    def on_gpu(what: str, column: str, rate: Callable[[float], float] = float) -> list[str]:
-        ours, *peers = ((rate(row[gpu["head"].index(column)]), row[0]) for row in gpu["rows"])
-        fastest, peer = max(peers)
+    def on_gpu(what: str, key: str, column: str, rate: Callable[[float], float] = float) -> list[str]:
+        peers = (row for row in vllm["rows"] if row[0] in PROVIDERS.values())
+        fastest, peer = max((rate(row[vllm["head"].index(column)]), row[0]) for row in peers)
         return [
-            f"Llama-3-8B's shape on an {gpu['device'].split()[1]}, {what}",
-            number(ours[0]),
+            f"Llama-3-8B's shape on an {vllm['device'].split()[1]}, {what}",
+            number(rate(gpu[key])),
             f"{number(fastest)}, {peer}",
         ]
 
@@ -278,9 +311,9 @@ def headline_speed() -> str:
         return [what, number(ours[0]), f"{number(max(peers)[0])}, {PROVIDERS[max(peers)[1]]}"]
 
     rows = [
-        on_gpu("batch 1", "Batch 1"),
-        on_gpu("batch 256", "Batch 256"),
-        on_gpu("prefill", "Prefill, ms", lambda milliseconds: 2048 * 1e3 / milliseconds),
+        on_gpu("batch 1", "tokens_per_second_at_1", "Batch 1"),
+        on_gpu("batch 256", "tokens_per_second_at_256", "Batch 256"),
+        on_gpu("prefill", "prefill_ms", "Prefill, ms", lambda milliseconds: 2048 * 1e3 / milliseconds),
         over_http(16),
         over_http(256),
         on_cpu("batch 1", "decode_tokens_per_second"),
@@ -462,7 +495,11 @@ TABLES: dict[str, Callable[[], str]] = {
     "drafts": drafts,
     "quantizing": quantizing,
     "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
-    **{name: partial(separate, name) for name in ("vllm", "serving-h200", "large-blocks", "other-shapes", "w4a8")},
+    "mma": mma,
+    **{
+        name: partial(separate, name)
+        for name in ("vllm", "vllm-qwen3", "serving-h200", "large-blocks", "other-shapes", "shards", "w4a8")
+    },
     "other-kernels": other_kernels,
     "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
     "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),
