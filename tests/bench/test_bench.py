@@ -105,7 +105,7 @@ def test_the_table_and_the_plot(tmp_path, capsys):
         (["--model", "nowhere"], "llama-3-8b"),
         (["--shape", "100x64"], "don't divide 100 inputs"),
         (["w4a8", "--shape", "100x64"], "No transform takes 100 inputs"),
-        ([*SMALL, "--providers", "marlin"], "no provider marlin"),
+        ([*SMALL, "--providers", "exllama"], "no provider exllama"),
         (["--plot", "nowhere/speed.png"], "a folder that exists"),
     ],
 )
