@@ -212,15 +212,13 @@ def other_kernels() -> str:
     return table(["Op", "Tokens", "awq", "The fastest peer"], rows(), "experts", "attention")
 
 
-def ratios(found: dict[int, dict[str, float]], peer: str | None = None) -> dict[int, str]:
-    """awq's time over a peer's, or over the fastest one's."""
-    return {
-        tokens: f"{each['awq'] / (each[peer] if peer else fastest_peer(each)[0]):.2f}" for tokens, each in found.items()
-    }
+def ratios(found: dict[int, dict[str, float]], peer: str) -> dict[int, str]:
+    """awq's time over a peer's."""
+    return {tokens: f"{each['awq'] / each[peer]:.2f}" for tokens, each in found.items()}
 
 
 def mma() -> str:
-    found = {"Llama-3-8B's four matmuls": ratios(times("mma"))}
+    found = {"Llama-3-8B's four matmuls": ratios(times("mma"), "marlin")}
     for op, model in (("qwen3-experts", "Qwen3-30B-A3B"), ("mixtral-experts", "Mixtral-8x7B")):
         found[f"{model}'s layer of experts"] = ratios(times("mma-experts", op=op), "marlin-layer")
         found[f"{model}, beside Marlin's two matmuls alone"] = ratios(times("mma-experts", op=op), "marlin")

@@ -1,7 +1,6 @@
 // Chooses a kernel and its launch from the shape and the card.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <tuple>
 
 #include "gemm/fused.h"
@@ -41,9 +40,8 @@ Plan decode_plan(const Problem& problem, const Device& device, const Kernel& ker
           budget};
 }
 
-// Calls `visit(plan)` for each way to run a wgmma kernel.
-template <typename Visit>
-void for_each_wgmma_plan(const Problem& problem, const Device& device, const Kernel& kernel, Visit visit) {
+// Each way to run a wgmma kernel.
+void add_wgmma_plans(std::vector<Plan>& plans, const Problem& problem, const Device& device, const Kernel& kernel) {
   constexpr int kMinSplitKTiles = 2;
   const int tiles = cta_tiles(problem, kernel), k_tiles = problem.k_tiles();
   const int stage_bytes = problem.k_tile_bytes(kernel.rows, kernel.tokens);
@@ -54,7 +52,7 @@ void for_each_wgmma_plan(const Problem& problem, const Device& device, const Ker
       const bool staged = clusters < work.whole_tiles() && pipeline_bytes - output_bytes >= kEnoughStages * stage_bytes;
       const int stages = std::min((pipeline_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxPipelineStages);
       if (stages < kEnoughStages) return;
-      visit(Plan{&kernel, kernel.rows, work, clusters, splits, blocks_per_sm, stages, 1, budget, staged});
+      plans.push_back({&kernel, kernel.rows, work, clusters, splits, blocks_per_sm, stages, 1, budget, staged});
     };
     for_each_stream_k(tiles, k_tiles, device.sm_count * blocks_per_sm, offer);
     for (int splits = 2; splits <= kMaxClusterSize && kernel.sum_bytes <= pipeline_bytes; ++splits) {
@@ -107,15 +105,9 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
 }
 
 Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
-  Plan best = {};
-  double least = std::numeric_limits<double>::infinity();
-  for (const Kernel& kernel : wgmma_kernels()) {
-    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan) {
-      const double time = estimate(problem, device, plan);
-      if (time < least) best = plan, least = time;
-    });
-  }
-  return best;
+  std::vector<Plan> plans;
+  for (const Kernel& kernel : wgmma_kernels()) add_wgmma_plans(plans, problem, device, kernel);
+  return cheapest(plans, [&](const Plan& plan) { return estimate(problem, device, plan); });
 }
 
 // The search costs about as much as a launch, and a model repeats a handful of shapes.
@@ -156,7 +148,7 @@ std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
     if (problem.tokens <= kernel.tokens) plans.push_back(decode_plan(problem, device, kernel));
   }
   for (const Kernel& kernel : wgmma_kernels()) {
-    for_each_wgmma_plan(problem, device, kernel, [&](const Plan& plan) { plans.push_back(plan); });
+    add_wgmma_plans(plans, problem, device, kernel);
   }
   return plans;
 }

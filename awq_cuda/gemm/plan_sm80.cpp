@@ -9,10 +9,9 @@
 namespace awq::gemm {
 namespace {
 
-// Calls `visit(plan)` for each way to run `token_tiles` on a kernel. With `persistent`, blocks may share CTA tiles.
-template <typename Visit>
-void for_each_plan(const Problem& problem, const Device& device, const Kernel& kernel, int token_tiles, bool persistent,
-                   Visit visit) {
+// Each way to run `token_tiles` on a kernel. With `persistent`, blocks may share CTA tiles.
+void add_plans(std::vector<Plan>& plans, const Problem& problem, const Device& device, const Kernel& kernel,
+               int token_tiles, bool persistent) {
   const MmaShape shape = {kernel.tokens};
   for (int stage_k_tiles = 1; stage_k_tiles <= shape.most_k_tiles(); stage_k_tiles *= 2) {
     const int panels = kMmaWarps / stage_k_tiles, stage_bytes = shape.stage_bytes(stage_k_tiles, problem.packing());
@@ -25,7 +24,8 @@ void for_each_plan(const Problem& problem, const Device& device, const Kernel& k
       const int most_blocks = device.sm_count * blocks_per_sm;
       for_each_stream_k(tiles, rounds, most_blocks, [&](const StreamK& work, int blocks) {
         if (work.sharers > 0 && !persistent) return;
-        visit(Plan{&kernel, panels * kPanelRows, work, blocks, 1, blocks_per_sm, stages, stage_k_tiles, shared_bytes});
+        plans.push_back(
+            {&kernel, panels * kPanelRows, work, blocks, 1, blocks_per_sm, stages, stage_k_tiles, shared_bytes});
       });
     }
   }
@@ -47,17 +47,6 @@ double estimate(const Device& device, const Plan& plan, double weight_bytes) {
   const double sender = kPerSender + kPerSentBlock * shape.blocks() / plan.stage_k_tiles;
   return overlapped(compute, kBusSlowdown * weight_bytes / device.bytes_per_clock) +
          (work.sharers ? kHandover + work.most_senders() * sender : 0);
-}
-
-template <typename ForEach>
-Plan cheapest(const Device& device, double weight_bytes, ForEach for_each) {
-  Plan best = {};
-  double least = HUGE_VAL;
-  for_each([&](const Plan& plan) {
-    const double clocks = estimate(device, plan, weight_bytes);
-    if (clocks < least) best = plan, least = clocks;
-  });
-  return best;
 }
 
 }  // namespace
@@ -88,22 +77,22 @@ double mma_round_clocks(const Device& device, int tokens, int stage_k_tiles, int
 std::vector<Plan> mma_plans(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
   for (const Kernel& kernel : mma_kernels()) {
-    for_each_plan(problem, device, kernel, ceil_div(problem.tokens, kernel.tokens), true,
-                  [&](const Plan& plan) { plans.push_back(plan); });
+    add_plans(plans, problem, device, kernel, ceil_div(problem.tokens, kernel.tokens), true);
   }
   return plans;
 }
 
 Plan choose_mma_plan(const Problem& problem, const Device& device) {
-  return cheapest(device, double(problem.weight_bytes()), [&](auto visit) {
-    for (const Plan& plan : mma_plans(problem, device)) visit(plan);
-  });
+  return cheapest(mma_plans(problem, device),
+                  [&](const Plan& plan) { return estimate(device, plan, double(problem.weight_bytes())); });
 }
 
 Plan choose_grouped_mma_plan(const Problem& problem, const Device& device, const Kernel& kernel, int runs,
                              int weights) {
-  return cheapest(device, double(problem.weight_bytes()) * weights,
-                  [&](auto visit) { for_each_plan(problem, device, kernel, runs, false, visit); });
+  std::vector<Plan> plans;
+  add_plans(plans, problem, device, kernel, runs, false);
+  return cheapest(plans,
+                  [&](const Plan& plan) { return estimate(device, plan, double(problem.weight_bytes()) * weights); });
 }
 
 }  // namespace awq::gemm

@@ -82,6 +82,17 @@ cudaError_t launch_mma(const Problem& problem, const Plan& plan, const Device& d
 // For cost models: the time of two kinds of work that overlap, though not perfectly.
 inline double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
 
+// The first of the plans with the least estimate.
+template <typename AnyPlan, typename Estimate>
+AnyPlan cheapest(const std::vector<AnyPlan>& plans, Estimate estimate) {
+  AnyPlan best = {};
+  double least = HUGE_VAL;
+  for (const AnyPlan& plan : plans) {
+    if (const double clocks = estimate(plan); clocks < least) best = plan, least = clocks;
+  }
+  return best;
+}
+
 // One round of one block on mma.sync, with `resident` blocks on its SM. See shape_sm80.h.
 double mma_round_clocks(const Device& device, int tokens, int stage_k_tiles, int resident);
 std::vector<Plan> mma_plans(const Problem& problem, const Device& device);

@@ -33,21 +33,17 @@ double estimate(const Device& device, const Plan& plan) {
 }  // namespace
 
 Plan choose_plan(const Problem& problem, const Device& device) {
-  std::vector<Plan> plans;
-  if (!device.has_wgmma) add_plans(plans, problem, device, mma_kernel());
-  for (const Kernel& kernel : wgmma_kernels()) {
-    if (device.has_wgmma) add_plans(plans, problem, device, kernel);
-  }
-  return *std::min_element(plans.begin(), plans.end(),
-                           [&](const Plan& a, const Plan& b) { return estimate(device, a) < estimate(device, b); });
+  return gemm::cheapest(all_plans(problem, device), [&](const Plan& plan) {
+    const bool is_only_for_tests = device.has_wgmma && plan.kernel == &mma_kernel();
+    return is_only_for_tests ? HUGE_VAL : estimate(device, plan);
+  });
 }
 
 std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
   add_plans(plans, problem, device, mma_kernel());
-  for (const Kernel& kernel : wgmma_kernels()) {
-    if (device.has_wgmma) add_plans(plans, problem, device, kernel);
-  }
+  if (!device.has_wgmma) return plans;
+  for (const Kernel& kernel : wgmma_kernels()) add_plans(plans, problem, device, kernel);
   return plans;
 }
 

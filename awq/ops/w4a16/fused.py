@@ -45,7 +45,7 @@ def linear_add_norm(
     if not (residual.is_contiguous() and cuda_support.is_aligned(residual)):
         raise InputError("`residual` is changed in place, so it must be contiguous and aligned.")
     squares = norm.new_empty(len(x), outputs // cuda.SUBPANEL_ROWS)
-    if not norm.is_contiguous() or norm.data_ptr() % cuda_support.VECTOR_BYTES:
+    if not (norm.is_contiguous() and cuda_support.is_aligned(norm)):
         raise InputError("`norm` is read before the previous kernel ends, so it must be contiguous and aligned.")
     return DeferredNorm(_launch(x, weight, bias, None, residual, norm, squares, eps), squares)
 
