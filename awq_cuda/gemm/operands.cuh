@@ -37,8 +37,12 @@ __device__ __forceinline__ Codes<kBits> load_codes(SharedAddress subpanel, int h
 
 // The scales and zero points of a lane's two rows in one group.
 //
-// A code dropped into the mantissa of a constant is that constant plus the code, so no conversion is needed. The
-// mantissa may have room for a few neighbouring codes where they lie, and then one shift serves them all.
+// No code is converted. It is masked into a run of evenly spaced floats, and one FMA takes that to its level, q - zero.
+// The run may have room for a few neighbouring codes where they lie, and then one shift serves them all.
+//
+// In fp16 the run is the 10 bits of mantissa from 1024 on. bf16's mantissa has no room for two 4-bit codes, so its run
+// starts at 0: the subnormals and the first binade make 8 bits. No bf16 is large enough to take their step of 2^-133 to
+// 1, so those levels are 64 times too small, and the scale makes up for it.
 template <typename T, int kBits>
 class Dequantizer {
  public:
@@ -50,19 +54,16 @@ class Dequantizer {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = row ? words.y : words.x;
-      wide_scale_[row] = __uint_as_float(kBits > 4 ? word & ~kZeroPointMask : word);  // or it is off by 2^-19 at most
+      const float scale = __uint_as_float(kBits > 4 ? word & ~kZeroPointMask : word);  // or it is off by 2^-19 at most
+      wide_scale_[row] = kIsHalf<T> ? scale : 64 * scale;
       scale_[row] = Pair<T>::round(wide_scale_[row], wide_scale_[row]);
-      const uint32_t zero = __byte_perm(word, kBias, kZeroUnderBiasTwice);
-      offset_[row][0] = kBits > kMantissaBits ? centered(zero) : bit_cast<Values>(zero);
-      // See `level`. With B for the bias and u for the unit, (B + u q) / u + (B - B / u) - (B + zero) = q - zero.
+      const Values zero = bit_cast<Values>(__byte_perm(word, kRunStart, kZeroInRunTwice));
 #pragma unroll
-      for (int slot = 1; slot < kSlots; ++slot) {
-        offset_[row][slot] = __hsub2(bias_less_share(slot), offset_[row][0]);
-      }
+      for (int slot = 0; slot < kSlots; ++slot) offset_[row][slot] = offset(zero, slot);
     }
   }
 
-  // A step's fragment q - zero, which is exact. Its sums then go through `add_scaled`.
+  // A step's fragment of levels, which are exact. Its sums then go through `add_scaled`.
   __device__ __forceinline__ void subtract_zero(uint32_t (&fragment)[4], const Codes<kBits>& codes, int step) const {
 #pragma unroll
     for (int r = 0; r < 4; ++r) fragment[r] = bit_cast<uint32_t>(level(codes, 4 * step + r, offset_[r % 2]));
@@ -82,48 +83,42 @@ class Dequantizer {
 
  private:
   using Values = typename Pair<T>::Type;
-  static constexpr int kMantissaBits = kIsHalf<T> ? 10 : 7;
-  static constexpr uint32_t kBias = kIsHalf<T> ? 0x64006400 : 0x43004300;  // 1024 or 128: where the last place is 1
-  static constexpr uint32_t kOne = kIsHalf<T> ? 0x3C003C00 : 0x3F803F80;
-  static constexpr uint32_t kZeroUnderBiasTwice = 0x5050;  // selects bytes
+  static constexpr int kMantissaBits = kIsHalf<T> ? 10 : 7, kRunBits = kIsHalf<T> ? 10 : 8;
+  static constexpr uint32_t kRunStart = kIsHalf<T> ? 0x64006400 : 0;              // 1024 or 0
+  static constexpr uint32_t kFirstFactor = kIsHalf<T> ? 0x3C003C00 : 0x7F007F00;  // 1 or 2^127
+  static constexpr uint32_t kZeroInRunTwice = 0x5050;                             // selects bytes
   // The codes that share a shift. Four are half a lane of 2-bit codes, so a fifth would save none.
-  static constexpr int kSlots = kBits > kMantissaBits ? 1 : kMantissaBits / kBits > 4 ? 4 : kMantissaBits / kBits;
+  static constexpr int kSlots = kRunBits / kBits > 4 ? 4 : kRunBits / kBits;
 
-  // 1 / u and B - B / u, for a slot's unit u. They are spelt in bits, or each turn of a loop would convert them again.
-  static __device__ __forceinline__ Values inverse_unit(int slot) {
-    return bit_cast<Values>(kOne - slot * kBits * mask(1, kMantissaBits));
-  }
-  static __device__ __forceinline__ Values bias_less_share(int slot) {
-    return bit_cast<Values>(kBias - mask(1, kMantissaBits + 1 - slot * kBits));
-  }
   static __device__ __forceinline__ uint32_t mask(int size, int place) {
     return 0x00010001u * ((1 << size) - 1) << place;
   }
 
-  // q - 128 for the low byte of each lane, which is too wide for bf16's mantissa. Its top bit doubles the bias instead.
-  static __device__ __forceinline__ Values centered(uint32_t bytes) {
-    const uint32_t low = mask_and_set(bytes, mask(7, 0), kBias), top = mask_and_set(~bytes, mask(1, 7), kBias);
-    return __hsub2(bit_cast<Values>(low), bit_cast<Values>(top));
+  // The FMA's two constants, for a slot whose codes count u times. They are spelt in bits, or each turn of a loop would
+  // convert them again. In fp16, (1024 + u q) / u + (1024 - 1024 / u) - (1024 + zero) = q - zero.
+  static __device__ __forceinline__ Values factor(int slot) {
+    return bit_cast<Values>(kFirstFactor - slot * kBits * mask(1, kMantissaBits));
+  }
+  static __device__ __forceinline__ Values offset(Values zero, int slot) {
+    if constexpr (!kIsHalf<T>) return __hmul2(zero, bit_cast<Values>(kFirstFactor | mask(1, 15)));
+    if (slot == 0) return __hneg2(zero);
+    return __hsub2(bit_cast<Values>(kRunStart - mask(1, kMantissaBits + 1 - slot * kBits)), zero);
   }
 
-  static __device__ __forceinline__ Values level(const Codes<kBits>& codes, int code, const Values (&offset)[kSlots]) {
+  static __device__ __forceinline__ Values level(const Codes<kBits>& codes, int code, const Values (&offsets)[kSlots]) {
     const Piece first = find_piece(kLaneBits, kBits, code, 0);
-    if constexpr (kBits > kMantissaBits) return __hsub2(centered(codes.words[first.word] >> first.shift), offset[0]);
-    if (const int slot = first.shift / kBits % kSlots; first.size == kBits && slot > 0) {
-      const int place = slot * kBits;
-      const uint32_t biased = mask_and_set(codes.words[first.word] >> (first.shift - place), mask(kBits, place), kBias);
-      return __hfma2(bit_cast<Values>(biased), inverse_unit(slot), offset[slot]);
-    }
-    uint32_t biased = kBias;
+    const int slot = first.size == kBits ? first.shift / kBits % kSlots : 0;
+    uint32_t in_run = kRunStart;
     int next = 0;
 #pragma unroll
-    for (int place = 0; place < kBits; ++place) {
-      if (place < next) continue;
-      const Piece piece = find_piece(kLaneBits, kBits, code, place);
-      biased = mask_and_set(codes.words[piece.word] >> (piece.shift - place), mask(piece.size, place), biased);
+    for (int bit = 0; bit < kBits; ++bit) {
+      if (bit < next) continue;
+      const Piece piece = find_piece(kLaneBits, kBits, code, bit);
+      const int place = slot * kBits + bit;
+      in_run = mask_and_set(codes.words[piece.word] >> (piece.shift - place), mask(piece.size, place), in_run);
       next += piece.size;
     }
-    return __hsub2(bit_cast<Values>(biased), offset[0]);
+    return __hfma2(bit_cast<Values>(in_run), factor(slot), offsets[slot]);
   }
 
   float wide_scale_[2];
