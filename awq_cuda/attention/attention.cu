@@ -7,25 +7,29 @@
 namespace awq::attention {
 namespace {
 
-// A block takes one head of one token, a thread one value. Lane s weighs split s.
-template <typename T>
+constexpr int kFewSplits = 4;
+
+// A block takes one head of one token, a thread one value. Lane s weighs split s. With few splits it needs few
+// registers, so that all blocks can wait beside attention's, and let the next kernel start.
+template <typename T, int kMostSplits>
 __global__ void __launch_bounds__(kMaxHeadSize) merge_splits(const __grid_constant__ Problem problem) {
-  static_assert(kMaxSplits <= kWarpSize);
+  static_assert(kMostSplits <= kWarpSize);
   const int lane = threadIdx.x % kWarpSize, value = min(int(threadIdx.x), problem.head_size - 1);
   const int64_t first_part = int64_t(blockIdx.x) * problem.splits;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  float parts[kMaxSplits];
+  float parts[kMostSplits];
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
+  for (int split = 0; split < kMostSplits; ++split) {
     parts[split] = split < problem.splits ? problem.partial[(first_part + split) * problem.head_size + value] : 0.f;
   }
   const float log_weight = lane < problem.splits ? problem.log_weights()[first_part + lane] : negative_infinity();
   const float maximum = warp_max(log_weight), weight = exp2_fast(log_weight - reference_point(maximum));
   float sum = 0;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) sum = fmaf(parts[split], __shfl_sync(kAllLanes, weight, split), sum);
+  for (int split = 0; split < kMostSplits; ++split)
+    sum = fmaf(parts[split], __shfl_sync(kAllLanes, weight, split), sum);
   const uint16_t result =
       uint16_t(round_pair<T>(sum * inverse_total(problem, blockIdx.x, maximum, warp_sum(weight)), 0.f));
   if (threadIdx.x < problem.head_size) problem.out[int64_t(blockIdx.x) * problem.head_size + value] = result;
@@ -69,7 +73,11 @@ cudaError_t launch(const Problem& problem, const Device& device, cudaStream_t st
   if (problem.splits == 1) return cudaSuccess;
   const int threads = ceil_div(problem.head_size, kWarpSize) * kWarpSize;
   const Launch merging(device, line_of(int64_t(problem.tokens) * problem.heads), threads, 0, stream);
-  return with_type(problem.bfloat16, [&](auto type) { return merging.run<merge_splits<decltype(type)>>(problem); });
+  return with_type(problem.bfloat16, [&](auto type) {
+    using T = decltype(type);
+    return problem.splits <= kFewSplits ? merging.run<merge_splits<T, kFewSplits>>(problem)
+                                        : merging.run<merge_splits<T, kMaxSplits>>(problem);
+  });
 }
 
 }  // namespace awq::attention

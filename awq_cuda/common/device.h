@@ -10,7 +10,8 @@
 namespace awq {
 
 constexpr int kMaxDevices = 64;
-constexpr int kMaxClusterSize = 8;  // the largest that every card with clusters can schedule
+constexpr int kRoomForSmallKernels = 3 * 1024;  // shared memory for the likes of a norm, waiting between two matmuls
+constexpr int kMaxClusterSize = 8;              // the largest that every card with clusters can schedule
 
 // From a launch that needs more than one SM has. Nothing has run, so the caller may take a slower path.
 constexpr cudaError_t kTooLargeForCard = cudaErrorLaunchOutOfResources;
@@ -45,6 +46,9 @@ struct Device {
     const int reserved = shared_bytes_per_sm - shared_bytes_per_block;
     return shared_bytes_per_sm / blocks - reserved;
   }
+
+  // For a block that may share its SM with one of the kernel before or after it.
+  int half_budget() const { return shared_budget(2) - kRoomForSmallKernels; }
 };
 
 // Makes a card current for one scope, and puts the thread's context back afterwards.

@@ -47,6 +47,16 @@ struct Launch {
   }
   Launch(const Launch&) = delete;
 
+  // For blocks of half an SM, if the card can hold them one to an SM. While another kernel runs, they would go wherever
+  // there is room, often two to an SM. That can double their time, as an SM reads little faster than its share of the
+  // bus. So they ask for just over half, which still fits beside another kernel's `Device::half_budget`. Two such grids
+  // can't overlap, but if they are alike the second needn't ask: it finds one place beside each block of the first.
+  void keep_blocks_apart(const Device& device, int clusters, int cluster_size) {
+    const int blocks = clusters * cluster_size;
+    if (clusters > device.cluster_capacity[cluster_size] || blocks == last_blocks_apart()) return;
+    blocks_apart = blocks, config.dynamicSmemBytes = device.shared_budget(2) + 1;
+  }
+
   template <auto kKernel, typename... Arguments>
   cudaError_t run(const Arguments&... arguments) const {
     if (config.dynamicSmemBytes > size_t(shared_limit)) return kTooLargeForCard;
@@ -57,6 +67,7 @@ struct Launch {
                                    cudaSharedmemCarveoutMaxShared));
       limit_raised[device_index] = true;
     }
+    if (config.dynamicSmemBytes > kRoomForSmallKernels) last_blocks_apart() = blocks_apart;
     // CUDA 12.1 hides the template cudaLaunchKernelEx from MSVC. The C function converts nothing, so types must match.
     void (*const kernel)(Arguments...) = kKernel;
     const void* addresses[] = {&arguments...};
@@ -73,7 +84,13 @@ struct Launch {
     return attribute.val;
   }
 
-  int device_index, shared_limit;
+  // In this thread's last kernel that wasn't a small one. It decides only a time, never a result.
+  static int& last_blocks_apart() {
+    thread_local int blocks = 0;
+    return blocks;
+  }
+
+  int device_index, shared_limit, blocks_apart = 0;
 };
 
 }  // namespace awq

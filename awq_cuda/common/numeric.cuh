@@ -53,6 +53,11 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   return bit_cast<uint32_t>(Pair<T>::round(low, high));
 }
 
+template <typename T>
+__device__ __forceinline__ float2 widen_pair(uint32_t pair) {
+  return {Pair<T>::widen(bit_cast<T>(uint16_t(pair))), Pair<T>::widen(bit_cast<T>(uint16_t(pair >> 16)))};
+}
+
 constexpr float kLog2E = 1.4426950409f;
 
 __device__ __forceinline__ float negative_infinity() { return __uint_as_float(0xFF800000); }

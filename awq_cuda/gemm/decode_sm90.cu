@@ -51,37 +51,33 @@ struct Share : SplitK {
 };
 
 // While the previous kernel runs, it fills the stages and then brings every other stage to come as far as L2. The
-// mainloop will then draw on L2 and on memory at once.
-template <typename P>
+// mainloop will then draw on L2 and on memory at once. Past one block of tokens that gains nothing: with x, an SM then
+// reads as much as it can, wherever that comes from.
+template <typename S, typename P>
 __device__ __forceinline__ void produce_weights(const Problem& problem, const Share& share, Pipeline pipeline,
                                                 int stages, Pacer pacer) {
   const int bytes = P::of(problem).panel_bytes(), step = share.stage_k_tiles, stage_bytes = share.panels * step * bytes;
   const uint64_t policy = cache_policy(true);
-  const auto for_each_panel = [&](int k_tile, auto visit) {
-    const char* const from = static_cast<const char*>(problem.weight) + k_tile * bytes;
-#pragma unroll
-    for (int panel = 0; panel < kConsumerWarps && panel < share.panels; ++panel) {
-      visit(panel, from + int64_t(share.place_of(panel)) * (problem.k_tiles() * bytes));
-    }
+  const auto start = [&](int panel, int k_tile) {
+    return static_cast<const char*>(problem.weight) + k_tile * bytes +
+           int64_t(share.place_of(panel)) * (problem.k_tiles() * bytes);
   };
-  const auto run_bytes = [&](int k_tile) { return min(step, share.end_k_tile - k_tile) * bytes; };
+  const auto run = [&](int k_tile) { return min(step, share.end_k_tile - k_tile); };
   const int first_waiting = share.first_k_tile + stages * step;
 #pragma unroll 1
   for (int k_tile = share.first_k_tile; k_tile < share.end_k_tile; k_tile += step, pipeline.advance()) {
     if (k_tile < first_waiting) pacer.admits(stage_bytes);
-    if (k_tile == first_waiting) {
+    if (S::kBlocks == 1 && k_tile == first_waiting) {
 #pragma unroll 1
       for (int ahead = k_tile + step, sent = 0;
            ahead < share.end_k_tile && sent < kMostPrefetchedBytes && pacer.admits(stage_bytes);
            ahead += 2 * step, sent += stage_bytes) {
-        for_each_panel(ahead, [&](int, const char* from) { prefetch_bulk(from, run_bytes(ahead)); });
+#pragma unroll 1
+        for (int panel = 0; panel < share.panels; ++panel) prefetch_bulk(start(panel, ahead), run(ahead) * bytes);
       }
     }
-    pipeline.producer_acquire(share.panels * run_bytes(k_tile));
-    for_each_panel(k_tile, [&](int panel, const char* from) {
-      tma_load_bulk(pipeline.weights() + panel * step * bytes, from, run_bytes(k_tile), pipeline.full_barrier(),
-                    policy);
-    });
+    const auto from = [&](int panel) { return start(panel, k_tile); };
+    fill_weights<kConsumerWarps>(pipeline, from, bytes, share.panels, run(k_tile), step, policy);
   }
 }
 
@@ -225,7 +221,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Consumer<T, S, P>(problem, share, pipeline, *reinterpret_cast<Notes*>(decode_shared + kNotesOffset), warp).run();
   } else if (warp == kConsumerWarps) {
     const Pacer pacer(pipeline.start_barrier(), clocks_per_kilobyte);
-    if (elect_one()) produce_weights<P>(problem, share, pipeline, stages, pacer);
+    if (elect_one()) produce_weights<S, P>(problem, share, pipeline, stages, pacer);
   } else if (warp == kConsumerWarps + 1) {
     if (elect_one()) produce_activations<S>(x, share, pipeline);
   }
@@ -236,7 +232,8 @@ template <typename S>
 cudaError_t launch_fused(const FusedProblem& problem, const Plan& plan, const Device& device, cudaStream_t stream) {
   TensorMap x;
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
-  const Launch launch(device, dim3(plan.splits, plan.clusters), kThreads, plan.shared_bytes, stream, plan.splits);
+  Launch launch(device, dim3(plan.splits, plan.clusters), kThreads, plan.shared_bytes, stream, plan.splits);
+  launch.keep_blocks_apart(device, plan.clusters, plan.splits);
   return with_type_and_packing(problem, [&](auto type, auto packing) {
     return launch.run<decode_matmul<decltype(type), S, decltype(packing)>>(problem, x, plan.stages, plan.stage_k_tiles,
                                                                            Pacer::fair_share(device));

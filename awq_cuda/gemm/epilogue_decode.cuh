@@ -78,7 +78,7 @@ class DecodeEpilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t pair = is_inside(block, i) ? *pair_in(problem_.residual, problem_.outputs, block, i) : 0;
-      sums[i] = widen(pair).x, sums[2 + i] = widen(pair).y;
+      sums[i] = widen_pair<T>(pair).x, sums[2 + i] = widen_pair<T>(pair).y;
     }
   }
 
@@ -103,7 +103,7 @@ class DecodeEpilogue {
     const float to_mean = __fdividef(scale * scale, problem_.outputs);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float2 sum = result(sums, bias_, nullptr, block, i), kept = widen(round_pair<T>(sum.x, sum.y));
+      const float2 sum = result(sums, bias_, nullptr, block, i), kept = widen_pair<T>(round_pair<T>(sum.x, sum.y));
       put(problem_.residual, problem_.outputs, block, i, sum);
       put(problem_.y, problem_.outputs, block, i, {kept.x * (norm_.x * scale), kept.y * (norm_.y * scale)});
       float squares = kept.x * kept.x + kept.y * kept.y + 2 * problem_.eps;
@@ -125,10 +125,6 @@ class DecodeEpilogue {
   }
   __device__ __forceinline__ const T* bias(int offset) const {
     return static_cast<const T*>(problem_.bias) + row_ + offset;
-  }
-
-  static __device__ __forceinline__ float2 widen(uint32_t pair) {
-    return {Pair<T>::widen(bit_cast<T>(uint16_t(pair))), Pair<T>::widen(bit_cast<T>(uint16_t(pair >> 16)))};
   }
 
   __device__ __forceinline__ float2 result(const float (&sums)[4], float2 bias, const float* factors, int block,

@@ -136,7 +136,8 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const Device& devic
   TensorMap x, y = {};
   AWQ_TRY(make_tensor_map(&x, problem.x, problem.tokens, problem.inputs, S::kTokens));
   if (plan.staged_output) AWQ_TRY(make_tensor_map(&y, problem.y, problem.tokens, problem.outputs, S::kTokens));
-  const Launch launch(device, dim3(plan.splits, plan.clusters), S::kThreads, plan.shared_bytes, stream, plan.splits);
+  Launch launch(device, dim3(plan.splits, plan.clusters), S::kThreads, plan.shared_bytes, stream, plan.splits);
+  if (plan.blocks_per_sm > 1) launch.keep_blocks_apart(device, plan.clusters, plan.splits);
   const TileScheduler<S> scheduler = {plan.work, Raster::of(problem, S::kRows, S::kTokens)};
   return with_type_and_bits<S::kIsForLongPrompts>(problem, [&](auto type, auto packing) {
     constexpr auto kKernel = wgmma_matmul<decltype(type), S, decltype(packing)>;

@@ -16,10 +16,11 @@ __device__ __forceinline__ void stream_weights(Pipeline& pipeline, const Problem
   const int bytes = P::of(problem).panel_bytes();
   const int panels = min(kPanels, problem.panels() - first_panel);
   const int64_t panel_stride = int64_t(problem.k_tiles()) * bytes;
-  const char* from = static_cast<const char*>(problem.weight) + first_panel * panel_stride;
+  const char* const first = static_cast<const char*>(problem.weight) + first_panel * panel_stride;
 #pragma unroll 1
   for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile, pipeline.advance()) {
-    fill_weights<kPanels>(pipeline, from + k_tile * bytes, bytes, panel_stride, panels, 1, 1, policy);
+    const auto from = [&](int panel) { return first + k_tile * bytes + panel * panel_stride; };
+    fill_weights<kPanels>(pipeline, from, bytes, panels, 1, 1, policy);
   }
 }
 

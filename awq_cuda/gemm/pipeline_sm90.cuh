@@ -98,16 +98,14 @@ class Pacer {
   uint32_t next_;
 };
 
-// Loads `k_tiles` of each panel into the current stage, as [panel][stage_k_tiles]. `from` is the first panel's first.
-template <int kMostPanels>
-__device__ __forceinline__ void fill_weights(const Pipeline& pipeline, const char* from, int panel_bytes,
-                                             int64_t panel_stride, int panels, int k_tiles, int stage_k_tiles,
-                                             uint64_t policy) {
+// Loads `k_tiles` of each panel into the current stage, as [panel][stage_k_tiles]. `from(panel)` is a panel's first.
+template <int kMostPanels, typename From>
+__device__ __forceinline__ void fill_weights(const Pipeline& pipeline, From from, int panel_bytes, int panels,
+                                             int k_tiles, int stage_k_tiles, uint64_t policy) {
   pipeline.producer_acquire(panels * k_tiles * panel_bytes);
 #pragma unroll
-  for (int panel = 0; panel < kMostPanels; ++panel, from += panel_stride) {
-    if (panel >= panels) break;
-    tma_load_bulk(pipeline.weights() + panel * stage_k_tiles * panel_bytes, from, k_tiles * panel_bytes,
+  for (int panel = 0; panel < kMostPanels && panel < panels; ++panel) {
+    tma_load_bulk(pipeline.weights() + panel * stage_k_tiles * panel_bytes, from(panel), k_tiles * panel_bytes,
                   pipeline.full_barrier(), policy);
   }
 }

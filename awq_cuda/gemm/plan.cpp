@@ -21,7 +21,7 @@ Plan decode_plan(const Problem& problem, const Device& device, const Kernel& ker
   const int covers =
       2 * problem.panels() <= cover * most_panels ? 1 : 2 * ceil_div(problem.panels(), 2 * cover * most_panels);
   const int panels = round_up(ceil_div(problem.panels(), covers * cover), panel_multiple);
-  const int budget = device.shared_budget(kernel.blocks_per_sm) - kRoomForSmallKernels;
+  const int budget = device.half_budget();
   const auto stages = [&](int stage_k_tiles) {
     const int inbox_bytes = kernel.sum_bytes / kernel.consumer_warps * panels * stage_k_tiles;
     const int stage_bytes = stage_k_tiles * problem.k_tile_bytes(panels * kPanelRows, kernel.tokens);
@@ -47,7 +47,8 @@ void add_wgmma_plans(std::vector<Plan>& plans, const Problem& problem, const Dev
   const int stage_bytes = problem.k_tile_bytes(kernel.rows, kernel.tokens);
   const int output_bytes = kernel.rows * kernel.tokens * kValueBytes;
   for (int blocks_per_sm = 1; blocks_per_sm <= kernel.blocks_per_sm; ++blocks_per_sm) {
-    const int budget = device.shared_budget(blocks_per_sm), pipeline_bytes = budget - kBarrierBytes;
+    const int budget = blocks_per_sm > 1 ? device.half_budget() : device.shared_budget(1);
+    const int pipeline_bytes = budget - kBarrierBytes;
     const auto offer = [&](const StreamK& work, int clusters, int splits = 1) {
       const bool staged = clusters < work.whole_tiles() && pipeline_bytes - output_bytes >= kEnoughStages * stage_bytes;
       const int stages = std::min((pipeline_bytes - (staged ? output_bytes : 0)) / stage_bytes, kMaxPipelineStages);
@@ -64,7 +65,6 @@ void add_wgmma_plans(std::vector<Plan>& plans, const Problem& problem, const Dev
 
 // Of one fragment, beside a 4-bit one: the ratio of their instructions.
 double dequantizing_cost(const Problem& problem) {
-  if (problem.bits == 8 && problem.bfloat16) return 1.6;
   return problem.bits == 3 || problem.bits == 5 || problem.bits == 6 ? 1.15 : 1;
 }
 
@@ -113,12 +113,11 @@ Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
 // The search costs about as much as a launch, and a model repeats a handful of shapes.
 Plan remembered_plan(const Problem& problem, const Device& device) {
   constexpr int kRemembered = 16;
-  using Key = std::tuple<int, int, int, int, int, bool, int>;
+  using Key = std::tuple<int, int, int, int, int, int>;
   thread_local std::pair<Key, Plan> recent[kRemembered];
   thread_local int oldest = 0;
 
-  const Key key = {problem.tokens, problem.outputs,  problem.inputs, problem.bits,
-                   problem.group,  problem.bfloat16, device.index};
+  const Key key = {problem.tokens, problem.outputs, problem.inputs, problem.bits, problem.group, device.index};
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }

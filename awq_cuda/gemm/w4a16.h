@@ -72,7 +72,6 @@ struct Plan {
 constexpr int kMaxPipelineStages = 32;
 constexpr int kBarrierBytes = 1024;  // at the start of a Hopper kernel's shared memory
 constexpr int kDecodeSplits = 2;
-constexpr int kRoomForSmallKernels = 3 * 1024;  // shared memory for the likes of a norm, waiting between two matmuls
 
 const std::vector<Kernel>& decode_kernels();  // Hopper, few tokens; by rising tokens
 const std::vector<Kernel>& wgmma_kernels();   // Hopper, the rest

@@ -54,11 +54,12 @@ __device__ __forceinline__ void produce_weights(const Matmul& matmul, Pipeline p
   const int k_tiles = matmul.all.k_tiles();
   const int64_t panel_stride = int64_t(k_tiles) * bytes;
   for_each_pass(matmul, [&](const Pass& pass) {
-    const char* from = static_cast<const char*>(matmul.dense(pass.run).weight) + pass.first_panel * panel_stride;
+    const char* first = static_cast<const char*>(matmul.dense(pass.run).weight) + pass.first_panel * panel_stride;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile += pass.stage_k_tiles, pipeline.advance()) {
-      fill_weights<kConsumerWarps>(pipeline, from + k_tile * bytes, bytes, panel_stride, pass.panels,
-                                   min(pass.stage_k_tiles, k_tiles - k_tile), pass.stage_k_tiles, policy);
+      const auto from = [&](int panel) { return first + k_tile * bytes + panel * panel_stride; };
+      fill_weights<kConsumerWarps>(pipeline, from, bytes, pass.panels, min(pass.stage_k_tiles, k_tiles - k_tile),
+                                   pass.stage_k_tiles, policy);
     }
   });
 }
@@ -163,7 +164,7 @@ cudaError_t launch(const Matmul& matmul, Cut, const Device& device, cudaStream_t
   const Problem& all = matmul.all;
   TensorMap x;
   AWQ_TRY(make_tensor_map(&x, all.x, all.tokens, all.inputs, kBlockTokens));
-  const int budget = device.shared_budget(kBlocksPerSm) - kRoomForSmallKernels;
+  const int budget = device.half_budget();
   const int stage_bytes = kMaxStageKTiles * kTileActivationBytes + kConsumerWarps * all.packing().panel_bytes();
   const int stages = (budget - kBarrierBytes - kConsumerWarps * kWarpSumBytes) / stage_bytes;
   const Launch launch(device, dim3(device.sm_count * kBlocksPerSm), kThreads, budget, stream);

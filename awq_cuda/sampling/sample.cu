@@ -12,7 +12,8 @@ namespace awq::sampling {
 namespace {
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
-constexpr int kLaneTokens = kSegmentTokens / kWarpSize, kBlockTokens = kWarps * kSegmentTokens;
+constexpr int kSurveyThreads = 512;  // so that an SM has several blocks, and one's reads hide another's
+constexpr int kLaneTokens = kSegmentTokens / kWarpSize, kBlockTokens = kSurveyThreads * kLaneTokens;
 constexpr int kShortlist = kThreads;
 
 struct SurveyShared {
@@ -157,18 +158,18 @@ template <typename T>
 __device__ __forceinline__ void adjust(const Problem& problem, const Row<T>& row, int first) {
   auto& [seen, biases] = shared<SurveyShared>();
   const auto is_own = [&](int token) { return token >= first && token < first + kBlockTokens; };
-  for (int i = threadIdx.x; i < kBlockTokens; i += kThreads) seen[i] = 0, biases[i] = 0;
+  for (int i = threadIdx.x; i < kBlockTokens; i += kSurveyThreads) seen[i] = 0, biases[i] = 0;
   __syncthreads();
 
   const int slots = problem.page_count * kPageSlots, start = min(max(row.settings.text_start, 0), slots);
   const int length = has_penalties(row.settings) ? min(row.settings.text_length, slots - start) : 0;
-  for (int i = threadIdx.x; i < length; i += kThreads) {
+  for (int i = threadIdx.x; i < length; i += kSurveyThreads) {
     const int64_t slot = int64_t(problem.pages[(start + i) / kPageSlots]) * kPageSlots + (start + i) % kPageSlots;
     const int token = slot >= 0 && slot < problem.text_slots ? problem.text[slot] : kNoToken;
     if (!is_own(token)) continue;
     i < row.settings.prompt_length ? atomicOr(&seen[token - first], kInPrompt) : atomicAdd(&seen[token - first], 1);
   }
-  for (int64_t i = int64_t(row.first_bias) + threadIdx.x; i < row.end_bias; i += kThreads) {
+  for (int64_t i = int64_t(row.first_bias) + threadIdx.x; i < row.end_bias; i += kSurveyThreads) {
     if (const int token = problem.bias_tokens[i]; is_own(token)) biases[token - first] = problem.bias_values[i];
   }
   __syncthreads();
@@ -186,7 +187,7 @@ __device__ __forceinline__ void adjust(const Problem& problem, const Row<T>& row
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) survey(const __grid_constant__ Problem problem, int row_blocks) {
+__global__ void __launch_bounds__(kSurveyThreads) survey(const __grid_constant__ Problem problem, int row_blocks) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Row<T> row(problem, blockIdx.x / row_blocks);
@@ -245,7 +246,8 @@ __global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ Probl
 template <typename T>
 cudaError_t launch_both(const Problem& problem, const Device& device, cudaStream_t stream) {
   const int row_blocks = ceil_div(problem.vocabulary, kBlockTokens);
-  const Launch surveying(device, line_of(int64_t(problem.rows) * row_blocks), kThreads, sizeof(SurveyShared), stream);
+  const Launch surveying(device, line_of(int64_t(problem.rows) * row_blocks), kSurveyThreads, sizeof(SurveyShared),
+                         stream);
   AWQ_TRY(surveying.run<survey<T>>(problem, row_blocks));
   return Launch(device, line_of(problem.rows), kThreads, sizeof(ChooseShared), stream).run<choose<T>>(problem);
 }
