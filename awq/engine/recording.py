@@ -43,7 +43,9 @@ class Tapes:
         """The recording that would serve such a pass, if any."""
         return exact if exact.tokens <= MAX_TAPE_TOKENS and exact.sequences is None else None
 
-    def run(self, variant: Variant, function: Function) -> Tensor:
+    def run(self, variant: Variant, prepare: Callable[[], None], function: Function) -> Tensor:
+        """`prepare` has torch's ops, which a tape can't hold."""
+        prepare()
         if variant in self.recorded:
             tape, result = self.recorded[variant] = self.recorded.pop(variant)
             if tape.gap:
@@ -78,11 +80,15 @@ class Graphs:
         padded = _padded(exact)
         return padded if exact.sequences is None or padded in self.recorded else None
 
-    def run(self, variant: Variant, function: Function) -> Tensor:
-        if variant not in self.recorded:
-            return self._record(variant, function)
-        if (recorded := self.recorded[variant]) is None:
+    def run(self, variant: Variant, prepare: Callable[[], None], function: Function) -> Tensor:
+        def both() -> Tensor:
+            prepare()
             return function()
+
+        if variant not in self.recorded:
+            return self._record(variant, both)
+        if (recorded := self.recorded[variant]) is None:
+            return both()
         graph, result = recorded
         graph.replay()
         return result

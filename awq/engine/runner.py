@@ -1,6 +1,7 @@
 """A step's pieces, packed end to end and run through a decoder and its cache."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -120,18 +121,17 @@ class Runner:
             inputs = self._inputs[variant] = self._views(variant, words, variant.tokens if variant.sequences else 1)
         text_starts, columns = self._columns(variant, pieces, outputs)
         upload(columns, decoder.device, out=inputs.words)
-        self._embed(inputs)
         rows = inputs.wanted[: variant.sequences] if variant.sequences else None
-        hidden = self.recordings.run(variant, lambda: decoder.forward(inputs.embedded, inputs.batch, self.cache, rows))
+        forward = partial(decoder.forward, inputs.embedded, inputs.batch, self.cache, rows)
+        hidden = self.recordings.run(variant, partial(self._embed, inputs), forward)
         is_in_order = variant.sequences or count == sum(len(piece.tokens) for piece in pieces)
         hidden = hidden[:count] if is_in_order else hidden.index_select(0, inputs.wanted[:count])
         return Pass(hidden, Texts(self.cache.text, inputs.batch.pages, text_starts))
 
     def _embed(self, inputs: _PassInputs) -> None:
         ids = torch.cat([self._latest, inputs.ids]).index_select(0, inputs.sources)
-        ids.clamp_(
-            0, self.decoder.embedding_rows - 1
-        )  # a row may have failed, and a draft's vocabulary be padded otherwise
+        # A row may have failed, and a draft's vocabulary be padded otherwise.
+        ids.clamp_(0, self.decoder.embedding_rows - 1)
         self.cache.text.index_put_((inputs.batch.slots,), ids)
         self.decoder.embed(ids, out=inputs.embedded)
 
