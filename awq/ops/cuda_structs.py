@@ -107,11 +107,13 @@ class CudaNorm(NamedTuple):
 
     x: Tensor
     residual: Tensor | None
+    sum: Tensor | None
     weight: Tensor
     y: Tensor
     tokens: Int32
     features: Int32
     eps: Float32
+    wide_weight: bool
     bfloat16: bool
 
 

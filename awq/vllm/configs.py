@@ -26,6 +26,7 @@ from awq.formats.config import QuantConfig, method_of
 from awq.formats.gptq import GptqFormat
 from awq.quant.spec import WeightSpec
 from awq.vllm.experts import PackedExpertsMethod
+from awq.vllm.fusion import install_pass
 from awq.vllm.linear import PackedLinearMethod, PackedVocabularyMethod, PlainHeadMethod
 
 logger = init_logger("vllm.awq")  # vLLM shows only its own loggers
@@ -71,6 +72,7 @@ class OnKernels:
             method, self.has_left_layers = None, True
         if method is not None:
             self.reads_tables |= getattr(method, "index", None) is not None
+            install_pass()
             logger.info_once("awq's kernels run the quantized layers.")
             return method
         method = super().get_quant_method(layer, prefix)  # type: ignore[misc]

@@ -12,12 +12,13 @@ constexpr int kMaxRotaryHeadSize = 256;
 // Rows of `features` values, a multiple of 8; all pointers are 16-byte aligned.
 struct Norm {
   const void* x;
-  void* residual;  // or null; x is added to it, and the sum is what is normalized
-  const float* weight;
+  const void* residual;  // or null; the sum of x and this is what is normalized
+  void* sum;             // with a residual, whose place it may take
+  const void* weight;    // fp32, or of x's type
   void* y;
   int tokens, features;
   float eps;
-  bool bfloat16;
+  bool wide_weight, bfloat16;
 };
 
 enum class Activation { kSilu, kGeluTanh, kClampedSwiglu, kRelu2 };  // only experts have the last two

@@ -21,16 +21,26 @@ __device__ __forceinline__ float block_sum(float value) {
   return total;
 }
 
+template <typename T>
+__device__ __forceinline__ Vector load_weights(const Norm& norm, int v) {
+  if (!norm.wide_weight) return widen<T>(static_cast<const uint4*>(norm.weight)[v]);
+  const float4* const wide = static_cast<const float4*>(norm.weight) + 2 * v;
+  const float4 low = wide[0], high = wide[1];
+  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+}
+
 template <typename T, int kPasses>
 __global__ void __launch_bounds__(kThreads) rms_norm(const __grid_constant__ Norm norm) {
   const int vectors = norm.features / kVectorValues;
   const int64_t row = int64_t(blockIdx.x) * vectors;
   let_next_kernel_start();
-  for (int v = threadIdx.x; v < vectors && blockIdx.x == 0; v += kThreads) prefetch(norm.weight + v * kVectorValues);
+  for (int v = threadIdx.x; v < vectors && blockIdx.x == 0; v += kThreads) {
+    prefetch(static_cast<const uint4*>(norm.weight) + (v << norm.wide_weight));
+  }
   wait_for_previous_kernel();
 
   uint4 held[kPasses], added[kPasses];
-  uint4* residual = static_cast<uint4*>(norm.residual);
+  const uint4* residual = static_cast<const uint4*>(norm.residual);
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int v = pass * kThreads + threadIdx.x;
@@ -47,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) rms_norm(const __grid_constant__ Nor
       const Vector other = widen<T>(added[pass]);
 #pragma unroll
       for (int i = 0; i < kVectorValues; ++i) sum.values[i] += other.values[i];
-      residual[row + v] = held[pass] = narrow<T>(sum);
+      static_cast<uint4*>(norm.sum)[row + v] = held[pass] = narrow<T>(sum);
     }
     const Vector vector = widen<T>(held[pass]);
 #pragma unroll
@@ -59,12 +69,10 @@ __global__ void __launch_bounds__(kThreads) rms_norm(const __grid_constant__ Nor
   for (int pass = 0; pass < kPasses; ++pass) {
     const int v = pass * kThreads + threadIdx.x;
     if (v >= vectors) continue;
-    const float4* weight = reinterpret_cast<const float4*>(norm.weight) + 2 * v;
-    const float4 low = weight[0], high = weight[1];
-    const float weights[kVectorValues] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const Vector weights = load_weights<T>(norm, v);
     Vector vector = widen<T>(held[pass]);
 #pragma unroll
-    for (int i = 0; i < kVectorValues; ++i) vector.values[i] *= scale * weights[i];
+    for (int i = 0; i < kVectorValues; ++i) vector.values[i] *= scale * weights.values[i];
     static_cast<uint4*>(norm.y)[row + v] = narrow<T>(vector);
   }
 }

@@ -137,6 +137,15 @@ def test_compiled(vllm, tmp_path):
     assert_agrees(found, log, load(folder), [LINEAR, ROUTED, VOCABULARY])
 
 
+@pytest.mark.parametrize(("family", "takes_norms"), [("llama", True), ("gemma", False)])
+def test_the_compiled_graph_gives_awq_the_ops_beside_its_matmuls(vllm, tmp_path, family, takes_norms):
+    folder = checkpoint(tmp_path, family)
+    found, log = vllm(folder, PROMPTS, quantization=METHOD, enforce_eager=False)
+    assert_agrees(found, log, load(folder), [LINEAR])
+    assert "awq fuses the gates" in log
+    assert ("awq runs the norms" in log) == takes_norms  # Gemma's have a wider weight
+
+
 def test_without_the_flag_awq_is_not_even_imported(vllm, tmp_path):
     source = save_tiny(tmp_path / "source", model := tiny_model(**SIZES).half())
     found, log = vllm(source, PROMPTS)

@@ -26,6 +26,9 @@ def check_norm(tokens, features, dtype, device):
     x, residual = (normal(tokens, features, dtype=dtype, device=device, seed=seed) * 30 for seed in (0, 1))
     weight, total = normal(features, device=device, seed=2), x + residual
     assert_near(norm.rms_norm(x, weight, 0.5), norm.reference.rms_norm(x.float(), None, weight, 0.5), dtype)
+    y, kept = norm.sum_and_rms_norm(x, residual, weight.to(dtype), 1e-6)
+    assert torch.equal(kept, total)
+    assert_near(y, norm.reference.rms_norm(total.float(), None, weight.to(dtype), 1e-6), dtype)
     y = norm.add_rms_norm(x, residual, weight, 1e-6)
     assert torch.equal(residual, total)
     assert_near(y, norm.reference.rms_norm(total.float(), None, weight, 1e-6), dtype)

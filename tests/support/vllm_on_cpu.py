@@ -24,8 +24,17 @@ def __getattr__(name):
     from vllm.platforms.interface import CpuArchEnum
 
     methods = {"get_cpu_architecture": lambda cls: CpuArchEnum.OTHER, "import_kernels": lambda cls: None}
+    methods["check_and_update_config"] = lambda cls, config: configure(CpuPlatform, config)
     globals()[name] = type(name, (CpuPlatform,), {key: classmethod(each) for key, each in methods.items()})
     return globals()[name]
+
+
+def configure(platform, config):
+    """The CPU's platform would leave out vLLM's own compiler and its passes, which a GPU has."""
+    compilation = config.compilation_config
+    mode, wraps = compilation.mode, compilation.ir_enable_torch_wrap
+    platform.check_and_update_config(config)
+    compilation.mode, compilation.ir_enable_torch_wrap, compilation.compile_sizes = mode, wraps, []
 
 
 def register():
@@ -85,8 +94,10 @@ def map_slots(starts, positions, tables, slots, size):
         slots[run] = table[positions[run] // size].long() * size + positions[run] % size
 
 
-OPS = {
-    "_C::silu_and_mul": ("(Tensor(a!) y, Tensor x) -> ()", None),  # looked up, and never called
+OPS = {  # those without a function are looked up, and never called
+    "_C::silu_and_mul": ("(Tensor(a!) y, Tensor x) -> ()", None),
+    "_C::gelu_tanh_and_mul": ("(Tensor(a!) y, Tensor x) -> ()", None),
+    "_C::rotary_embedding": ("(Tensor positions, Tensor(a!) query) -> ()", None),
     "_C::init_cpu_memory_env": ("(int[] nodes) -> ()", lambda nodes: None),
     "_C::compute_slot_mapping_kernel_impl": (
         "(Tensor starts, Tensor positions, Tensor tables, Tensor(a!) slots, int size) -> ()",

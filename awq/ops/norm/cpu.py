@@ -13,3 +13,8 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     y, dtype = x.new_empty(tokens, features), dtype_number(x.dtype)
     _launch(x=x, residual=residual, weight=weight, y=y, tokens=tokens, features=features, dtype=dtype, eps=eps)
     return y
+
+
+def sum_and_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = residual.clone()
+    return rms_norm(x, total, weight.float(), eps), total
