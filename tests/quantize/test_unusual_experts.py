@@ -19,9 +19,11 @@ from awq.quantize.trace.blocks import find_blocks
 from awq.quantize.trace.structure import probing_copy
 
 pytestmark = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 calls these experts otherwise")
+FIRST_RELEASES = {"aria_text": "5.18", "ergo": "5.25"}  # of transformers, to hold these experts as awq takes them
 
 
 def build(family):
+    pytest.importorskip("transformers", minversion=FIRST_RELEASES.get(family))
     return tiny_model(family, **copy.deepcopy(UNUSUAL_MIXTURES[family]))
 
 
