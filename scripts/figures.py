@@ -54,9 +54,10 @@ RUNS = {  # the arguments of `awq bench`
     "mma-experts": f"{_EXPERTS} --tokens 1 16 64 256 2048 --providers awq marlin marlin-layer",
     "experts": "mixtral-experts qwen3-experts --tokens 1 256 2048 --dtype bfloat16",
     "attention": f"{_ATTENTION} --tokens 8192 --dtype bfloat16",
-    "generate": "generate --batch 1 16 64 256 --repeats 1",
-    "generate-w4a8": "generate --scheme w4a16 w4a8 --batch 1 16 64",
-    "generate-qwen3": "generate --model qwen3-30b-a3b --batch 1",
+    "generate": "generate",
+    "generate-h100": "generate",
+    "other-shapes": "w4a16 --tokens 1 16 64 128 512 2048 --providers awq dense",
+    "shards": "w4a16 --tokens 1 16 64 256 2048 --providers awq marlin machete --dtype bfloat16",
     "serve": "serve --peers vllm vllm-marlin",
     "cpu-serve": f"serve --model llama-3.2-1b --peers llama.cpp --clients 1 8 {_SHORT_REQUESTS}",
     "drafts": "drafts smollm2-360m-awq",
@@ -85,7 +86,26 @@ RUNS = {  # the arguments of `awq bench`
     },
     "gguf-written": f"{_MEASURED} --steps default --gguf-type IQ4_XS",
 }
+GENERATIONS = {
+    "Llama-3-8B": "--batch 1 16 64 256",
+    "Llama-3-8B, 6-bit head": "--head-bits 6 --batch 1 16 64",
+    "Llama-3-8B, W4A8": "--scheme w4a8 --batch 1 16 64",
+    "Qwen3-30B-A3B": "--model qwen3-30b-a3b --batch 1",
+    "Qwen3-30B-A3B, 6-bit head": "--model qwen3-30b-a3b --head-bits 6 --batch 1",
+}
+OTHER_SHAPES = {
+    **{f"Qwen2.5-{size}": f"--model qwen2.5-{size.lower()}" for size in ("0.5B", "7B", "14B")},
+    "Llama-3-70B": "--model llama-3-70b",
+    "Llama-3-8B, groups of 32": "--group-size 32",
+}
+SHARDS = {  # of a Llama-3-70B block
+    f"{n} GPUs": f"--shape 8192x{10240 // n} {8192 // n}x8192 8192x{57344 // n} {28672 // n}x8192" for n in (2, 4, 8)
+}
 VARIANTS = {  # further arguments for each of a run's commands
+    "generate": [*GENERATIONS.values()],
+    "generate-h100": [*GENERATIONS.values()],
+    "other-shapes": [*OTHER_SHAPES.values()],
+    "shards": [*SHARDS.values()],
     "sizes-135m": [
         "--size 105MB",
         "--size 80MB",
@@ -226,22 +246,38 @@ def mma() -> str:
     return table(["Tokens", *(f"{tokens:,}" for tokens in times("mma"))], rows, "mma", "mma-experts")
 
 
-def generation() -> str:
-    runs = {
-        "generate": "Llama-3-8B",
-        "generate-w4a8": "Llama-3-8B, W4A8",
-        "generate-qwen3": "Qwen3-30B-A3B",
-    }
+def other_shapes() -> str:
+    """awq's share of the roofline, and its time over cuBLAS's."""
 
+    def cells(arguments: str) -> Iterator[str]:
+        for row in rows_of("other-shapes", arguments=arguments, provider="awq"):
+            ratio = ratios(times("other-shapes", arguments=arguments), "dense")[row["tokens"]]
+            yield f"{row['roofline_share']:.0%} / {ratio}"
+
+    rows = ([label, *cells(arguments)] for label, arguments in OTHER_SHAPES.items())
+    return table(["Tokens", *(f"{tokens:,}" for tokens in times("other-shapes"))], rows, "other-shapes")
+
+
+def shards() -> str:
+    found = {label: times("shards", arguments=arguments) for label, arguments in SHARDS.items()}
+    rows = (
+        [label, *(f"{each['awq'] / fastest_peer(each)[0]:.2f}" for each in by_tokens.values())]
+        for label, by_tokens in found.items()
+    )
+    return table(["Tokens", *(f"{tokens:,}" for tokens in times("shards"))], rows, "shards")
+
+
+def generation() -> str:
     def cell(row: Row, batch: int) -> str:
         share = row.get(f"bus_share_at_{batch}")
         return number(row.get(f"tokens_per_second_at_{batch}")) + (f" / {share:.0%}" if share else "")
 
-    batches = (1, 16, 64, 256)
+    runs, batches = ("generate", "generate-h100"), (1, 16, 64, 256)
     rows = (
         [label, read(name)["device"].split()[1], *(cell(row, batch) for batch in batches), number(row["prefill_ms"])]
-        for name, label in runs.items()
-        for row in rows_of(name)[-1:]
+        for name in runs
+        for label, arguments in GENERATIONS.items()
+        for row in rows_of(name, arguments=arguments)
     )
     return table(["Shape", "Card", *(f"Batch {batch}" for batch in batches), "Prefill, ms"], rows, *runs)
 
@@ -285,7 +321,7 @@ def drafts() -> str:
 
 
 def headline_speed() -> str:
-    vllm, (gpu,), cpu = read("separate")["vllm"], rows_of("generate"), rows_of("cpu-1b")
+    vllm, gpu, cpu = read("separate")["vllm"], rows_of("generate")[0], rows_of("cpu-1b")
 
     def on_gpu(what: str, key: str, column: str, rate: Callable[[float], float] = float) -> list[str]:
         peers = (row for row in vllm["rows"] if row[0] in PROVIDERS.values())
@@ -494,10 +530,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "quantizing": quantizing,
     "matmul": lambda: by_tokens("matmul", {"awq": "awq", "dense": "cuBLAS", "humming": "Humming"}),
     "mma": mma,
-    **{
-        name: partial(separate, name)
-        for name in ("vllm", "vllm-qwen3", "serving-h200", "large-blocks", "other-shapes", "shards", "w4a8")
-    },
+    "other-shapes": other_shapes,
+    "shards": shards,
+    **{name: partial(separate, name) for name in ("vllm", "vllm-qwen3", "serving-h200", "large-blocks", "w4a8")},
     "other-kernels": other_kernels,
     "cpu-matmul": lambda: by_tokens("cpu-matmul", {"awq": "awq", "dense": "`F.linear`"}, unit=1e3),
     "cpu-w4a8": lambda: by_tokens("cpu-w4a8", {"awq": "W4A8", "w4a16": "W4A16, per channel"}, unit=1e3),
