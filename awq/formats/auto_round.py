@@ -89,5 +89,5 @@ def _write_recipe(stored: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
         for name, spec in recipe.overrides.items()
         if not name.startswith(RULE)
     }
-    extra = {**stored.get(_EXTRA, {}), **own}
+    extra = {**(stored.get(_EXTRA) or {}), **own}
     return {"quant_method": AUTO_ROUND, **stored, **({_EXTRA: extra} if extra else {})}

@@ -74,7 +74,7 @@ class GptqFormat(GptqLayers):
         rules: dict[str, Any] = {} if self.stored else {_SKIPPING + _pattern(name): {} for name in recipe.skipped}
         rules |= dict(_own_rules(recipe))
         # The first rule that matches a layer decides.
-        rules |= {key: rule for key, rule in self.stored.get("dynamic", {}).items() if key not in rules}
+        rules |= {key: rule for key, rule in (self.stored.get("dynamic") or {}).items() if key not in rules}
         return {
             "quant_method": self.name,
             **dict.fromkeys(_FORMAT_KEYS, self._label),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.foreign import random_like
 from support.transformed import fields
@@ -230,6 +230,8 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.di
 
 
 @settings(quick, max_examples=200)
+@example(GPTQ, {"dynamic": []})
+@example(AUTO_ROUND, {"extra_config": []})
 @given(st.sampled_from([GPTQ, AUTO_ROUND]), st.dictionaries(KEYS, VALUES, max_size=2))
 def test_any_json_is_read_soundly_or_refused(start, content):
     config = None
