@@ -137,13 +137,32 @@ def test_compiled(vllm, tmp_path):
     assert_agrees(found, log, load(folder), [LINEAR, ROUTED, VOCABULARY])
 
 
-@pytest.mark.parametrize(("family", "takes_norms"), [("llama", True), ("gemma", False)])
+@pytest.fixture
+def nothing_compiled(environment, monkeypatch, tmp_path):
+    for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setitem(environment, name, str(tmp_path / name))
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.parametrize(("family", "takes_norms"), [("llama", True), ("qwen3", True), ("gemma", False)])
 def test_the_compiled_graph_gives_awq_the_ops_beside_its_matmuls(vllm, tmp_path, family, takes_norms):
     folder = checkpoint(tmp_path, family)
     found, log = vllm(folder, PROMPTS, quantization=METHOD, enforce_eager=False)
     assert_agrees(found, log, load(folder), [LINEAR])
+    if "Using Transformers modeling backend" in log:
+        pytest.skip("this vLLM has no model of its own for the family, and takes no pass for the other kind")
     assert "awq fuses the gates" in log
     assert ("awq runs the norms" in log) == takes_norms  # Gemma's have a wider weight
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.parametrize("parallel", [{}, TENSOR], ids=["one rank", "two"])
+def test_a_second_start_takes_the_fused_graph_from_vllms_cache(vllm, tmp_path, parallel):
+    folder = checkpoint(tmp_path, "qwen3")
+    for is_first in (True, False):
+        found, log = vllm(folder, PROMPTS, quantization=METHOD, enforce_eager=False, **parallel)
+        assert_agrees(found, log, load(folder))
+        assert ("awq fuses the gates" in log) == is_first
 
 
 def test_without_the_flag_awq_is_not_even_imported(vllm, tmp_path):

@@ -23,18 +23,20 @@ def __getattr__(name):
     from vllm.platforms.cpu import CpuPlatform
     from vllm.platforms.interface import CpuArchEnum
 
-    methods = {"get_cpu_architecture": lambda cls: CpuArchEnum.OTHER, "import_kernels": lambda cls: None}
-    methods["check_and_update_config"] = lambda cls, config: configure(CpuPlatform, config)
-    globals()[name] = type(name, (CpuPlatform,), {key: classmethod(each) for key, each in methods.items()})
-    return globals()[name]
+    class Platform(CpuPlatform):
+        get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+        import_kernels = classmethod(lambda cls: None)
 
+        @classmethod
+        def check_and_update_config(cls, config):
+            """The CPU's platform would leave out vLLM's own compiler and its passes, which a GPU has."""
+            compilation = config.compilation_config
+            mode, wraps = compilation.mode, compilation.ir_enable_torch_wrap
+            super().check_and_update_config(config)
+            compilation.mode, compilation.ir_enable_torch_wrap, compilation.compile_sizes = mode, wraps, []
 
-def configure(platform, config):
-    """The CPU's platform would leave out vLLM's own compiler and its passes, which a GPU has."""
-    compilation = config.compilation_config
-    mode, wraps = compilation.mode, compilation.ir_enable_torch_wrap
-    platform.check_and_update_config(config)
-    compilation.mode, compilation.ir_enable_torch_wrap, compilation.compile_sizes = mode, wraps, []
+    globals()[name] = Platform
+    return Platform
 
 
 def register():
