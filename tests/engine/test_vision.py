@@ -14,10 +14,14 @@ from awq.engine.generation import Engine
 from awq.engine.mirror.checks import UnsupportedError, family_of
 from awq.engine.mirror.families import VISION_FAMILIES
 from awq.engine.mirror.generate import MirroredEngine
-from awq.serve.backend import Backend
 from awq.serve.settings import ModelSettings
 
 PROMPTS = prompts_of(19, 1, 8)
+
+
+def needs_image_masks(model_type):
+    if model_type == "gemma3":
+        pytest.importorskip("torch", minversion="2.6")  # transformers can't make its mask for an image before
 
 
 def check_text(engine):
@@ -41,6 +45,7 @@ def test_a_text_runs_on_the_engine(device, model_type, quantized, said):
 
 @pytest.mark.parametrize("model_type", VISION_MODELS)
 def test_an_image_goes_to_transformers_and_leaves_no_trace(model_type, said):
+    needs_image_masks(model_type)
     engine = MirroredEngine(model := vision_model("cpu", model_type), reuse_cache=True)
     call, beams = {**call_with_image(model), "max_new_tokens": 3}, {"max_new_tokens": 3, "num_beams": 2}
     expected_text = model.generate(**left_padded(PROMPTS, "cpu"), **beams)
@@ -53,6 +58,7 @@ def test_an_image_goes_to_transformers_and_leaves_no_trace(model_type, said):
 
 
 def test_tokens_marked_as_an_image_go_to_transformers(said):
+    needs_image_masks("gemma3")
     model, ids = vision_model("cpu", "gemma3"), torch.tensor(PROMPTS[:1])
     MirroredEngine(model).generate(ids, token_type_ids=(ids > 99).long(), max_new_tokens=1)
     assert "token_type_ids" in said()[0]
@@ -97,6 +103,11 @@ def test_the_commands_run_a_checkpoint_on_the_engine(tmp_path, monkeypatch, said
     steps = watch_steps(monkeypatch)
     assert main(["generate", str(out), "--prompt", "a river", "--max-new-tokens", "2"]) == 0
     assert steps
+    assert said() == []
+
+    pytest.importorskip("starlette")
+    from awq.serve.backend import Backend
+
     backend = Backend(Checkpoint(out), tiny_tokenizer(), ModelSettings(str(out), "served", {}, None, 0, None, 128, 2))
     assert isinstance(backend.engine, Engine)
     assert said() == []

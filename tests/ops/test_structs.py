@@ -54,11 +54,11 @@ def test_fields_go_by_name_to_their_places():
 def test_the_cuda_extension_checks_a_struct_before_it_looks_for_a_card():
     native, pack = _native.load("cuda"), struct.Struct(format_of(CudaNorm)).pack
     with pytest.raises(ValueError, match="takes 8 to 16384 features, in steps of 8, and got 12"):
-        native.rms_norm(pack(0, 0, 0, 0, 1, 12, 0.0, False), 0, 0)
-    with pytest.raises(TypeError, match="has 48 bytes, not 47"):
+        native.rms_norm(pack(0, 0, 0, 0, 0, 1, 12, 0.0, True, False), 0, 0)
+    with pytest.raises(TypeError, match="has 56 bytes, not 47"):
         native.rms_norm(bytes(47), 0, 0)
     with pytest.raises(TypeError, match="too few"):
-        native.rms_norm(pack(0, 0, 0, 0, 1, 8, 0.0, False), 0)
+        native.rms_norm(pack(0, 0, 0, 0, 0, 1, 8, 0.0, True, False), 0)
 
 
 @pytest.mark.gpu
