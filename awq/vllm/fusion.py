@@ -23,6 +23,7 @@ from vllm.platforms import current_platform
 
 from awq.ops import w4a16
 from awq.ops.activation import gated_activation
+from awq.ops.cuda_support import VECTOR_VALUES
 from awq.ops.norm import sum_and_rms_norm
 from awq.ops.w4a16 import fused
 from awq.ops.w4a16.weight import schema, unflatten
@@ -31,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
-FEATURE_MULTIPLE, MAX_NORM_FEATURES = 8, 16384  # the limits of the CUDA kernels
+MAX_NORM_FEATURES = 16384  # the limit of the CUDA kernel
 
 logger = init_logger("vllm.awq")
 
@@ -72,7 +73,7 @@ def _take_norm(x: Any) -> None:
     values, residual, weight = (each.meta["val"] for each in tensors)
     if not (values.dim() == 2 and values.dtype is residual.dtype is weight.dtype):
         return
-    if len(weight) % FEATURE_MULTIPLE or len(weight) > MAX_NORM_FEATURES:
+    if len(weight) % VECTOR_VALUES or len(weight) > MAX_NORM_FEATURES:
         return
     _retarget(norm, _NORM, *tensors, eps)
     logger.info_once("awq runs the norms ahead of its matmuls.")
@@ -90,7 +91,7 @@ def _gate_patterns(dtype: torch.dtype) -> pattern_matcher.PatternMatcherPass:
     def follows_a_matmul(match: pattern_matcher.Match) -> bool:
         matmul = match.kwargs["gate_up"]
         is_only_reader = matmul.target is _LINEAR and matmul.users.keys() <= set(match.nodes)
-        return is_only_reader and matmul.meta["val"].dim() == 2 and matmul.args[3] % (2 * FEATURE_MULTIPLE) == 0
+        return is_only_reader and matmul.meta["val"].dim() == 2 and matmul.args[3] % (2 * VECTOR_VALUES) == 0
 
     def register(kind: str) -> None:
         def spelt_out(gate_up: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ def _gate_patterns(dtype: torch.dtype) -> pattern_matcher.PatternMatcherPass:
         def whole(gate_up: Tensor) -> Tensor:
             return _GATE(gate_up, kind)
 
-        example = [torch.empty(2, 2 * FEATURE_MULTIPLE, dtype=dtype)]
+        example = [torch.empty(2, 2 * VECTOR_VALUES, dtype=dtype)]
         tracer: Any = pattern_matcher.fwd_only
         pattern_matcher.register_replacement(spelt_out, whole, example, tracer, patterns, follows_a_matmul)
 
