@@ -60,7 +60,7 @@ def test_the_chat_prints_each_answer_and_remembers_it(example, checkpoint, monke
 
 def test_with_transformers(example, quantized):
     output, _ = example("with_transformers.py", quantized, "the river")
-    assert output.startswith("the river") and output != "the river\n"  # it samples, and may end soon
+    assert output.startswith("the river") and len(output) > 20
 
 
 def test_lora(example, quantized, text_file, tmp_path):
