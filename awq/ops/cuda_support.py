@@ -18,6 +18,7 @@ OLDEST_CARD = (7, 5)
 DTYPES = (torch.float16, torch.bfloat16)
 VECTOR_BYTES = 16  # the kernels move values in pieces of this size
 VECTOR_VALUES = 8
+MAX_NORM_FEATURES = 16384
 
 
 @functools.cache

@@ -46,9 +46,18 @@ def new_outputs(x: Tensor, outputs: int) -> tuple[Tensor, int]:
     return x.new_empty(*shape[:-1], outputs), shape[:-1].numel()
 
 
+def declare(
+    name: str, schema: str, run: Callable[..., Result], fake: Callable[..., Result], mutates: Sequence[str] = ()
+) -> "torch.library.CustomOpDef":
+    """Makes `torch.ops.awq.<name>`. A compiler traces `fake`, which gives the shapes of the results."""
+    op = torch.library.custom_op(f"awq::{name}", run, mutates_args=mutates, schema=schema)
+    op.register_fake(fake)
+    return op
+
+
 def register(name: str, schema: str, run: Function, fake: Function, mutates: Sequence[str] = ()) -> Function:
-    """Declares `torch.ops.awq.<name>` for inference, and returns the way to call it."""
-    torch.library.custom_op(f"awq::{name}", run, mutates_args=mutates, schema=schema).register_fake(fake)
+    """Declares an op that has no gradient, and returns the way to call it."""
+    declare(name, schema, run, fake, mutates)
     op = getattr(torch.ops.awq, name).default
 
     def call(x: Tensor, *arguments: Any) -> Tensor:

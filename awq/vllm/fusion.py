@@ -23,7 +23,8 @@ from vllm.platforms import current_platform
 
 from awq.ops import w4a16
 from awq.ops.activation import gated_activation
-from awq.ops.cuda_support import VECTOR_VALUES
+from awq.ops.cuda_support import MAX_NORM_FEATURES, VECTOR_VALUES
+from awq.ops.dispatch import declare
 from awq.ops.norm import sum_and_rms_norm
 from awq.ops.w4a16 import fused
 from awq.ops.w4a16.weight import schema, unflatten
@@ -32,7 +33,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
-MAX_NORM_FEATURES = 16384  # the limit of the CUDA kernel
 
 logger = init_logger("vllm.awq")
 
@@ -118,21 +118,17 @@ def _gated_linear(kind: str, x: Tensor, bias: Tensor | None, *flat: Any) -> Tens
     return gated_activation(w4a16.linear(x, weight, bias), kind)
 
 
-def _declare(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    torch.library.custom_op(f"awq::{name}", run, mutates_args=(), schema=signature).register_fake(fake)
-    return getattr(torch.ops.awq, name).default
-
-
-_LINEAR, _GATE = torch.ops.awq.w4a16_linear.default, torch.ops.awq.gated_activation.default
-_GATED_LINEAR = _declare(
+declare(
     "gated_linear",
     f"(str kind, Tensor x, Tensor? bias, {schema('weight')}) -> Tensor",
     _gated_linear,
     lambda kind, x, bias, words, outputs, *_: x.new_empty(x.shape[0], outputs // 2),
 )
-_NORM = _declare(
+declare(
     "sum_and_rms_norm",
     "(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
     sum_and_rms_norm,
     lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)),
 )
+_LINEAR, _GATE = torch.ops.awq.w4a16_linear.default, torch.ops.awq.gated_activation.default
+_GATED_LINEAR, _NORM = torch.ops.awq.gated_linear.default, torch.ops.awq.sum_and_rms_norm.default

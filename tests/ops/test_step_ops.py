@@ -10,14 +10,23 @@ from torch.nn import functional
 
 from awq.errors import InputError
 from awq.ops import activation, attention, dispatch, norm, rotary
+from awq.ops.cuda_support import MAX_NORM_FEATURES, VECTOR_VALUES
 
 MIXED = [(1, 1), (70, 70), (0, 5), (33, 300), (5, 2), (150, 150), (3, 0)]
 DECODE = [(1, 700), (1, 1), (1, 0), (1, 64), (1, 1301)]
 
 
-@pytest.mark.parametrize("features", [8, 576, 4096, 4104, 16384])
+@pytest.mark.parametrize("features", [8, 576, 4096, 4104, MAX_NORM_FEATURES])
 def test_norm(features, dtype, device):
     cases.check_norm(5, features, dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [MAX_NORM_FEATURES, MAX_NORM_FEATURES + VECTOR_VALUES])
+def test_the_norms_kernel_has_the_limit_that_python_knows(features):
+    before = dispatch.slow_calls()
+    cases.check_norm(2, features, torch.float16, "cuda")
+    assert (dispatch.slow_calls() > before) == (features > MAX_NORM_FEATURES)
 
 
 @pytest.mark.parametrize("kind", activation.reference.KINDS)

@@ -9,7 +9,7 @@ from torch import Tensor
 from awq.errors import InputError
 from awq.formats.plain import FACTOR_DTYPE
 from awq.ops import kronecker
-from awq.ops.dispatch import needs_dispatcher, needs_gradient
+from awq.ops.dispatch import declare, needs_dispatcher, needs_gradient
 from awq.ops.hadamard import matrices
 
 __all__ = ["hadamard"]
@@ -56,8 +56,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return hadamard(grad, scale=ctx.scale, transpose=not ctx.transpose), None, None
 
 
-_op = torch.library.custom_op(
-    "awq::hadamard", _run, mutates_args=(), schema="(Tensor x, float scale, bool transpose) -> Tensor"
-)
-_op.register_fake(_fake)
+_op = declare("hadamard", "(Tensor x, float scale, bool transpose) -> Tensor", _run, _fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)

@@ -12,7 +12,7 @@ from torch import Tensor
 from awq.errors import InputError
 from awq.formats.plain import apply_factors
 from awq.ops import kronecker, w4a16
-from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, run_kernel
+from awq.ops.dispatch import autocast, declare, needs_dispatcher, needs_gradient, run_kernel
 from awq.ops.integer import reference
 from awq.ops.kronecker import layout
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
@@ -121,11 +121,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-_op = torch.library.custom_op(
-    "awq::integer_linear",
+_op = declare(
+    "integer_linear",
+    f"(Tensor x, Tensor? bias, Tensor factors, int columns, float clip, int bits, {schema('weight')}) -> Tensor",
     _run_flattened,
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor? bias, Tensor factors, int columns, float clip, int bits, {schema('weight')}) -> Tensor",
+    _fake,
 )
-_op.register_fake(_fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)

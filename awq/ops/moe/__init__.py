@@ -14,6 +14,7 @@ from awq.ops.cuda_support import VECTOR_VALUES
 from awq.ops.dispatch import (
     check_floats,
     check_tensor,
+    declare,
     needs_dispatcher,
     needs_gradient,
     register,
@@ -226,16 +227,13 @@ _dense = register(
     "dense_experts", f"({_ROUTED}, Tensor gate_up, Tensor down, str activation) -> Tensor", _run_dense, _fake
 )
 
-_op = torch.library.custom_op(
-    "awq::quantized_experts", _run_flattened, mutates_args=(), schema=f"({_QUANTIZED}) -> Tensor"
-)
-_op.register_fake(_fake)
+_op = declare("quantized_experts", f"({_QUANTIZED}) -> Tensor", _run_flattened, _fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)
 
 # An op of its own, since a compiler can't trace a loop over the experts that happen to be in use.
-torch.library.custom_op(
-    "awq::quantized_experts_backward",
+declare(
+    "quantized_experts_backward",
+    f"(Tensor grad, {_QUANTIZED}) -> (Tensor, Tensor)",
     _run_backward,
-    mutates_args=(),
-    schema=f"(Tensor grad, {_QUANTIZED}) -> (Tensor, Tensor)",
-).register_fake(lambda grad, x, indices, weights, *_: (_fake(x), _fake(weights)))
+    lambda grad, x, indices, weights, *_: (_fake(x), _fake(weights)),
+)

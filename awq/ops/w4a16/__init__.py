@@ -13,7 +13,7 @@ from torch.nn import functional
 from awq.errors import InputError, KernelError
 from awq.formats.plain import QuantizedWeight
 from awq.ops.cpu_support import on_huge_pages
-from awq.ops.dispatch import autocast, needs_dispatcher, needs_gradient, warn_of_slow_path, warn_once
+from awq.ops.dispatch import autocast, declare, needs_dispatcher, needs_gradient, warn_of_slow_path, warn_once
 from awq.ops.w4a16 import cpu, cuda, reference
 from awq.ops.w4a16.weight import PackedWeight, kernel_spec, schema, unflatten
 from awq.quant.choices import BITS
@@ -203,11 +203,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-_op = torch.library.custom_op(
-    "awq::w4a16_linear",
-    _run_flattened,
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor? bias, {schema('weight')}) -> Tensor",
-)
-_op.register_fake(_fake)
+_op = declare("w4a16_linear", f"(Tensor x, Tensor? bias, {schema('weight')}) -> Tensor", _run_flattened, _fake)
 _op.register_autograd(_backward, setup_context=_save_for_backward)
