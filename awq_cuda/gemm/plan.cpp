@@ -104,10 +104,14 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
   return (plan.blocks_per_sm > 1 ? kOverlappedStart : kStart) + overlapped(compute, memory);
 }
 
-Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
+std::vector<Plan> wgmma_plans(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
   for (const Kernel& kernel : wgmma_kernels()) add_wgmma_plans(plans, problem, device, kernel);
-  return cheapest(plans, [&](const Plan& plan) { return estimate(problem, device, plan); });
+  return plans;
+}
+
+Plan choose_wgmma_plan(const Problem& problem, const Device& device) {
+  return cheapest(wgmma_plans(problem, device), [&](const Plan& plan) { return estimate(problem, device, plan); });
 }
 
 // The search costs about as much as a launch, and a model repeats a handful of shapes.
@@ -142,12 +146,9 @@ Plan fused_plan(const FusedProblem& problem, const Device& device) {
 
 std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
   if (!device.has_wgmma) return mma_plans(problem, device);
-  std::vector<Plan> plans;
+  std::vector<Plan> plans = wgmma_plans(problem, device);
   for (const Kernel& kernel : decode_kernels()) {
     if (problem.tokens <= kernel.tokens) plans.push_back(decode_plan(problem, device, kernel));
-  }
-  for (const Kernel& kernel : wgmma_kernels()) {
-    add_wgmma_plans(plans, problem, device, kernel);
   }
   return plans;
 }

@@ -12,6 +12,17 @@ void add_plans(std::vector<Plan>& plans, const Problem& problem, const Device& d
                           [&](const gemm::StreamK& work, int blocks) { plans.push_back({&kernel, work, blocks}); });
 }
 
+// The plans of the card's fastest instruction.
+std::vector<Plan> candidates(const Problem& problem, const Device& device) {
+  std::vector<Plan> plans;
+  if (device.has_wgmma) {
+    for (const Kernel& kernel : wgmma_kernels()) add_plans(plans, problem, device, kernel);
+  } else {
+    add_plans(plans, problem, device, mma_kernel());
+  }
+  return plans;
+}
+
 // The clocks of the busiest SM. In each round it waits for the tensor cores or for L2. The constants are a fit to
 // timings of all plans on an H200.
 double estimate(const Device& device, const Plan& plan) {
@@ -33,17 +44,12 @@ double estimate(const Device& device, const Plan& plan) {
 }  // namespace
 
 Plan choose_plan(const Problem& problem, const Device& device) {
-  return gemm::cheapest(all_plans(problem, device), [&](const Plan& plan) {
-    const bool is_only_for_tests = device.has_wgmma && plan.kernel == &mma_kernel();
-    return is_only_for_tests ? HUGE_VAL : estimate(device, plan);
-  });
+  return gemm::cheapest(candidates(problem, device), [&](const Plan& plan) { return estimate(device, plan); });
 }
 
 std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
-  std::vector<Plan> plans;
-  add_plans(plans, problem, device, mma_kernel());
-  if (!device.has_wgmma) return plans;
-  for (const Kernel& kernel : wgmma_kernels()) add_plans(plans, problem, device, kernel);
+  std::vector<Plan> plans = candidates(problem, device);
+  if (device.has_wgmma) add_plans(plans, problem, device, mma_kernel());  // so that Hopper tests older cards' kernel
   return plans;
 }
 
