@@ -89,7 +89,7 @@ class Rehearsal:
                 record.write_text(versions, encoding="utf-8")
             except ReleaseError as error:
                 failed.append(f"{cell}: {error}")
-            uv("cache", "clean", "torch")  # Every cell has a torch of its own, and together they would fill the disk.
+            uv("cache", "clean", "torch", "triton")  # Each cell has its own, of 2 GB, and all would fill the disk.
         if failed:
             raise ReleaseError("\n".join(failed))
         return [record.read_text(encoding="utf-8") for record in records.values()]
