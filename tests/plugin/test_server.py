@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support.checkpoints import load, logits
+from support.checkpoints import load, logits, trained_model
 from support.runs import quantize_folder
 from support.tiny import save_tiny, tiny_model
+from transformers import AutoTokenizer
 
 from _awq_vllm import METHOD
 from awq.bench.servers import wait_until_ready
@@ -54,8 +55,8 @@ def test_it_serves_our_greedy_answer(environment, usual_options, tmp_path, ranks
 
 @pytest.mark.parametrize("flag", [{"quantization": METHOD}, pytest.param({}, marks=pytest.mark.gpu)], ids=str)
 def test_a_trained_model_answers_alike_with_the_flag_and_without(environment, usual_options, tmp_path, flag):
-    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    trained_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     quantize_folder(name, tmp_path / "out", samples=4)
-    prompt = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("The tallest mountain is").input_ids
+    prompt = AutoTokenizer.from_pretrained(tmp_path / "out")("The tallest mountain is").input_ids
     with serving(tmp_path / "out", environment, usual_options | flag) as client:
         assert_is_greedy(client, load(tmp_path / "out"), prompt, 32)

@@ -1,9 +1,7 @@
 """The loss on a trained model. Random weights have no outliers and no structure, so they hide a weaker solver."""
 
-import pytest
+from support.checkpoints import trained_model
 
-from awq import AutoAWQForCausalLM
-from awq.errors import CheckpointError
 from awq.evaluate import evaluate
 from awq.quantize.calibration import BUILT_IN_TEXT
 
@@ -14,12 +12,7 @@ MARGIN = 1.15
 
 
 def test_the_default_method_loses_no_more_than_it_did(tmp_path):
-    try:
-        model = AutoAWQForCausalLM.from_pretrained(MODEL)
-    except CheckpointError as error:
-        if "the hub gave no model" not in str(error):
-            raise
-        pytest.skip(f"needs {MODEL}, from the hub or its cache")
+    model = trained_model(MODEL)
     whole = [f"layers.{block}" for block in range(30) if block not in BLOCKS]
     model.quantize(max_calib_samples=32, max_calib_seq_len=64, modules_to_not_convert=whole, device="cpu")
     model.save_quantized(tmp_path)

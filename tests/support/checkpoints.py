@@ -9,8 +9,19 @@ from safetensors.torch import load_file, save_file
 from support.tiny import token_ids
 
 from awq import AutoAWQForCausalLM
+from awq.errors import CheckpointError
 
 reads_pickles = pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch can't read pickles safely")
+
+
+def trained_model(name):
+    """Skips the test where the hub can't be reached, which must not stop a release."""
+    try:
+        return AutoAWQForCausalLM.from_pretrained(name)
+    except CheckpointError as error:
+        if "the hub gave no model" not in str(error):
+            raise
+        pytest.skip(f"needs {name}, from the hub or its cache")
 
 
 def quantized_model(source, quant_config=None, device="cpu"):
