@@ -47,9 +47,9 @@ def test_llama_cpp_runs_what_was_measured(family, llama_cpp, tmp_path):
     source = save_source(tmp_path / "source", family, dtype=torch.bfloat16)
     result = quantize_folder(source, out := tmp_path / "out.gguf", samples=4, format="gguf", gguf_type="Q4_0")
     ours = read_back(out, original := loaded(source))
-    assert result.evaluation.kl == pytest.approx(
-        divergence(ours, original, torch.cat(result.samples.held_out)), rel=0.01
-    )
+    # One at a time, since transformers fails to build a batch's sliding window under torch 2.4.
+    losses = [divergence(ours, original, sample) for sample in torch.cat(result.samples.held_out).split(1)]
+    assert result.evaluation.kl == pytest.approx(sum(losses) / len(losses), rel=0.01)
     assert 0 < result.evaluation.kl < 0.2
     assert (
         result.quantized_bytes
