@@ -16,7 +16,7 @@ MIXED = [(1, 1), (70, 70), (0, 5), (33, 300), (5, 2), (150, 150), (3, 0)]
 DECODE = [(1, 700), (1, 1), (1, 0), (1, 64), (1, 1301)]
 
 
-@pytest.mark.parametrize("features", [8, 576, 4096, 4104, MAX_NORM_FEATURES])
+@pytest.mark.parametrize("features", [8, 576, 4096, 4104, 16384])
 def test_norm(features, dtype, device):
     cases.check_norm(5, features, dtype, device)
 
