@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support.checkpoints import load, logits, trained_model
+from support.checkpoints import load, logits, needing_from_hub
 from support.runs import quantize_folder
 from support.tiny import save_tiny, tiny_model
 from transformers import AutoTokenizer
@@ -55,8 +55,8 @@ def test_it_serves_our_greedy_answer(environment, usual_options, tmp_path, ranks
 
 @pytest.mark.parametrize("flag", [{"quantization": METHOD}, pytest.param({}, marks=pytest.mark.gpu)], ids=str)
 def test_a_trained_model_answers_alike_with_the_flag_and_without(environment, usual_options, tmp_path, flag):
-    trained_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    quantize_folder(name, tmp_path / "out", samples=4)
+    with needing_from_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        quantize_folder(name, tmp_path / "out", samples=4)
     prompt = AutoTokenizer.from_pretrained(tmp_path / "out")("The tallest mountain is").input_ids
     with serving(tmp_path / "out", environment, usual_options | flag) as client:
         assert_is_greedy(client, load(tmp_path / "out"), prompt, 32)

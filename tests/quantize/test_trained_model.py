@@ -1,7 +1,8 @@
 """The loss on a trained model. Random weights have no outliers and no structure, so they hide a weaker solver."""
 
-from support.checkpoints import trained_model
+from support.checkpoints import needing_from_hub
 
+from awq import AutoAWQForCausalLM
 from awq.evaluate import evaluate
 from awq.quantize.calibration import BUILT_IN_TEXT
 
@@ -12,7 +13,8 @@ MARGIN = 1.15
 
 
 def test_the_default_method_loses_no_more_than_it_did(tmp_path):
-    model = trained_model(MODEL)
+    with needing_from_hub(MODEL):
+        model = AutoAWQForCausalLM.from_pretrained(MODEL)
     whole = [f"layers.{block}" for block in range(30) if block not in BLOCKS]
     model.quantize(max_calib_samples=32, max_calib_seq_len=64, modules_to_not_convert=whole, device="cpu")
     model.save_quantized(tmp_path)

@@ -14,10 +14,11 @@ from awq.errors import CheckpointError
 reads_pickles = pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch can't read pickles safely")
 
 
-def trained_model(name):
+@contextmanager
+def needing_from_hub(name):
     """Skips the test where the hub can't be reached, which must not stop a release."""
     try:
-        return AutoAWQForCausalLM.from_pretrained(name)
+        yield
     except CheckpointError as error:
         if "the hub gave no model" not in str(error):
             raise
